@@ -331,6 +331,8 @@ def start_torch(args: Args) -> Args:
     devices = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
     device = ("cuda" if gpus else "cpu") if args.device == "auto" else args.device
     require(device in devices, f"--device {device} is not available here; use one of: {', '.join(devices)}.")
+    floats = args.batch_size * sum(args.hidden_sizes) + sum(a * b for a, b in pairwise(args.hidden_sizes))
+    check_memory(8 * floats, device, "one network with its gradients", "lower --batch-size or --hidden-sizes")
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     return replace(args, device=device)
@@ -469,17 +471,7 @@ def compile_update(
 
     step.__code__ = step.__code__.replace()  # torch keeps graphs by code object, and these are this agent's alone.
     if args.device == "cpu":
-        options = {
-            "cpp_wrapper": True,
-            "size_asserts": False,
-            "fallback_random": True,  # The same random numbers as in eager mode.
-            # Before 2.13, these two passes would also reorder the random draws.
-            **dict.fromkeys(["reorder_for_locality", "reorder_for_peak_memory"], torch.__version__ >= "2.13"),
-            "post_grad_custom_post_pass": onednn_products() if is_zen5() else None,
-            # Check only the inputs before each call. The agent's layers and settings stay as they are during a run.
-            "guard_filter_fn": lambda guards: [not guard.name or "inputs" in guard.name for guard in guards],
-        }
-        return torch.compile(step, fullgraph=True, dynamic=False, options=options), True  # type: ignore[arg-type]
+        return torch.compile(step, fullgraph=True, dynamic=False, options=cpu_options()), True
     graph = torch.compile(step, fullgraph=True, dynamic=False, mode="reduce-overhead")
 
     def replay(*inputs: object) -> dict[str, Tensor]:
@@ -487,6 +479,21 @@ def compile_update(
         return {name: value.clone() for name, value in graph(*inputs).items()}  # The next replay overwrites them.
 
     return replay, True
+
+
+def cpu_options() -> dict[str, Any]:
+    """The compiler's settings on a CPU, where the cost of calling small operations rivals that of running them."""
+    may_reorder = torch.__version__ >= "2.13"  # Older versions would also reorder the random draws.
+    return {
+        "cpp_wrapper": True,  # Call the kernels from C++, not from Python.
+        "size_asserts": False,
+        # Check only step's inputs before each call. The agent's layers and settings stay as they are during a run.
+        "guard_filter_fn": lambda guards: [not guard.name or "inputs" in guard.name for guard in guards],
+        "fallback_random": True,  # The same random numbers as in eager mode.
+        "reorder_for_locality": may_reorder,
+        "reorder_for_peak_memory": may_reorder,
+        "post_grad_custom_post_pass": onednn_products() if is_zen5() else None,
+    }
 
 
 def is_zen5() -> bool:

@@ -407,10 +407,8 @@ def held_out_errors(agent: Agent, batch: Windows) -> dict[str, Tensor]:
     obs, action = policy.standardize(batch.obs).flatten(1), policy.bounds.to_unit(batch.action).flatten(1)
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         td_error = agent.critics(obs, action)[0] - agent.target(batch)
-        action_error = policy.actor.sample(obs, policy.actor.draw_noise(obs)) - action
-    return means(
-        held_out_td_error=td_error.square(), held_out_action_error=action_error[batch.real.flatten(1)].square()
-    )
+        action_error = (policy.actor.sample(obs, policy.actor.draw_noise(obs)) - action)[batch.real.flatten(1)]
+    return means(held_out_td_error=td_error.square(), held_out_action_error=action_error.square())
 
 
 @torch.no_grad()
@@ -474,6 +472,8 @@ def start_torch(args: Args) -> Args:
     devices = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
     device = ("cuda" if gpus else "cpu") if args.device == "auto" else args.device
     require(device in devices, f"--device {device} is not available here; use one of: {', '.join(devices)}.")
+    floats = args.batch_size * sum(args.hidden_sizes) + sum(a * b for a, b in pairwise(args.hidden_sizes))
+    check_memory(8 * floats, device, "one network with its gradients", "lower --batch-size or --hidden-sizes")
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     return replace(args, device=device)
@@ -662,17 +662,7 @@ def compile_update(
 
     step.__code__ = step.__code__.replace()  # torch keeps graphs by code object, and these are this agent's alone.
     if args.device == "cpu":
-        options = {
-            "cpp_wrapper": True,
-            "size_asserts": False,
-            "fallback_random": True,  # The same random numbers as in eager mode.
-            # Before 2.13, these two passes would also reorder the random draws.
-            **dict.fromkeys(["reorder_for_locality", "reorder_for_peak_memory"], torch.__version__ >= "2.13"),
-            "post_grad_custom_post_pass": onednn_products() if is_zen5() else None,
-            # Check only the inputs before each call. The agent's layers and settings stay as they are during a run.
-            "guard_filter_fn": lambda guards: [not guard.name or "inputs" in guard.name for guard in guards],
-        }
-        return torch.compile(step, fullgraph=True, dynamic=False, options=options), True  # type: ignore[arg-type]
+        return torch.compile(step, fullgraph=True, dynamic=False, options=cpu_options()), True
     graph = torch.compile(step, fullgraph=True, dynamic=False, mode="reduce-overhead")
 
     def replay(*inputs: object) -> dict[str, Tensor]:
@@ -680,6 +670,21 @@ def compile_update(
         return {name: value.clone() for name, value in graph(*inputs).items()}  # The next replay overwrites them.
 
     return replay, True
+
+
+def cpu_options() -> dict[str, Any]:
+    """The compiler's settings on a CPU, where the cost of calling small operations rivals that of running them."""
+    may_reorder = torch.__version__ >= "2.13"  # Older versions would also reorder the random draws.
+    return {
+        "cpp_wrapper": True,  # Call the kernels from C++, not from Python.
+        "size_asserts": False,
+        # Check only step's inputs before each call. The agent's layers and settings stay as they are during a run.
+        "guard_filter_fn": lambda guards: [not guard.name or "inputs" in guard.name for guard in guards],
+        "fallback_random": True,  # The same random numbers as in eager mode.
+        "reorder_for_locality": may_reorder,
+        "reorder_for_peak_memory": may_reorder,
+        "post_grad_custom_post_pass": onednn_products() if is_zen5() else None,
+    }
 
 
 def is_zen5() -> bool:
@@ -918,15 +923,8 @@ class Dataset:
 
     def facts(self) -> dict[str, Any]:
         digest = hashlib.sha256()
-        for array in (
-            self.obs,
-            self.action,
-            self.reward,
-            self.next_obs,
-            self.terminated,
-            self.truncated,
-            self.statistics,
-        ):
+        columns = self.obs, self.action, self.reward, self.next_obs, self.terminated, self.truncated
+        for array in *columns, self.statistics:
             digest.update(b"" if array is None else np.ascontiguousarray(array).data)
         episodes = None if self.returns is None else len(self.returns)
         return {"transitions": len(self.obs), "episodes": episodes, "data_checksum": digest.hexdigest()[:16]}
@@ -1100,10 +1098,8 @@ def build_dataset(
     first_key, rows = next((key, len(np.atleast_1d(array))) for key, array in columns["obs"].items())
     require(rows, f"{first_key} has 0 rows; record some steps first.")
     for role, key, array in [(kind, *item) for kind, members in columns.items() for item in members.items()]:
-        matches = array.shape[:1] == (rows,) and array.size > 0
-        require(
-            matches, f"{key} has shape {array.shape} and {first_key} {rows} rows; give each array one row per step."
-        )
+        problem = f"{key} has shape {array.shape} and {first_key} {rows} rows"
+        require(array.shape[:1] == (rows,) and array.size > 0, f"{problem}; give each array one row per step.")
         require("obs" in role or "/" not in key, f"{key} is part of a group; save one array instead.")
         if role not in ("obs", "next_obs", "action"):
             require(array.size == rows, f"{key} has shape {array.shape}; give it one number per row.")
@@ -1168,9 +1164,7 @@ def read_flags(flags: dict[str, np.ndarray], rows: int) -> tuple[np.ndarray, np.
     elif "done" in flags:
         terminated = done & end  # d3rlpy 1.x also sets `terminals` one row early.
     if truncated.any() and terminated[truncated].all():
-        say(
-            "Every time-out is also flagged done: assuming that those are no terminals (--episode-ends overrules this)."
-        )
+        say("Every time-out is also flagged done: assuming that those are cut-offs (--episode-ends overrules this).")
         terminated = terminated & ~truncated
     return terminated, end | terminated
 

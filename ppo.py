@@ -153,10 +153,8 @@ class Gaussian(nn.Module):
 
     def sampler(self, rng: np.random.Generator) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Draws an action to learn from, which stays unclipped, and the same in the environment's units."""
-        bounds = self.bounds
-        std, center, radius, low, high = arrays(
-            self.log_std.exp(), bounds.center, bounds.radius, bounds.low, bounds.high
-        )
+        std, center, radius = arrays(self.log_std.exp(), self.bounds.center, self.bounds.radius)
+        low, high = arrays(self.bounds.low, self.bounds.high)
 
         def sample(mean: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             action = mean + std * rng.standard_normal(mean.shape, dtype=np.float32)
@@ -428,9 +426,24 @@ def start_torch(args: Args) -> Args:
     devices = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
     device = ("cuda" if gpus else "cpu") if args.device == "auto" else args.device
     require(device in devices, f"--device {device} is not available here; use one of: {', '.join(devices)}.")
+    floats = args.batch_size * sum(args.hidden_sizes) + sum(a * b for a, b in pairwise(args.hidden_sizes))
+    check_memory(8 * floats, device, "one network with its gradients", "lower --batch-size or --hidden-sizes")
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     return replace(args, device=device)
+
+
+def check_memory(size: float, device: str, what: str, remedy: str) -> None:
+    """Refuse to allocate more bytes than the device has, or than this process's container may use."""
+    limit = math.inf
+    if device != "cpu":
+        limit = torch.cuda.mem_get_info(device)[0]
+    elif hasattr(os, "sysconf"):
+        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        container = Path("/sys/fs/cgroup/memory.max")
+        if container.exists() and container.read_text().strip().isdigit():
+            limit = min(limit, int(container.read_text()))
+    require(size < limit, f"{what} needs {size / 1e9:,.1f} GB of memory and {device} has {limit / 1e9:,.1f}; {remedy}.")
 
 
 def optional_package(name: str, install: str) -> Any:
@@ -614,17 +627,7 @@ def compile_update(
 
     step.__code__ = step.__code__.replace()  # torch keeps graphs by code object, and these are this agent's alone.
     if args.device == "cpu":
-        options = {
-            "cpp_wrapper": True,
-            "size_asserts": False,
-            "fallback_random": True,  # The same random numbers as in eager mode.
-            # Before 2.13, these two passes would also reorder the random draws.
-            **dict.fromkeys(["reorder_for_locality", "reorder_for_peak_memory"], torch.__version__ >= "2.13"),
-            "post_grad_custom_post_pass": onednn_products() if is_zen5() else None,
-            # Check only the inputs before each call. The agent's layers and settings stay as they are during a run.
-            "guard_filter_fn": lambda guards: [not guard.name or "inputs" in guard.name for guard in guards],
-        }
-        return torch.compile(step, fullgraph=True, dynamic=False, options=options), True  # type: ignore[arg-type]
+        return torch.compile(step, fullgraph=True, dynamic=False, options=cpu_options()), True
     graph = torch.compile(step, fullgraph=True, dynamic=False, mode="reduce-overhead")
 
     def replay(*inputs: object) -> dict[str, Tensor]:
@@ -632,6 +635,21 @@ def compile_update(
         return {name: value.clone() for name, value in graph(*inputs).items()}  # The next replay overwrites them.
 
     return replay, True
+
+
+def cpu_options() -> dict[str, Any]:
+    """The compiler's settings on a CPU, where the cost of calling small operations rivals that of running them."""
+    may_reorder = torch.__version__ >= "2.13"  # Older versions would also reorder the random draws.
+    return {
+        "cpp_wrapper": True,  # Call the kernels from C++, not from Python.
+        "size_asserts": False,
+        # Check only step's inputs before each call. The agent's layers and settings stay as they are during a run.
+        "guard_filter_fn": lambda guards: [not guard.name or "inputs" in guard.name for guard in guards],
+        "fallback_random": True,  # The same random numbers as in eager mode.
+        "reorder_for_locality": may_reorder,
+        "reorder_for_peak_memory": may_reorder,
+        "post_grad_custom_post_pass": onednn_products() if is_zen5() else None,
+    }
 
 
 def is_zen5() -> bool:
@@ -866,10 +884,24 @@ def training_env(args: Args, index: int, parent: int) -> ResumableEnv:
     return ResumableEnv(make_env(args.env_id), args.seed, index)
 
 
+class InProcessEnvs(gym.vector.SyncVectorEnv):
+    """Leaves out SyncVectorEnv's bookkeeping for general spaces and infos, which costs as much as a simple step."""
+
+    envs: Any
+
+    def step(self, actions: np.ndarray) -> Any:
+        *columns, _ = zip(*(env.step(action) for env, action in zip(self.envs, actions, strict=True)), strict=True)
+        return *map(np.array, columns), {}
+
+    def reset(self, *, seed: object = None, options: Any = None) -> Any:
+        ended = options["reset_mask"]
+        return np.array([env.reset()[0] if ended[env.index] else env.obs for env in self.envs]), {}
+
+
 @contextmanager
 def vector_env(args: Args) -> Iterator[Any]:
     """Environments that are reset only on request, so that a step's observation is always the true next one."""
-    kind: Any = gym.vector.AsyncVectorEnv if args.workers else gym.vector.SyncVectorEnv
+    kind: Any = gym.vector.AsyncVectorEnv if args.workers else InProcessEnvs
     makers = [partial(training_env, args, index, os.getpid()) for index in range(args.num_envs)]
     envs = kind(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
     try:

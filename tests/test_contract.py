@@ -76,6 +76,8 @@ def test_a_lone_copy_writes_a_whole_run_folder(name):
         ("--batch_size 0", "--batch-size"),
         ("--batch-size many", "--batch-size"),
         ("--hidden-sizes 8 0", "--hidden-sizes"),
+        ("--batch-size 10000000000000", "--batch-size"),
+        ("--hidden-sizes 10000000 10000000", "--hidden-sizes"),
         ("--seed -1", "--seed"),
         ("--device tpu", "--device"),
         ("--no-such-flag", "--no-such-flag"),
