@@ -19,7 +19,7 @@ MIXED = (
 )
 DQL_SHORT = "--steps 15000 --batch-size 128 --no-predict-epsilon"
 PENDULUM = "--eval-freq 2500 --eval-episodes 100"
-CARTPOLE = "--env-id CartPole-v1 --steps 50000 --hidden-sizes 64 64 --batch-size 128"
+CARTPOLE = "--env-id CartPole-v1 --steps 100000 --hidden-sizes 64 64 --batch-size 128"
 
 # The arguments of tools.collect for mixed.npz: TD3 half-way and a quarter of the way through its run, and random play.
 TEACHER = "{out}/halfcheetah/td3/td3_seed=1/checkpoints"
