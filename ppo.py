@@ -426,8 +426,9 @@ def start_torch(args: Args) -> Args:
     devices = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
     device = ("cuda" if gpus else "cpu") if args.device == "auto" else args.device
     require(device in devices, f"--device {device} is not available here; use one of: {', '.join(devices)}.")
-    floats = args.batch_size * sum(args.hidden_sizes) + sum(a * b for a, b in pairwise(args.hidden_sizes))
-    check_memory(8 * floats, device, "one network with its gradients", "lower --batch-size or --hidden-sizes")
+    widths = [*args.hidden_sizes, 1]  # A lower bound: two networks' activations, weights, gradients and Adam moments.
+    floats = 2 * (args.batch_size * sum(widths) + 4 * sum(a * b for a, b in pairwise(widths)))
+    check_memory(4 * floats, device, "the update", "lower --batch-size or --hidden-sizes")
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     return replace(args, device=device)
@@ -894,6 +895,7 @@ class InProcessEnvs(gym.vector.SyncVectorEnv):
         return *map(np.array, columns), {}
 
     def reset(self, *, seed: object = None, options: Any = None) -> Any:
+        """Only for play(), whose mask says which episodes have ended."""
         ended = options["reset_mask"]
         return np.array([env.reset()[0] if ended[env.index] else env.obs for env in self.envs]), {}
 
