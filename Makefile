@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slurm lint bench
+.PHONY: run test smoke sync test-slurm lint bench
 
 run: .venv/requirements.installed
 	$(BIN)/python iql.py --tau 0.9
 
 test: .venv/requirements-dev.installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+smoke: .venv/requirements-dev.installed
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m smoke
+
+sync: .venv/requirements-dev.installed
+	$(BIN)/python -m tools.sync $(FROM)
 
 test-slurm: .venv/requirements-dev.installed
 	tests/with_slurm.sh $(BIN)/python -m pytest -m slurm tests/test_slurm.py

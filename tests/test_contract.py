@@ -31,6 +31,7 @@ from support import (
 every_script = pytest.mark.parametrize("name", SCRIPTS)
 
 
+@pytest.mark.smoke
 @every_script
 def test_a_lone_copy_writes_a_whole_run_folder(name):
     shutil.copy(ROOT / f"{name}.py", "mine.py")
@@ -116,6 +117,7 @@ def test_aliases_name_real_flags(name, monkeypatch):
         assert getattr(args, flag[2:].replace("-", "_")) in (value, 7)
 
 
+@pytest.mark.smoke
 @every_script
 def test_only_the_seed_changes_the_weights(name):
     small_run(name, run_dir="a", seed=1, eval_freq=0)

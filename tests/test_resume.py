@@ -147,6 +147,7 @@ def test_changes_are_refused_by_name_and_change_nothing():
     assert small_run("iql", resume=True, dataset="moved.npz")["steps"] == 40
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_more_steps_extend_a_run_and_rewrite_no_checkpoint(name):
     roomy = {"buffer_size": 1000} if name in ("td3", "ddpg") else {}

@@ -10,8 +10,7 @@ import tomllib
 import pytest
 from support import ROOT, SCRIPTS
 
-MAY_DIFFER = {"Args", "Agent", "Policy", "Critics", "mlp", "train", "prepare", "held_out_errors", "print_diagnostics"}
-MAY_DIFFER |= {"ALGORITHM", "ACTION_SPACES", "ALIASES"}
+from tools import sync
 
 
 def source(name):
@@ -19,24 +18,18 @@ def source(name):
 
 
 def definitions(name):
-    lines, found = source(name).splitlines(), {}
-    for node in ast.parse("\n".join(lines)).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            found[node.name] = lines[min(n.lineno for n in [node, *node.decorator_list]) - 1 : node.end_lineno]
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            found[target.id] = lines[node.lineno - 1 : node.end_lineno]
-    return found
+    return {name: found.lines for name, found in sync.definitions(source(name)).items()}
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("one, other", list(itertools.combinations(SCRIPTS, 2)))
 def test_repeated_plumbing_is_identical(one, other):
     first, second = definitions(one), definitions(other)
-    shared = sorted(first.keys() & second.keys() - MAY_DIFFER)
+    shared = sorted(first.keys() & second.keys() - sync.MAY_DIFFER)
     assert "Run" in shared
     diffs = [difflib.unified_diff(first[n], second[n], f"{one}.{n}", f"{other}.{n}", lineterm="") for n in shared]
     diff = "\n".join(itertools.chain(*diffs))
-    assert not diff, diff
+    assert not diff, f"Run make sync FROM=the_changed_script.py\n{diff}"
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
