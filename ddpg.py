@@ -20,38 +20,16 @@ Lillicrap et al., "Continuous control with deep reinforcement learning", arXiv:1
 from __future__ import annotations
 
 import copy
-import csv
-import importlib
-import importlib.util
-import io
-import json
-import math
-import os
-import platform
-import re
-import shlex
-import shutil
-import signal
-import sys
-import sysconfig
-import threading
-import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, redirect_stderr
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 import torch
-import tyro
 from torch import Tensor, nn
-from torch.backends import mkldnn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
+
+ALGORITHM = "ddpg"  # Names the runs. Give a changed copy a name of its own.
 
 
 @dataclass
@@ -85,11 +63,64 @@ class Args:
     save_freq: int = 50_000  # Steps between checkpoints; 0 saves only the last.
     eval_freq: int = 5_000  # Steps between evaluations; 0 evaluates only the last.
     eval_episodes: int = 20  # Episodes per evaluation.
+    keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # Options of the environment, as in '{"g": 3.0}'.
+    single_env: bool = False  # Make one environment and evaluate on it between episodes, as a real machine needs.
 
 
 def td_target(reward: Tensor, terminated: Tensor, next_value: Tensor, gamma: float) -> Tensor:
     """The reward plus the discounted future. Only a true terminal has no future: a time limit is not one."""
     return reward + gamma * (1 - terminated) * next_value
+
+
+def _critic_loss(qs: Sequence[Tensor], target: Tensor) -> Tensor:
+    """Each critic's squared error, summed over the critics."""
+    return torch.stack([(q - target).square() for q in qs]).sum(0).mean()
+
+
+def _actor_loss(q: Tensor, penalty: Tensor | float) -> Tensor:
+    """Equation 3. The gradient passes through the critic, whose weights stay as they are, and on into the actor."""
+    return penalty - q.mean()
+
+
+def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
+    """Move each of the target's weights a little towards the source's, so that it follows with a lag."""
+    with torch.no_grad():
+        for old, new in zip(target.parameters(), source.parameters(), strict=True):
+            old.lerp_(new, rate)
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # [batch, obs_dim]
+    action: Tensor  # [batch, act_dim]
+    reward: Tensor  # [batch]
+    next_obs: Tensor  # [batch, obs_dim]
+    terminated: Tensor  # [batch], 1.0 or 0.0
+
+
+class ReplayBuffer:
+    """The newest transitions, one per row of a ring on the device."""
+
+    def __init__(self, capacity: int, obs_dim: int, act_size: int, device: str) -> None:
+        self.widths, self.added = [obs_dim, act_size, 1, obs_dim, 1], 0
+        check_memory(4 * capacity * sum(self.widths), device, "the replay buffer", "lower --buffer-size")
+        self.rows = torch.empty(capacity, sum(self.widths), device=device)
+
+    def add(self, obs: np.ndarray, action: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool) -> None:
+        row = np.concatenate([obs, action, [reward], next_obs, [terminated]], dtype=np.float32)
+        self.rows[self.added % len(self.rows)] = torch.from_numpy(row)
+        self.added += 1
+
+    def sample(self, count: int) -> Batch:
+        chosen = torch.randint(min(self.added, len(self.rows)), (count,), device=self.rows.device)
+        obs, action, reward, next_obs, terminated = self.rows.index_select(0, chosen).split(self.widths, dim=1)
+        return Batch(obs, action, reward.squeeze(1), next_obs, terminated.squeeze(1))
+
+    def saved(self, folder: Path, step: int | None = None) -> AbstractContextManager[None]:
+        return _saving_rows(self.rows[: self.added], folder, self.added if step is None else step)
+
+    def resume(self, folder: Path, step: int) -> None:
+        self.added = _load_rows(self.rows, folder, step)
 
 
 def mlp(inputs: int, outputs: int, args: Args) -> nn.Sequential:
@@ -128,6 +159,9 @@ class BoxActions(nn.Module):
     def to_env(self, action: Tensor) -> Tensor:
         return self.bounds.from_unit(action)
 
+    def from_env(self, action: Tensor) -> Tensor:
+        return self.bounds.to_unit(action)
+
 
 class DiscreteActions(nn.Module):
     """Discrete actions: the actor gives logits, and an action is a one-hot vector."""
@@ -152,6 +186,9 @@ class DiscreteActions(nn.Module):
 
     def to_env(self, action: Tensor) -> Tensor:
         return self.first + action.argmax(-1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return nn.functional.one_hot(action - self.first, self.size).float()
 
 
 class Critic(nn.Module):
@@ -197,66 +234,123 @@ class Agent(nn.Module):
         args, actor, actions = self.args, self.policy.actor, self.policy.actions
 
         # (1) The target: what followed, plus the estimate of the next action.
-        next_action = actions.best(self.target_actor(batch.next_obs))
-        next_q = self.target_critic(batch.next_obs, next_action)
-        target = td_target(batch.reward, batch.terminated, next_q, args.gamma)
+        with torch.no_grad():
+            next_action = actions.best(self.target_actor(batch.next_obs))
+            next_q = self.target_critic(batch.next_obs, next_action)
+            target = td_target(batch.reward, batch.terminated, next_q, args.gamma)
 
         # (2) The critic regresses on it.
         q = self.critic(batch.obs, batch.action)
-        q_loss = (q - target).square().mean()
+        q_loss = _critic_loss([q], target)
         self.critic_optimizer.minimize(q_loss)
 
         # (3) The actor climbs the critic.
         action, penalty = actions.differentiable(actor(batch.obs))
-        actor_loss = penalty - self.critic(batch.obs, action).mean()
+        actor_loss = _actor_loss(self.critic(batch.obs, action), penalty)
         self.actor_optimizer.minimize(actor_loss)
 
         soft_update(self.target_actor, actor, args.target_update_rate)
         soft_update(self.target_critic, self.critic, args.target_update_rate)
         return means(q_loss=q_loss, q_mean=q, actor_loss=actor_loss)
 
+    # What the tools ask, with raw observations and actions.
 
-def train(args: Args) -> dict[str, Any]:
-    """Train, write the run folder and return its summary."""
-    args = prepare(args)
-    env, eval_env = ResumableEnv(make_env(args.env_id), args.seed), make_env(args.env_id)
+    def q_value(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.critic(obs, self.policy.actions.from_env(action))
+
+    def sample(self, obs: Tensor) -> Tensor:
+        return self.policy.actions.to_env(self.policy.actions.explore(self.policy.actor(obs)))
+
+
+def train(args: Args, env: Callable[..., Any] | None = None) -> dict[str, Any]:
+    """Train, write the run folder and return its summary. `env` makes an environment, in place of args.env_id."""
+    args = prepare(args, env)
+    train_env, eval_env = _two_envs(args, env)
     agent = Agent(args, bounded(eval_env.spaces)).to(args.device)
     actor, actions = agent.policy.actor, agent.policy.actions
     buffer = ReplayBuffer(min(args.buffer_size, args.steps), agent.spaces.obs_dim, actions.size, args.device)
-    update, compiled = compile_update(agent.update, args)
 
-    with Run(args, agent, {"compiled": compiled}) as run, closing(env), closing(eval_env):
-        obs = env.resume(run.checkpoint.get("envs"))
-        buffer.resume(run.folder, run.step)
-        metrics: dict[str, Tensor] = {}
+    def judge() -> None:
+        run.log(evaluate(snapshot(agent.policy), eval_env, args.eval_episodes))
+
+    update, compiled = compile_update(agent.update, args)
+    with Run(args, agent, {"compiled": compiled}, judge) as run:
+        (obs,) = _attach(run, [train_env], buffer)  # Checkpoints hold these too.
         for step in run.steps():
             with torch.inference_mode():
                 output = actor(torch.from_numpy(obs).to(args.device))
                 action = actions.random(output) if step <= args.learning_starts else actions.explore(output)
                 env_action = actions.to_env(action).cpu().numpy()
-            next_obs, reward, terminated, truncated, _ = env.step(env_action)
+            next_obs, reward, terminated, truncated, _ = train_env.step(env_action)
+            new_obs = train_env.reset()[0] if terminated or truncated else next_obs
             buffer.add(obs, action.cpu().numpy(), reward, next_obs, terminated)
-            obs = env.reset()[0] if terminated or truncated else next_obs
+            obs = new_obs
 
             if step > args.learning_starts:
-                metrics |= update(buffer.sample(args.batch_size))
+                run.metrics |= update(buffer.sample(args.batch_size))
 
             if run.due(args.log_freq) or run.due(args.eval_freq):
-                run.log({**metrics, **episode_means(env.pop_episodes())})
+                run.log(run.metrics | episode_means(train_env.pop_episodes()))
             if run.due(args.eval_freq):
-                run.log(evaluate(snapshot(agent.policy), eval_env, args.eval_episodes))
+                run.evaluate()
             if run.should_save():
-                with buffer.saved(run.folder):
-                    run.save(envs=[env.state_dict()])
+                run.save()
 
         return run.finish(buffer.sample(args.batch_size).obs)
 
 
 # ======================================================================================================================
-# The algorithm ends here. Below is plumbing: checks, scaling, speed, environments, data, the run folder, main().
+# The algorithm ends here. Below is plumbing, in this order: checks, scaling, speed, environments, the run
+# folder, main(). It needs Args, and an Agent(args, spaces) with a policy; it assumes nothing else about the part above.
 # ======================================================================================================================
 
-ALGORITHM = "ddpg"
+import csv
+import difflib
+import hashlib
+import importlib.util
+import io
+import json
+import logging
+import math
+import os
+import platform
+import random
+import re
+import shlex
+import shutil
+import signal
+import sys
+import sysconfig
+import threading
+import time
+import tomllib
+import traceback
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
+from contextvars import ContextVar
+from dataclasses import MISSING, asdict, fields, replace
+from fractions import Fraction
+from functools import partial, wraps
+from pathlib import Path
+from typing import IO
+
+import gymnasium as gym
+import tyro
+from torch.backends import mkldnn
+from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+_OWN_CLASSES = [  # Those above, whose objects checkpoints look into. Named tuples hold data, not state.
+    kind
+    for kind in globals().values()
+    if isinstance(kind, type) and kind.__module__ == __name__ and not issubclass(kind, tuple)
+]
+
+
 ACTION_SPACES: tuple[type[gym.Space], ...] = (gym.spaces.Box, gym.spaces.Discrete)
 ALIASES = {
     "--tau": "--target-update-rate",
@@ -265,20 +359,34 @@ ALIASES = {
     "--memory-capacity": "--buffer-size",
     "--eps": "--epsilon",
 }
+# TensorBoard also gets these, so that runs overlay with CleanRL's: a metric and a factor for each.
+_CLEANRL_TAGS = {
+    "charts/SPS": ("steps_per_second", 1),
+    "charts/episodic_return": ("episodic_return", 1),
+    "charts/episodic_length": ("episodic_length", 1),
+    "losses/qf1_loss": ("q_loss", 1),
+    "losses/qf1_values": ("q_mean", 1),
+    "losses/actor_loss": ("actor_loss", 1),
+}
 
 
-def prepare(args: Args) -> Args:
+def prepare(args: Args, env: object = None) -> Args:
     """Check the arguments and set up torch."""
     check_range(args, "[0, inf)", "exploration_noise", "logit_penalty", "learning_starts")
     check_range(args, "(0, inf)", "actor_lr", "critic_lr", "buffer_size")
     check_range(args, "(0, 1]", "target_update_rate")
     check_range(args, "[0, 1]", "epsilon")
-    if 0 < args.steps <= args.learning_starts:
+    if 0 < args.steps <= getattr(args, "learning_starts", 0):
         warn("the run ends within the random warm-up and learns nothing; raise --steps or lower --learning-starts.")
-    return start_torch(args)
+    return start_torch(_without_default_env(args) if env else args)
 
 
 # Messages and checks
+
+
+_WARNED: set[str] = set()  # By _warn_once, in this run.
+
+_OPENED: ContextVar[ExitStack] = ContextVar("opened")  # Closes this run's environments.
 
 
 class UsageError(Exception):
@@ -293,13 +401,53 @@ class Interrupted(BaseException):
     """A signal stopped the run. The arguments are its number and the run folder."""
 
 
+def _write(stream: IO[str], message: str) -> None:
+    try:
+        tqdm.write(message, file=stream)
+        stream.flush()
+    except OSError:  # Nobody is listening any more, which is no reason to stop.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def say(message: str) -> None:
-    tqdm.write(message)
-    sys.stdout.flush()
+    _write(sys.stdout, message)
 
 
 def warn(message: str) -> None:
-    tqdm.write(f"Warning: {message}", file=sys.stderr)
+    _write(sys.stderr, f"Warning: {message}")
+
+
+def _warn_once(message: str) -> None:
+    if message not in _WARNED:
+        _WARNED.add(message)
+        warn(message)
+
+
+def _place(stack: Sequence[traceback.FrameSummary]) -> str:
+    """The innermost line of a stack that is not a library's, if there is one."""
+    own = [line for line in stack if not re.search(r"(site|dist)-packages|lib/python3", line.filename)] or stack
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else "an unknown place"
+
+
+def _fault(error: BaseException) -> str:
+    """What was raised and where, in one line."""
+    what = (str(error).strip().splitlines() or [""])[0]
+    return f"{type(error).__name__}: {what:.200} at {_place(traceback.extract_tb(error.__traceback__)[1:])}"
+
+
+def _optional(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For what only watches a run: it leaves the random numbers alone, and if an edit breaks it the run goes on."""
+
+    @wraps(function)
+    def attempt(*given: Any, **named: Any) -> Any:
+        try:
+            with torch.no_grad(), _own_randomness(0):
+                return function(*given, **named)
+        except Exception as error:
+            _warn_once(f"going on without {function.__name__}, which does not fit this Agent ({_fault(error)}).")
+            return {}
+
+    return attempt
 
 
 def require(condition: object, message: str) -> None:
@@ -312,10 +460,10 @@ def flag(name: str) -> str:
 
 
 def check_range(args: object, interval: str, *names: str) -> None:
-    """Require each named argument, if set, to lie in an interval such as "(0, 1]". NaN lies in none."""
+    """Require each named argument that is set to lie in an interval such as "(0, 1]". NaN lies in none."""
     low, high = (float(bound) for bound in interval[1:-1].split(","))
     for name in names:
-        given = getattr(args, name)
+        given = getattr(args, name, None)
         for value in given if isinstance(given, Sequence) else [] if given is None else [given]:
             on_edge = (value == low and interval[0] == "[") or (value == high and interval[-1] == "]")
             require(low < value < high or on_edge, f"{flag(name)} is {value}; give a value in {interval}.")
@@ -323,38 +471,99 @@ def check_range(args: object, interval: str, *names: str) -> None:
 
 def start_torch(args: Args) -> Args:
     """Check the arguments that every script has, choose the device, and seed torch."""
-    check_range(args, "(0, inf)", "steps", "lr", "batch_size", "hidden_sizes", "threads", "eval_episodes")
-    check_range(args, "[0, inf)", "log_freq", "save_freq", "eval_freq")
+    check_range(args, "(0, inf)", "steps", "lr", "batch_size", "hidden_sizes", "eval_episodes")
+    check_range(args, "[0, inf)", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
     check_range(args, "[0, 1]", "gamma")
     check_range(args, "[0, 4294967296)", "seed")
+    check_range(args, f"[1, {max(256, os.cpu_count() or 1)}]", "threads")
+    require(isinstance(args.env_kwargs, dict), """--env-kwargs must name its values, as in '{"g": 3.0}'.""")
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     devices = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
     device = ("cuda" if gpus else "cpu") if args.device == "auto" else args.device
     require(device in devices, f"--device {device} is not available here; use one of: {', '.join(devices)}.")
-    widths = [*args.hidden_sizes, 1]  # A lower bound: two networks' activations, weights, gradients and Adam moments.
-    floats = 2 * (args.batch_size * sum(widths) + 4 * sum(a * b for a, b in pairwise(widths)))
+    widths = [*getattr(args, "hidden_sizes", ()), 1]  # At least two networks' activations, weights and Adam moments.
+    floats = 2 * (getattr(args, "batch_size", 1) * sum(widths) + 4 * sum(a * b for a, b in pairwise(widths)))
     check_memory(4 * floats, device, "the update", "lower --batch-size or --hidden-sizes")
+    check_memory(2e7 * args.threads, "cpu", "that number of threads", "lower --threads")
+    if device.startswith("cuda:"):
+        torch.cuda.set_device(device)  # Or whatever names no GPU would touch the first.
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
-    return replace(args, device=device)
+    paths: Any = {name: os.path.expanduser(path) for name in ("run_dir", "dataset") if (path := vars(args).get(name))}
+    return replace(args, device=device, **paths)
 
 
 def check_memory(size: float, device: str, what: str, remedy: str) -> None:
-    """Refuse to allocate more bytes than the device has, or than this process's container may use."""
+    """Refuse to allocate more bytes than the device has, or than a container or ulimit leaves this process."""
     limit = math.inf
     if device != "cpu":
         limit = torch.cuda.mem_get_info(device)[0]
     elif hasattr(os, "sysconf"):
-        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        container = Path("/sys/fs/cgroup/memory.max")
-        if container.exists() and container.read_text().strip().isdigit():
-            limit = min(limit, int(container.read_text()))
+        import resource
+
+        limit, page = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_PAGE_SIZE")
+        with suppress(OSError, ValueError):
+            limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        with suppress(OSError):
+            if (allowed := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+                limit = min(limit, allowed - page * int(Path("/proc/self/statm").read_text().split()[0]))
     require(size < limit, f"{what} needs {size / 1e9:,.1f} GB of memory and {device} has {limit / 1e9:,.1f}; {remedy}.")
 
 
 def optional_package(name: str, install: str) -> Any:
-    require(importlib.util.find_spec(name), f"this needs the {name} package; run: pip install {install}")
+    spec = importlib.util.find_spec(name)  # A mere folder of that name, as wandb leaves behind, has no origin.
+    require(spec and spec.origin, f"this needs the {name} package; run: pip install {install}")
     return importlib.import_module(name)
+
+
+def _random_state() -> dict[str, Any]:
+    """Of the generators that code draws from without naming one: torch's, Python's and NumPy's."""
+    kind, key, *rest = np.random.get_state()
+    state = {"rng": torch.get_rng_state(), "other_rngs": (random.getstate(), (kind, np.array(key).tolist(), *rest))}
+    return state | {"cuda_rng": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None}
+
+
+def _set_random_state(state: Mapping[str, Any]) -> None:
+    torch.set_rng_state(state["rng"])
+    if state["cuda_rng"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda_rng"])
+    if "other_rngs" in state:
+        random.setstate(state["other_rngs"][0])
+        np.random.set_state(state["other_rngs"][1])
+
+
+@contextmanager
+def _own_randomness(seed: int) -> Iterator[None]:
+    """Draw the same numbers every time, and leave those of the caller as they were."""
+    before = _random_state()
+    for start in torch.default_generator.manual_seed, random.seed, np.random.seed:
+        start(int(seed) % 2**32)
+    try:
+        yield
+    finally:
+        _set_random_state(before)
+
+
+def _tidily(train: Callable[..., Any]) -> Callable[..., Any]:
+    """Give each call its own random numbers, and close the environments that it made, however it ends."""
+
+    @wraps(train)
+    def tidy(args: Any, *given: Any, **named: Any) -> Any:
+        _WARNED.clear()
+        token = _OPENED.set(opened := ExitStack())
+        try:
+            with _own_randomness(args.seed):
+                return train(args, *given, **named)
+        except Interrupted as stop:
+            if _in_env(traceback.walk_tb(stop.__traceback__)):  # What hangs in a step may hang on closing too.
+                (closer := threading.Thread(target=opened.pop_all().close, daemon=True)).start()
+                closer.join(_PATIENCE)
+            raise
+        finally:
+            _OPENED.reset(token)
+            opened.close()
+
+    return tidy
 
 
 # Scaling
@@ -438,12 +647,6 @@ class Adam(nn.Module):
                 weight.sub_(step_size * mean / (square.sqrt() * correction + self.eps))
 
 
-def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
-    with torch.no_grad():
-        for old, new in zip(target.parameters(), source.parameters(), strict=True):
-            old.lerp_(new, rate)
-
-
 def means(**metrics: Tensor) -> dict[str, Tensor]:
     """Metrics stay tensors on the device: reading one would make the host wait for it."""
     return {name: values.detach().mean() for name, values in metrics.items()}
@@ -452,7 +655,11 @@ def means(**metrics: Tensor) -> dict[str, Tensor]:
 def compile_update(
     update: Callable[..., dict[str, Tensor]], args: Args
 ) -> tuple[Callable[..., dict[str, Tensor]], bool]:
-    """Turn the losses, their gradients and the optimiser steps into one graph. Also returns whether it could."""
+    """Turn the losses, their gradients and the optimiser steps into one graph. Also returns whether it will try.
+
+    Each call checks the Python values that the graph was made with, and compiles anew if one has changed. Where torch
+    cannot compile, it fails before it runs anything: the update then goes on eager, and args.compile is switched off.
+    """
     if not args.compile:
         return update, False
     compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
@@ -466,20 +673,42 @@ def compile_update(
         return update, False
     say("The first update compiles: up to a minute, or seconds once cached. --no-compile skips this.")
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
+    logging.getLogger("torch._dynamo").setLevel(logging.CRITICAL)  # _why_eager says it in one line.
+    logging.getLogger("torch._subclasses").setLevel(logging.CRITICAL)
 
     def step(*inputs: object) -> dict[str, Tensor]:
         return update(*inputs)
 
     step.__code__ = step.__code__.replace()  # torch keeps graphs by code object, and these are this agent's alone.
-    if args.device == "cpu":
-        return torch.compile(step, fullgraph=True, dynamic=False, options=cpu_options()), True
-    graph = torch.compile(step, fullgraph=True, dynamic=False, mode="reduce-overhead")
+    how: dict[str, Any] = {"options": cpu_options()} if args.device == "cpu" else {"mode": "reduce-overhead"}
+    how |= {"recompile_limit": 4} if torch.__version__ >= "2.13" else {}
+    graph = torch.compile(step, fullgraph=True, dynamic=False, **how)
 
     def replay(*inputs: object) -> dict[str, Tensor]:
-        torch.compiler.cudagraph_mark_step_begin()
-        return {name: value.clone() for name, value in graph(*inputs).items()}  # The next replay overwrites them.
+        try:
+            if args.compile and args.device == "cpu":
+                return graph(*inputs)
+            if args.compile:
+                torch.compiler.cudagraph_mark_step_begin()
+                return tree_map_only(Tensor, Tensor.clone, graph(*inputs))  # The next replay overwrites them.
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            args.compile = False
+            warn(f"going on eager, which is slower: {_why_eager(error, step)}")
+        return update(*inputs)
 
     return replay, True
+
+
+def _why_eager(error: Exception, step: Callable[..., Any]) -> str:
+    if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
+        reasons = torch._dynamo.utils.guard_failures.get(step.__code__) or [""]
+        value = re.search(r"([\w.]+)\W* == ", re.sub(r".*cell_contents\.|.*__self__\.", "", str(reasons[-1])))
+        remedy = "Keep it in a tensor, as in self.x = nn.Buffer(torch.tensor(1.0)), and change it with x.fill_()."
+        return f"{value[1] if value else 'a value'} keeps changing, and each change compiles anew. {remedy}"
+    what = (str(getattr(error, "inner_exception", error)).strip().splitlines() or [""])[0]
+    if stack := getattr(error, "real_stack", None):
+        return f"{_place(stack)} cannot be compiled ({what:.200})."
+    return f"the compiler failed ({what:.200})."
 
 
 def cpu_options() -> dict[str, Any]:
@@ -488,8 +717,6 @@ def cpu_options() -> dict[str, Any]:
     return {
         "cpp_wrapper": True,  # Call the kernels from C++, not from Python.
         "size_asserts": False,
-        # Check only step's inputs before each call. The agent's layers and settings stay as they are during a run.
-        "guard_filter_fn": lambda guards: [not guard.name or "inputs" in guard.name for guard in guards],
         "fallback_random": True,  # The same random numbers as in eager mode.
         "reorder_for_locality": may_reorder,
         "reorder_for_peak_memory": may_reorder,
@@ -581,7 +808,7 @@ def action_limits(space: Any) -> tuple[list[float], list[float]]:
 
 
 class FlatEnv(gym.Wrapper):
-    """Gives flat float32 observations, takes flat actions, and keeps the episode's score."""
+    """Gives flat float32 observations, takes flat actions, checks both, and keeps the episode's score."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -591,7 +818,9 @@ class FlatEnv(gym.Wrapper):
         self.flat_shape = self.observation_space.shape if isinstance(env.observation_space, gym.spaces.Box) else None
         self.action_type = env.action_space.dtype, env.action_space.shape
         self.time_limit = env.spec.max_episode_steps if env.spec else None
-        self.episode_return, self.episode_length = 0.0, 0
+        with suppress(AttributeError):  # An environment that was never registered has no spec.
+            self.time_limit = self.time_limit or env.get_wrapper_attr("_max_episode_steps")
+        self.episode_return, self.episode_length, self.closed = 0.0, 0, False
 
     def flatten(self, obs: Any) -> np.ndarray:
         if not (isinstance(obs, np.ndarray) and obs.shape == self.flat_shape):
@@ -599,46 +828,87 @@ class FlatEnv(gym.Wrapper):
         return obs.astype(np.float32)  # Always a copy, since some environments reuse their array.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
-        obs, info = self.env.reset(seed=seed, options=options)
+        try:
+            obs, info = self.env.reset(seed=seed, options=options)
+            obs = self.flatten(obs)
+        except Exception as error:
+            raise TrainingError(f"the environment's reset failed ({_fault(error)}); mend it.") from error
+        if not np.isfinite(obs).all():
+            raise TrainingError("the environment's observation is not finite after a reset; mend it.")
         self.episode_return, self.episode_length = 0.0, 0
-        return self.flatten(obs), info
+        return obs, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         dtype, shape = self.action_type
         action = np.array(action, dtype).reshape(shape or ())[()]
         if shape and math.isnan(action.sum()):  # The environment may be a real machine.
             raise TrainingError(f"the policy chose the action {action}; lower --lr, or scale the rewards down.")
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        obs, reward = self.flatten(obs), float(np.asarray(reward).item())
+        try:
+            result = self.env.step(action)
+        except Exception as error:
+            if not str(error).startswith("not enough values to unpack (expected 5"):  # A wrapper met the old API.
+                raise TrainingError(f"the environment's step failed ({_fault(error)}); mend it.") from error
+            result = None
+        try:
+            obs, reward, terminated, truncated, info = result  # type: ignore[misc]
+            reward, terminated, truncated = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
+            obs = self.flatten(obs)
+        except (TypeError, ValueError) as error:
+            wanted = "five values: obs, reward (one number), terminated, truncated (one flag each), info"
+            raise UsageError(f"the environment's step must follow Gymnasium's API and give {wanted}.") from error
         self.episode_return += reward
         self.episode_length += 1
         if not math.isfinite(reward + obs.sum()):
             what = "observation" if math.isfinite(reward) else "reward"
             raise TrainingError(f"the environment's {what} is not finite on step {self.episode_length}; mend it.")
-        return obs, reward, bool(terminated), bool(truncated), info
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.env.close()
 
 
 def make_env(env_id: Any, **options: Any) -> FlatEnv:
+    """From an id, a spec, or a function that makes an environment."""
     if isinstance(env_id, str) and ":" in env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # So that module:Name-v0 finds the user's module wherever this script lies.
-    name = getattr(env_id, "id", env_id)
-    try:
-        env = gym.make(env_id, disable_env_checker=True, **options)
-        first = env.reset(seed=0)
-    except (gym.error.Error, ImportError) as error:
-        raise UsageError(f"cannot make {name}: {error} Check --env-id, and that its package is installed.") from error
-    except Exception as error:
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        raise UsageError(f"cannot start {name}: {error!r} in {where.filename}:{where.lineno}; mend that.") from error
-    require(isinstance(first, tuple) and len(first) == 2, f"{name} must follow Gymnasium's API: reset gives obs, info.")
-    space, wanted = env.action_space, " or ".join(kind.__name__ for kind in ACTION_SPACES)
-    problem = f"the environment has {type(space).__name__} actions and {ALGORITHM} needs {wanted}"
-    require(isinstance(space, ACTION_SPACES), f"{problem}; choose another --env-id or another script.")
-    truncates = isinstance(space, gym.spaces.Box) and space.dtype.kind != "f"
-    require(not truncates, f"{name} has a Box of integers for actions; make it floats, Discrete or MultiDiscrete.")
-    flat = FlatEnv(env)
-    flat.flatten(first[0])  # An observation that does not match its space fails here, before any file is written.
+    require(not isinstance(env_id, gym.Env), "env= takes a function that makes an environment, as in lambda: Arm().")
+    name = "the environment" if callable(env_id) else getattr(env_id, "id", env_id)
+    with ExitStack() as on_failure:
+        try:
+            env = env_id(**options) if callable(env_id) else gym.make(env_id, disable_env_checker=True, **options)
+            on_failure.callback(env.close)
+            first = env.reset(seed=0)
+        except (gym.error.Error, ImportError) as error:
+            remedy = "Check --env-id: its package must be installed, and may need naming, as in ale_py:ALE/Pong-v5."
+            raise UsageError(f"cannot make {name}: {error} {remedy}") from error
+        except Exception as error:
+            remedy = "mend that or --env-kwargs. If it can be opened only once, add --single-env"
+            raise UsageError(f"cannot start {name} ({_fault(error)}); {remedy}.") from error
+        modern = isinstance(env, gym.Env) and isinstance(first, tuple) and len(first) == 2
+        require(modern, f"{name} must follow Gymnasium's API: be a gymnasium.Env, whose reset gives obs, info.")
+        space, wanted = env.action_space, " or ".join(kind.__name__ for kind in ACTION_SPACES)
+        problem = f"the environment has {type(space).__name__} actions and {ALGORITHM} needs {wanted}"
+        require(isinstance(space, ACTION_SPACES), f"{problem}; choose another --env-id or another script.")
+        truncates = isinstance(space, gym.spaces.Box) and space.dtype.kind != "f"
+        require(not truncates, f"{name} has a Box of integers for actions; make it floats, Discrete or MultiDiscrete.")
+        flat = FlatEnv(env)
+        require(np.isfinite(flat.flatten(first[0])).all(), f"{name} resets to a NaN or infinite observation; mend it.")
+        on_failure.pop_all()
+    _OPENED.get(ExitStack()).callback(flat.close)
     return flat
+
+
+def _open_env(args: Args, env: Callable[..., Any] | None) -> FlatEnv:
+    require(env is None or not args.env_id, "give the environment once: as env=, or as env_id.")
+    return make_env(args.env_id if env is None else env, **args.env_kwargs)
+
+
+def _in_env(frames: Iterable[tuple[Any, int]]) -> bool:
+    """Whether a stack is inside an environment or an evaluation, so that no update is half done."""
+    names = "FlatEnv.step", "FlatEnv.reset", "_Worker.receive", "evaluate"
+    return any(frame.f_code.co_qualname in names for frame, _ in frames)
 
 
 def snapshot(policy: nn.Module) -> nn.Module:
@@ -646,28 +916,49 @@ def snapshot(policy: nn.Module) -> nn.Module:
     return copy.deepcopy(policy).cpu().eval().requires_grad_(False)
 
 
+_LONG_EPISODE = 10_000  # Where there is no time limit and episodes never end, they are scored over this many steps.
+_ENDLESS = 120_000  # An episode that outlasts this shows that they never end. Atari's games stop themselves before.
+
+
+def _play(policy: Callable[[Tensor], Tensor], env: Any, seeds: Iterable[int]) -> list[tuple[float, int, Any]]:
+    """The return and length of an episode for each seed, and its last report of success, if any."""
+    scores, limit = [], env.time_limit or _ENDLESS
+    for seed in seeds:
+        obs, _ = env.reset(seed=seed)
+        ended, success, so_far = False, None, None
+        while not ended and env.episode_length < limit:
+            obs, _, terminated, truncated, info = env.step(policy(torch.from_numpy(obs)[None])[0].numpy())
+            ended = terminated or truncated
+            success = info.get("is_success", info.get("success", success)) if info else success
+            if not so_far and env.episode_length >= _LONG_EPISODE:
+                so_far = env.episode_return, env.episode_length, success
+        if so_far and not (ended or env.time_limit):
+            limit, remedy = _LONG_EPISODE, """Give it one, as in --env-kwargs '{"max_episode_steps": 1000}'."""
+            _warn_once(f"the environment has no time limit, so episodes are scored over {limit:,} steps. {remedy}")
+            scores.append(so_far)
+        else:
+            scores.append((env.episode_return, env.episode_length, success))
+    return scores
+
+
 def evaluate(
     policy: Callable[[Tensor], Tensor], env: Any, episodes: int, reference_returns: Sequence[float] = ()
 ) -> dict[str, float]:
     """Play the same seeded episodes every time, leaving training's random numbers untouched."""
-    limit = env.time_limit or 10_000
-    returns, lengths = [], []
-    with torch.inference_mode(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        for episode in range(episodes):
-            obs, _ = env.reset(seed=1_000_000 + episode)
-            terminated = truncated = False
-            while not (terminated or truncated) and env.episode_length < limit:
-                obs, _, terminated, truncated, _ = env.step(policy(torch.from_numpy(obs)[None])[0].numpy())
-            returns.append(env.episode_return)
-            lengths.append(env.episode_length)
-    if not env.time_limit and max(lengths) >= limit:
-        warn(f"the environment has no time limit, so evaluation stops each episode after {limit:,} steps.")
+    with torch.inference_mode(), _own_randomness(0):
+        returns, lengths, successes = zip(*_play(policy, env, range(1_000_000, 1_000_000 + episodes)), strict=True)
     result = {"eval_return": np.mean(returns), "eval_return_std": np.std(returns), "eval_length": np.mean(lengths)}
+    if any(success is not None for success in successes):
+        result["eval_success"] = np.mean([np.all(success) for success in successes], dtype=float)
     if reference_returns:
         worst, expert = reference_returns
         result["eval_score"] = 100 * (result["eval_return"] - worst) / (expert - worst)
     return {name: float(value) for name, value in result.items()}
+
+
+def _without_default_env(args: Any) -> Any:
+    """With env=, the run must not record an id that the tools would take for its environment."""
+    return replace(args, env_id=None) if args.env_id == type(args).env_id else args
 
 
 class ResumableEnv(gym.Wrapper):
@@ -680,8 +971,10 @@ class ResumableEnv(gym.Wrapper):
         self.run_seed, self.index, self.episode = seed, index, -1
         self.actions: list[list[float]] = []
         self.finished: list[tuple[float, int]] = []
+        self.between_episodes: Callable[[], object] = lambda: None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        self.between_episodes()
         self.episode, self.actions = self.episode + 1, []
         seed = int(np.random.SeedSequence([self.run_seed, self.index, self.episode]).generate_state(1)[0] >> 1)
         self.obs, _ = self.env.reset(seed=seed)
@@ -691,7 +984,7 @@ class ResumableEnv(gym.Wrapper):
         self.actions.append(np.ravel(action).tolist())
         self.obs, reward, terminated, truncated, _ = self.env.step(action)
         if terminated or truncated:
-            self.finished.append((self.env.episode_return, self.env.episode_length))
+            self.finished = [*self.finished, (self.env.episode_return, self.env.episode_length)]
         return self.obs, reward, terminated, truncated, {}
 
     def pop_episodes(self) -> list[tuple[float, int]]:
@@ -700,21 +993,42 @@ class ResumableEnv(gym.Wrapper):
         return finished
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episode": self.episode, "actions": self.actions, "obs": self.obs.tolist(), "finished": self.finished}
+        """Stays true as the episode goes on: later actions join the list, beyond its `length`."""
+        state = {"episode": self.episode, "obs": self.obs.tolist(), "finished": self.finished}
+        return state | {"actions": self.actions, "length": len(self.actions)}
 
-    def resume(self, states: Sequence[dict[str, Any]] | None) -> np.ndarray:
+    def resume(self, states: Sequence[dict[str, Any]] | None, replay: bool = True) -> np.ndarray:
         """Start afresh, or from this environment's member of a list of saved states. Returns the observation."""
         if not states:
             return self.reset()[0]
         state = states[self.index]
-        self.episode = state["episode"] - 1
+        self.episode = state["episode"] - 1 if replay else state["episode"]
         self.reset()
-        ended = any(any(self.step(action)[2:4]) for action in state["actions"])
+        ended = replay and any(any(self.step(action)[2:4]) for action in state["actions"][: state.get("length")])
         self.finished = list(state["finished"])
-        if ended or self.obs.tolist() != state["obs"]:
+        if not replay:
+            say("With --single-env no action is replayed: a new episode starts, and the run goes on, not bit for bit.")
+        elif ended or self.obs.tolist() != state["obs"]:
             warn("the environment did not replay its episode, so a new one starts: the run goes on, not bit for bit.")
             self.reset()
         return self.obs
+
+
+def _two_envs(args: Args, env: Callable[..., Any] | None) -> tuple[ResumableEnv, FlatEnv]:
+    """One to train in and one to evaluate in, which with --single-env are the same."""
+    eval_env = _open_env(args, env)
+    return ResumableEnv(eval_env if args.single_env else _open_env(args, env), args.seed), eval_env
+
+
+def _attach(run: Run, envs: Sequence[Any], buffer: Any = None) -> np.ndarray:
+    """Restore the environments and the buffer, and have the run save them. Returns the observations to go on from."""
+    if buffer is not None:
+        buffer.resume(run.folder, run.step)
+    obs = np.stack([env.resume(run.checkpoint.get("envs"), not run.args.single_env) for env in envs])
+    run._env_states, run._buffer = lambda: {"envs": [env.state_dict() for env in envs]}, buffer
+    if run.args.single_env and (judge := run.judge):
+        envs[0].between_episodes = lambda: judge() if run.step < run.last_step and run._owes_evaluation() else None
+    return obs
 
 
 def episode_means(episodes: Sequence[tuple[float, int]]) -> dict[str, float]:
@@ -723,75 +1037,50 @@ def episode_means(episodes: Sequence[tuple[float, int]]) -> dict[str, float]:
     return dict(zip(["episodic_return", "episodic_length"], np.mean(episodes, axis=0).tolist(), strict=True))
 
 
-# The replay buffer
+@contextmanager
+def _saving_rows(rows: Tensor, folder: Path, step: int) -> Iterator[None]:
+    """Wraps the writing of a checkpoint, so that none exists without its replay buffer."""
+    _write_sealed(folder / "checkpoints" / f"buffer_{step}.npy", lambda file: np.save(file, rows.cpu().numpy()))
+    yield
 
 
-class Batch(NamedTuple):
-    obs: Tensor  # [batch, obs_dim]
-    action: Tensor  # [batch, act_dim]
-    reward: Tensor  # [batch]
-    next_obs: Tensor  # [batch, obs_dim]
-    terminated: Tensor  # [batch], 1.0 or 0.0
-
-
-class ReplayBuffer:
-    """The newest transitions, one per row of a ring on the device."""
-
-    def __init__(self, capacity: int, obs_dim: int, act_size: int, device: str) -> None:
-        self.widths, self.added = [obs_dim, act_size, 1, obs_dim, 1], 0
-        check_memory(4 * capacity * sum(self.widths), device, "the replay buffer", "lower --buffer-size")
-        self.rows = torch.empty(capacity, sum(self.widths), device=device)
-
-    def add(self, obs: np.ndarray, action: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool) -> None:
-        row = np.concatenate([obs, action, [reward], next_obs, [terminated]], dtype=np.float32)
-        self.rows[self.added % len(self.rows)] = torch.from_numpy(row)
-        self.added += 1
-
-    def sample(self, count: int) -> Batch:
-        chosen = torch.randint(min(self.added, len(self.rows)), (count,), device=self.rows.device)
-        obs, action, reward, next_obs, terminated = self.rows.index_select(0, chosen).split(self.widths, dim=1)
-        return Batch(obs, action, reward.squeeze(1), next_obs, terminated.squeeze(1))
-
-    @contextmanager
-    def saved(self, folder: Path) -> Iterator[None]:
-        """Wraps the writing of a checkpoint, so that the newest one always has its buffer and older ones have none."""
-        path = folder / "checkpoints" / f"buffer_{self.added}.npy"
-        with atomic(path) as file:
-            np.save(file, self.rows[: self.added].cpu().numpy())
-        yield
-        for old in {*path.parent.glob("buffer_*.npy"), *path.parent.glob(".buffer_*.partial")} - {path}:
-            old.unlink()
-
-    def resume(self, folder: Path, step: int) -> None:
-        path, self.added = folder / "checkpoints" / f"buffer_{step}.npy", step
-        try:
-            if step > 0:
-                self.rows[:step] = torch.from_numpy(np.load(path, allow_pickle=False))
-        except (OSError, ValueError, EOFError, RuntimeError) as error:
-            problem = f"{path} is missing or damaged, and only the newest checkpoint keeps its replay buffer"
-            raise UsageError(f"{problem}; restore both from a copy, or start a new run.") from error
+def _load_rows(rows: Tensor, folder: Path, step: int) -> int:
+    path = folder / "checkpoints" / f"buffer_{step}.npy"
+    try:
+        if step > 0:
+            require(_intact(path), "its checksum differs")
+            saved = torch.from_numpy(np.load(path, allow_pickle=False))
+            rows[: len(saved)] = saved
+    except (UsageError, RuntimeError) as error:
+        problem = f"{path} is missing or damaged, and only the two newest checkpoints keep their replay buffers"
+        raise UsageError(f"{problem}; restore it from a copy, or start a new run.") from error
+    return step
 
 
 # The run folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAY_CHANGE_ON_RESUME = re.compile(
-    r"steps|resume|run_dir|device|threads|compile|workers|script|versions|track|(log|save|eval|wandb)_.*"
+    "steps|resume|run_dir|device|threads|compile|workers|track|wandb_project_name|wandb_entity|log_freq|save_freq"
+    "|eval_freq|eval_episodes|eval_epsilon|keep_checkpoints|wandb_id|script|script_checksum|versions"
 )
+_SOURCE = Path(__file__).read_bytes() if os.path.isfile(globals().get("__file__", "")) else b""  # As it is running.
+_SEAL = b"\nPlainRL CRC-32 "
+_PATIENCE = 5  # Seconds that a signal waits for an environment.
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """Write a file so that it appears whole or not at all, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.partial")
+    unfinished = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with unfinished.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def write_file(path: Path, content: bytes | str) -> None:
@@ -799,58 +1088,207 @@ def write_file(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def _checksum(file: IO[bytes], size: int) -> bytes:
+    file.seek(checksum := 0)
+    for start in range(0, size, 2**24):
+        checksum = zlib.crc32(file.read(min(2**24, size - start)), checksum)
+    return b"%08x" % checksum
+
+
+def _write_sealed(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """Append a checksum, which torch and NumPy pass over."""
+    with atomic(path) as file:
+        write(file)
+        file.write(_SEAL + _checksum(file, file.tell()))
+
+
+def _intact(path: Path) -> bool:
+    """Whether a checkpoint or a buffer is as it was written. Without a seal, as in format 1, less can be told."""
+    with suppress(Exception), path.open("rb") as file:  # A damaged file fails in as many ways as there are decoders.
+        size = file.seek(-len(_SEAL) - 8, os.SEEK_END)
+        if (end := file.read()).startswith(_SEAL):
+            return end == _SEAL + _checksum(file, size)
+        return zipfile.ZipFile(file).testzip() is None if path.suffix != ".npy" else np.load(path, "r") is not None
+    return False
+
+
 def load_checkpoint(path: Path) -> dict[str, Any]:
     try:
+        require(_intact(Path(path)), "its checksum differs")
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version = checkpoint["format_version"]
     except Exception as error:
-        raise UsageError(f"{path} is damaged or not a checkpoint; move it away to use the one before.") from error
+        raise UsageError(f"{path} is damaged or not a checkpoint; copy it again, or use an earlier one.") from error
     require(version <= FORMAT_VERSION, f"{path} has format version {version}; open it with a newer PlainRL.")
-    return checkpoint
+    return {"loose": {}, "metrics": {}, "probes": {}} | checkpoint  # Format 1 lacks these.
+
+
+def _by_step(folder: Path, pattern: str = "step_*.pt") -> dict[int, Path]:
+    """A run's checkpoints or buffers, oldest first."""
+    found = {path.stem.partition("_")[2]: path for path in folder.glob(f"checkpoints/{pattern}")}
+    return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
+
+
+def _loose_parts(holder: Any, seen: set[int], path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The name, holder and key of each thing in some modules, containers and objects of the algorithm's classes."""
+    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        name = path if key == "_modules" else f"{path}{key}."
+        if _is_plain(value):
+            yield name[:-1], holder, key
+        elif id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, dict | list | tuple | deque):
+                yield from _loose_parts(value, seen, name)
+            elif isinstance(value, (nn.Module, *_OWN_CLASSES)) and not isinstance(value, torch.optim.Optimizer):
+                yield from _loose_parts(getattr(value, "__dict__", {}), seen, name)
+            else:
+                yield name[:-1], holder, key
+
+
+def _is_plain(value: object) -> bool:
+    members = value if type(value) in (list, tuple) else [value]
+    return all(isinstance(member, int | float | str | np.number | None) for member in members)  # type: ignore
+
+
+class _LooseState:
+    """What an edit may add and a state_dict leaves out: torch's optimisers and schedulers, generators, plain tensors
+    and arrays, and any number or setting that has changed since the start."""
+
+    def __init__(self, owners: dict[str, Any], saved_elsewhere: Sequence[object] = ()) -> None:
+        self.owners, self.elsewhere = owners, saved_elsewhere
+        self.start = {name: copy.copy(part[key]) for name, part, key in self.parts() if _is_plain(part[key])}
+
+    def parts(self) -> Iterator[tuple[str, Any, Any]]:
+        registered = self.owners["agent"].state_dict(keep_vars=True).values()
+        return _loose_parts(self.owners, {id(value) for value in (*registered, *self.elsewhere)})
+
+    def state_dict(self) -> dict[str, tuple[str, Any]]:
+        state: dict[str, tuple[str, Any]] = {}
+        for name, holder, key in self.parts():
+            if _is_plain(value := holder[key]):
+                state |= {} if self.start.get(name, ...) == value else {name: ("value", value)}
+            elif isinstance(value, Tensor | np.ndarray):
+                state[name] = "array", torch.as_tensor(value).detach().cpu()
+            elif isinstance(value, np.random.Generator):
+                state[name] = "numpy", value.bit_generator.state
+            elif isinstance(value, torch.Generator):
+                state[name] = "torch", value.get_state()
+            elif hasattr(value, "load_state_dict"):
+                state[name] = "dict", value.state_dict()
+        return tree_map_only(np.generic, np.generic.item, state)  # weights_only=True refuses NumPy's numbers.
+
+    def load_state_dict(self, state: Mapping[str, tuple[str, Any]]) -> None:
+        found = {name: (holder, key) for name, holder, key in self.parts()}
+        for name, (kind, saved) in state.items():
+            try:
+                holder, key = found[name]
+                if kind == "value":
+                    holder[key] = saved
+                elif kind == "array":
+                    torch.as_tensor(holder[key]).data.copy_(saved)
+                elif kind == "numpy":
+                    holder[key].bit_generator.state = saved
+                else:
+                    (holder[key].set_state if kind == "torch" else holder[key].load_state_dict)(saved)
+            except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+                what = re.sub(r"\.\d+\b.*", "", name)
+                _warn_once(f"{what} could not be restored, and starts afresh; give it its full shape in __init__.")
+
+
+@_optional
+def _probe(model: Any, obs: Tensor) -> dict[str, list[float]]:
+    """What a policy or an agent answers, and some outputs of each layer on the way, which no argmax or clip hides.
+    A tool that rebuilds the networks from their weights checks them against this."""
+    model, found = snapshot(model), {}
+
+    def note(name: str, *given: Any) -> None:
+        if isinstance(output := given[-1], Tensor):
+            found[name] = output.flatten()[:: max(1, output.numel() // 16)].double().tolist()
+
+    for name, layer in model.named_modules():
+        if list(layer.parameters(recurse=False)):
+            layer.register_forward_hook(partial(note, f"layer {name}"))
+    note("action", action := model.policy(obs) if hasattr(model, "spaces") and hasattr(model, "policy") else model(obs))
+    for name, inputs in ("q_value", (obs, action)), ("state_value", (obs,)):
+        if hasattr(model, name):
+            note(name, getattr(model, name)(*inputs))
+    return found
+
+
+def _probe_obs(policy: nn.Module, spaces: Spaces) -> Tensor:
+    """A few random observations, spread like the real ones where the policy knows how that is."""
+    shape = getattr(policy, "obs_shape", (spaces.obs_dim,))
+    obs = torch.randn(min(max(2, 1024 // math.prod(shape)), 16), *shape, generator=torch.Generator().manual_seed(0))
+    scaler: Any = getattr(policy, "standardize", None)
+    return scaler.mean.cpu() + scaler.std.cpu() * obs if getattr(scaler, "std", obs).shape == shape[-1:] else obs
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / "args.json").read_text()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return {}
 
 
 def choose_folder(args: Args, settings: dict[str, Any]) -> Path:
     """The folder of a new run, or of the one to resume if its settings agree. Writes nothing."""
+    defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(args)}
+    defaults = json.loads(json.dumps(defaults, default=str))
 
     def changed(folder: Path, *ignored: str) -> list[str]:
-        saved = read_settings(folder)
+        saved = defaults | read_settings(folder)
         fixed = [name for name in settings | saved if name not in ignored and not MAY_CHANGE_ON_RESUME.fullmatch(name)]
         return [name for name in fixed if saved.get(name) != settings.get(name)]
 
     if not args.resume:
-        task = re.sub(r"[^\w.-]+", "-", args.env_id or Path(settings.get("dataset") or "data").stem)
+        task = re.sub(r"[^\w.-]+", "-", args.env_id or Path(settings.get("dataset") or "own").stem)
         name = f"{ALGORITHM}_{task}_seed{args.seed}_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}"
         folder = Path(args.run_dir or Path("runs", name))
-        files = "args.json", "summary.json", "training_log.csv", "checkpoints", "policy.pt2", "policy_best.pt2"
-        taken = any((folder / file).exists() for file in files)
-        require(not taken, f"{folder} already holds a run; add --resume, or choose another --run-dir.")
+        files = ["summary.json", "policy*.pt2", "checkpoints/*step_*.pt", "checkpoints/*.damaged"]
+        if "algorithm" not in read_settings(folder):  # Else these are of a run that failed before it saved anything.
+            files += ["args.json", "training_log.csv", "checkpoints", "script.py"]
+        for path in (path for file in files for path in folder.glob(file)):
+            raise UsageError(f"{folder} already holds a run ({path.name}); add --resume, or choose another --run-dir.")
         return folder
     if args.run_dir:
         folder = Path(args.run_dir)
     else:
         same = [file for file in Path("runs").glob("*/args.json") if not changed(file.parent, "data_checksum")]
         require(same, "no run under runs/ has these arguments; name one with --run-dir, or drop --resume.")
-        folder = max(same, key=lambda file: file.stat().st_mtime_ns).parent
+        folder = max(same, key=lambda file: (not changed(file.parent), file.stat().st_mtime_ns)).parent
     saved = read_settings(folder)
-    require(saved, f"{folder} holds no run to resume; check --run-dir, or drop --resume.")
+    require(saved, f"{folder} holds no run to resume, or its args.json is damaged; check --run-dir, or drop --resume.")
     for name in changed(folder, "dataset"):  # The data may move, as long as it is the same data.
         what = {"data_checksum": "the checksum of the --dataset", "algorithm": "the script"}.get(name, flag(name))
-        raise UsageError(f"{what} was {saved.get(name)}, not {settings.get(name)}; restore it, or start a new run.")
-    require(args.steps >= saved["steps"], f"--steps was {saved['steps']}; give at least that many to resume.")
+        then = saved[name] if name in saved else f"not yet a flag, which counts as {defaults.get(name)}"
+        raise UsageError(f"{what} was {then}, not {settings.get(name, 'absent')}; restore it, or start a new run.")
+    if new := [flag(name) for name in defaults if name not in saved]:
+        say(f"New since this run began, and taken not to change it: {', '.join(new)}")
     return folder
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops this kind of lock when its process dies, and hands it to no child."""
+    with (folder / ".lock").open("a") as file:
+        try:
+            if sys.platform == "win32":
+                importlib.import_module("msvcrt").locking(file.fileno(), 2, 1)  # One byte, without waiting.
+            else:
+                import fcntl
+
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError) as error:
+            raise UsageError(f"another process is still running {folder}; stop it, or wait for it to end.") from error
+        except OSError:
+            warn(f"this file system has no locks: make sure that no other process is running {folder}.")
+        yield
 
 
 @contextmanager
 def start_tracking(folder: Path, settings: dict[str, Any]) -> Iterator[Any]:
     """With --track, a Weights & Biases run. Its id is kept in the settings, so that resuming goes on with it."""
-    settings["wandb_id"] = read_settings(folder).get("wandb_id")
+    settings["wandb_id"] = read_settings(folder).get("wandb_id") if settings.get("resume") else None
     if not settings["track"]:
         yield None
         return
@@ -870,79 +1308,172 @@ def start_tracking(folder: Path, settings: dict[str, Any]) -> Iterator[Any]:
 
 
 class Run:
-    """Owns the run folder: the step count, logs, checkpoints and exported policies. Writes nothing before steps()."""
+    """Owns the run folder: the step count, logs, checkpoints and exported policies. Writes nothing before steps().
 
-    def __init__(self, args: Args, agent: Agent, facts: dict[str, Any]) -> None:
-        self.args, self.agent, self.facts = args, agent, facts
+    `judge` evaluates the policy and logs the result. The run calls it by itself to make up for one that was cut short.
+    """
+
+    def __init__(
+        self, args: Args, agent: Agent, facts: dict[str, Any], judge: Callable[[], None] | None = None
+    ) -> None:
+        self.args, self.agent, self.facts, self.judge = args, agent, facts, judge
         versions = {"python": platform.python_version(), "torch": torch.__version__, "gymnasium": gym.__version__}
         settings = {"algorithm": ALGORITHM, **asdict(args), "data_checksum": facts.get("data_checksum")}
         settings |= {"script": Path(globals().get("__file__", "")).name, "versions": versions}
+        settings["script_checksum"] = hashlib.sha256(_SOURCE).hexdigest()[:16]
         self.settings = json.loads(json.dumps(settings, default=str))
         self.folder = choose_folder(args, self.settings)
         self.step = self.previous_step = self.signal = 0
         self.last_step = args.steps
         self.rows: list[dict[str, float]] = []
+        self.metrics: dict[str, Any] = {}  # The latest of each, which checkpoints keep for the next row.
         self.best_return, self.best_policy, self.best_is_saved = -math.inf, snapshot(agent.policy), False
         self.checkpoint: dict[str, Any] = {}
         self.cleanup = ExitStack()
-        if saved := [path for path in self.folder.glob("checkpoints/step_*.pt") if path.stem[5:].isdigit()]:
-            self.restore(load_checkpoint(max(saved, key=lambda path: int(path.stem[5:]))))
+        self._caller: Any = sys._getframe(1)
+        self._env_states: Callable[[], dict[str, Any]] = dict  # Online scripts set these two.
+        self._buffer: Any = None
+        self._made, self._over, self._deadline = False, threading.Event(), math.inf
+        self._whole: dict[str, Any] = {}  # The last moment at which no step was under way.
+
+        self._found = _by_step(self.folder)
+        buffers = _by_step(self.folder, "buffer_*.npy")
+        for step, path in reversed(self._found.items()):
+            if _intact(path) and (not buffers or (step in buffers and _intact(buffers[step]))):
+                self.restore(load_checkpoint(path))
+                break
+        if self._found and not self.checkpoint:
+            problem = f"{self._found[max(self._found)]} is damaged, or its replay buffer is, and no earlier one will do"
+            raise UsageError(f"{problem}; restore it from a copy, or move the checkpoints away to start from step 0.")
+        require(args.steps >= self.step, f"--steps is {args.steps}; the run has saved step {self.step}, so give that.")
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         same_spaces = checkpoint["spaces"] == asdict(self.agent.spaces)
         require(same_spaces, "the observations or the action bounds have changed; restore them, or start a new run.")
         self.checkpoint, self.step, self.rows = checkpoint, checkpoint["step"], json.loads(checkpoint["log"])
-        self.agent.load_state_dict(checkpoint["agent"])
-        self.best_return = checkpoint["best_return"]
+        try:
+            self.agent.load_state_dict(checkpoint["agent"])
+        except RuntimeError as error:
+            problem = f"the networks or optimisers have changed ({str(error).splitlines()[1].strip():.200})"
+            raise UsageError(f"{problem}; resume with {self.folder / 'script.py'}, or start a new run.") from error
+        self.best_return, self.metrics = checkpoint["best_return"], dict(checkpoint.get("metrics", {}))
         self.best_policy.load_state_dict(checkpoint["best_policy"])
-        torch.set_rng_state(checkpoint["rng"])
-        if checkpoint["cuda_rng"] is not None and self.args.device != "cpu":
-            torch.cuda.set_rng_state(checkpoint["cuda_rng"], self.args.device)
-        if self.step == self.last_step:  # No evaluation is left, so the score stays that of the old flags.
-            self.settings |= {name: value for name, value in checkpoint["settings"].items() if name.startswith("eval_")}
+        _set_random_state(checkpoint)
+        if self.step == self.last_step and not self._owes_evaluation():  # The score stays that of the old flags.
+            scoring = [name for name in ("eval_episodes", "eval_epsilon") if name in checkpoint["settings"]]
+            self.settings |= {name: checkpoint["settings"][name] for name in scoring}
         for name in "device", "threads", "compile", "versions":
             if checkpoint["settings"][name] != self.settings[name]:
                 warn(f"{name} was {checkpoint['settings'][name]}: the run goes on, but no longer bit for bit.")
 
     def __enter__(self) -> Run:
         if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                self.cleanup.callback(signal.signal, number, signal.signal(number, self.request_stop))
+            for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                    self.cleanup.callback(signal.signal, number, signal.signal(number, self.request_stop))
         return self
 
-    def request_stop(self, number: int, _: object) -> None:
-        if self.signal and number == signal.SIGINT:  # A second Ctrl-C does not wait for the step to finish.
-            raise Interrupted(number, self.folder)
+    def request_stop(self, number: int, _: Any) -> None:
+        """Let the step finish. A second Ctrl-C does not wait, and the other signals wait only so long."""
+        urgent = (self.signal and number == signal.SIGINT) or time.monotonic() > self._deadline
         self.signal = self.signal or number
+        if urgent and self._whole and _in_env(traceback.walk_stack(_)):
+            self._save_last_whole_step()
+            raise Interrupted(self.signal, self.folder)
+        if urgent and number == signal.SIGINT:
+            raise Interrupted(self.signal, self.folder)
+        if number != signal.SIGINT and self._deadline == math.inf:
+            self._deadline = time.monotonic() + _PATIENCE
+            threading.Thread(target=self._insist, args=[number], daemon=True).start()
+
+    def _insist(self, number: int) -> None:
+        while not self._over.wait(max(0.1, self._deadline - time.monotonic())):
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+    def _mark(self, step: int) -> None:
+        self._whole = {"step": step, "random": _random_state(), "envs": self._env_states()}
+
+    def _save_last_whole_step(self) -> None:
+        """From inside an environment or an evaluation: no weight has changed since the mark, so undo only the rest."""
+        whole, self._whole = self._whole, {}
+        if whole.get("step") and whole["step"] not in _by_step(self.folder):
+            self.step, self._env_states = whole["step"], lambda: whole["envs"]
+            self.rows = [row for row in self.rows if row["step"] <= self.step]
+            _set_random_state(whole["random"])
+            with suppress(TrainingError), torch.inference_mode(False):  # The weights may be what is wrong.
+                self.save()
+                say(f"Saved step {self.step:,}, from which --resume goes on.")
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        self.cleanup.__exit__(kind, error, trace)
+        try:
+            if _in_env(traceback.walk_tb(trace)):
+                self._save_last_whole_step()
+        finally:
+            self._over.set()
+            self.cleanup.__exit__(kind, error, trace)
         if self.signal and isinstance(error, Exception):  # Ctrl-C also reaches child processes, such as the compiler.
             raise Interrupted(self.signal, self.folder) from error
+        if isinstance(error, UsageError) and self._made and not _by_step(self.folder):
+            shutil.rmtree(self.folder)  # As after a step that does not follow the API: wrong input leaves no folder.
+
+    def _open(self) -> None:
+        """Take the folder, and bring it into line with the checkpoint."""
+        folder, stack = self.folder, self.cleanup
+        try:
+            new = not folder.exists()
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_locked(folder))
+            self._made = new
+            require(_by_step(folder) == self._found, f"another process has just written to {folder}; try again.")
+            self.tracker = stack.enter_context(start_tracking(folder, self.settings))
+            write_file(folder / "args.json", json.dumps(self.settings, indent=2))
+            (folder / "checkpoints").mkdir(exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot write to {folder} ({error.strerror}); choose another --run-dir.") from error
+        say(f"{'Resuming' if self.args.resume else 'Starting'} {folder} at step {self.step:,} on {self.args.device}")
+        for path in (path for step, path in self._found.items() if step > self.step):
+            warn(f"{path} or its replay buffer is damaged, and is set aside as {path.name}.damaged.")
+            path.replace(f"{path}.damaged")
+        loose = dict(self.checkpoint.get("loose", {}))
+        if self.checkpoint.get("settings", {}).get("script_checksum") not in (None, self.settings["script_checksum"]):
+            old = folder / f"script_until_{self.step}.py"
+            warn(f"the script has changed since step {self.step:,}, and the run goes on with the new one.")
+            if not old.exists() and (folder / "script.py").exists():
+                (folder / "script.py").rename(old)
+            loose.pop("agent.args.compile", None)  # Whatever kept the old one from compiling may be gone.
+        if _SOURCE:
+            write_file(folder / "script.py", _SOURCE)
+
+        stateful = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, *_OWN_CLASSES)
+        stateful += (torch.Generator, np.random.Generator)
+        variables, self._caller = self._caller.f_locals.items(), None
+        owners = {name: v for name, v in variables if isinstance(v, stateful) or getattr(v, "requires_grad", 0) is True}
+        self._loose = _LooseState({"agent": self.agent} | owners, [getattr(self._buffer, "rows", None)])
+        self._loose.load_state_dict(loose)
+        if self.checkpoint:
+            _set_random_state(self.checkpoint)  # Replaying an episode may have drawn from them.
 
     def steps(self, stride: int = 1) -> Iterator[int]:
         """Count the steps that are left. After each, write its log row, and stop if a signal came."""
-        self.tracker = self.cleanup.enter_context(start_tracking(self.folder, self.settings))
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            write_file(self.folder / "args.json", json.dumps(self.settings, indent=2))
-            (self.folder / "checkpoints").mkdir(exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"cannot write to {self.folder} ({error.strerror}); choose another --run-dir.") from error
-        verb = "Resuming" if self.args.resume else "Starting"
-        say(f"{verb} {self.folder} at step {self.step:,} on {self.args.device}")
+        self._open()
         # The checkpoint holds the log up to its step, so writing that afresh leaves no step repeated or missing.
         for stale in self.folder.glob("events.out.tfevents.*.plainrl"):
             stale.unlink()
         self.board = self.cleanup.enter_context(SummaryWriter(self.folder, filename_suffix=".plainrl"))
         self.columns: list[str] = []
-        self.started = time.time() - self.latest().get("seconds", 0.0)
+        self.started, self.lap = time.time() - self.latest().get("seconds", 0.0), (self.step, time.time())
+        if self.step == self.last_step and self.latest().get("step") != self.step:
+            self.log(self.metrics)
+        self._evaluate_if_owed()
         self.write_rows(self.rows)
         self.lap = self.step, time.time()
         self.bar = self.cleanup.enter_context(tqdm(total=self.last_step, initial=self.step, unit="step", disable=None))
         while self.step < self.last_step:
+            if self._env_states is not dict:
+                self._mark(self.step)
             self.previous_step, self.step = self.step, min(self.step + stride, self.last_step)
             yield self.step
+            self._whole = {}
             self.bar.update(self.step - self.previous_step)
             if self.rows and self.rows[-1]["step"] == self.step:
                 self.write_rows(self.rows[-1:])
@@ -960,6 +1491,21 @@ class Run:
     def should_save(self) -> bool:
         return bool(self.signal) or self.due(self.args.save_freq)
 
+    def _owes_evaluation(self) -> bool:
+        judged, every = next((row["step"] for row in self.rows[::-1] if "eval_return" in row), 0), self.args.eval_freq
+        due = self.step == self.last_step or (every > 0 and self.step // every > judged // every)
+        return self.judge is not None and judged < self.step and due
+
+    def _evaluate_if_owed(self) -> None:
+        if self._owes_evaluation():
+            self.evaluate()
+
+    def evaluate(self) -> None:
+        """Call `judge` after a whole step. With --single-env that waits for the episode's end, or for the run's."""
+        if self.judge and (self.step == self.last_step or not getattr(self.args, "single_env", False)):
+            self._mark(self.step)
+            self.judge()
+
     def log(self, metrics: Mapping[str, Tensor | float]) -> None:
         """Add metrics to this step's row."""
         values = {name: float(value) for name, value in metrics.items()}
@@ -968,6 +1514,7 @@ class Run:
                 raise TrainingError(f"{name} is {value} at step {self.step:,}; lower --lr, or scale the rewards down.")
         if not self.rows or self.rows[-1]["step"] != self.step:
             rate = (self.step - self.lap[0]) / max(time.time() - self.lap[1], 1e-9)
+            rate = rate or self.latest().get("steps_per_second", 0.0)
             self.rows.append({"step": self.step, **values, "steps_per_second": rate})
         self.rows[-1] |= values | {"seconds": time.time() - self.started}
         if values.get("eval_return", -math.inf) > self.best_return:
@@ -987,14 +1534,19 @@ class Run:
                 table.writeheader()
             table.writerows(self.rows if new else rows)
         for row in rows:
-            for name in row.keys() - {"step"}:
-                self.board.add_scalar(name, row[name], row["step"], walltime=self.started + row["seconds"])
-            if self.tracker and row["step"] >= self.tracker.step:  # It keeps what it got before a resume.
-                self.tracker.log(dict(row), step=row["step"], commit=True)
+            scalars = {name: value for name, value in row.items() if name != "step"}
+            scalars |= {tag: row[name] * factor for tag, (name, factor) in _CLEANRL_TAGS.items() if name in row}
+            for tag, value in scalars.items():
+                self.board.add_scalar(tag, value, row["step"], walltime=self.started + row["seconds"])
+            if self.tracker:  # It keeps what it got before a resume, but offline it cannot say how far that was.
+                sent = self.folder / f".wandb_{self.tracker.id}"
+                if row["step"] >= max(self.tracker.step, int(sent.read_text()) + 1 if sent.exists() else 0):
+                    self.tracker.log(dict(row), step=row["step"], commit=True)
+                    write_file(sent, str(row["step"]))
         self.board.flush()
 
     def show_progress(self, row: dict[str, float]) -> None:
-        shown = ("eval_return", "episodic_return", "held_out_td_error", "held_out_action_error")
+        shown = ("eval_return", "eval_success", "episodic_return", "held_out_td_error", "held_out_action_error")
         latest = {name: value for old in self.rows[-100:] for name, value in old.items() if name in shown}
         scores = [f"{name} {value:.5g}" for name, value in latest.items()]
         self.bar.set_postfix_str(", ".join(scores))
@@ -1003,34 +1555,63 @@ class Run:
             left = tqdm.format_interval((self.last_step - self.step) / rate)
             say(", ".join([f"step {self.step:,}/{self.last_step:,}", f"{rate:,.0f} steps/s", f"{left} left", *scores]))
 
+    def _current_facts(self) -> dict[str, Any]:
+        return self.facts | ({} if self.args.compile else {"compiled": False})
+
+    def _export_best(self) -> None:
+        if self.best_return > -math.inf and not self.best_is_saved:
+            try:
+                self.export(self.best_policy, "policy_best.pt2")
+            except TrainingError as error:  # No reason to lose the checkpoint as well.
+                _warn_once(str(error))
+            self.best_is_saved = True
+
     def save(self, **extra: object) -> None:
         state = self.agent.state_dict()
-        if any(tensor.isnan().any() for tensor in state.values()):
+        if any(tensor.isnan().any() for tensor in state.values() if isinstance(tensor, Tensor)):
             raise TrainingError(f"the weights are not finite at step {self.step:,}; lower --lr.")
-        if self.best_return > -math.inf and not self.best_is_saved:
-            self.export(self.best_policy, "policy_best.pt2")
-            self.best_is_saved = True
+        self._export_best()
+        obs = _probe_obs(self.agent.policy, self.agent.spaces)
         checkpoint = {
             "format_version": FORMAT_VERSION,
             "step": self.step,
             "settings": self.settings,
-            "facts": self.facts,
+            "facts": self._current_facts(),
             "spaces": asdict(self.agent.spaces),
-            "agent": {name: tensor.cpu() for name, tensor in state.items()},
-            "rng": torch.get_rng_state(),
-            "cuda_rng": None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device),
+            "agent": tree_map_only(Tensor, Tensor.cpu, dict(state)),
+            "loose": self._loose.state_dict(),
+            "probes": {"obs": obs, "policy": _probe(self.agent.policy, obs), "agent": _probe(self.agent, obs)},
             "best_return": self.best_return,
             "best_policy": self.best_policy.state_dict(),
             "log": json.dumps(self.rows),
+            "metrics": {name: float(value) for name, value in self.metrics.items()},
         }
-        torch.save(checkpoint | extra, content := io.BytesIO())
-        write_file(self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
+        torch.save(checkpoint | _random_state() | self._env_states() | extra, content := io.BytesIO())
+        with nullcontext() if self._buffer is None else self._buffer.saved(self.folder, self.step):
+            _write_sealed(self.folder / "checkpoints" / f"step_{self.step}.pt", lambda f: f.write(content.getbuffer()))
+        for path in list(_by_step(self.folder).values())[: -self.args.keep_checkpoints or 0]:
+            path.unlink()
+        newest = list(_by_step(self.folder))[-2:]  # Two keep their buffers, in case one of them is damaged.
+        buffers = [path for step, path in _by_step(self.folder, "buffer_*.npy").items() if step not in newest]
+        for path in *buffers, *self.folder.glob("checkpoints/.*.partial"):
+            path.unlink()
 
     def export(self, policy: nn.Module, name: str) -> None:
-        example = torch.zeros(2, *getattr(policy, "obs_shape", [self.agent.spaces.obs_dim]))  # A 1 would be baked in.
-        with torch.random.fork_rng(devices=[]):
-            program = torch.export.export(policy, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
-        about = {"format_version": FORMAT_VERSION, "settings": self.settings, "spaces": asdict(self.agent.spaces)}
+        obs = _probe_obs(policy, self.agent.spaces)
+        try:
+            with _own_randomness(0), redirect_stderr(io.StringIO()):  # A batch of 1 would be baked in.
+                program = torch.export.export(
+                    policy, (obs[:2].clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+                )
+        except Exception as error:
+            remedy = "Policy.forward may not read a tensor's values, as `if` and .item() do. Mend it, and add --resume"
+            raise TrainingError(f"{name} cannot be exported ({_fault(error)}). {remedy}.") from error
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # These, and whole paths, would tell of this machine's folders.
+        paths = {key: Path(path).name for key in ("dataset", "run_dir", "run") if (path := self.settings.get(key))}
+        about = {"format_version": FORMAT_VERSION, "settings": self.settings | paths}
+        about |= {"spaces": asdict(self.agent.spaces), "probes": {"obs": obs.tolist(), "policy": _probe(policy, obs)}}
+        about |= self.facts.get("about", {})
         torch.export.save(program, content := io.BytesIO(), extra_files={"policy.json": json.dumps(about)})
         write_file(self.folder / name, content.getvalue())
 
@@ -1038,39 +1619,106 @@ class Run:
         """Export the policy, check the file against the live policy on some observations, and write the summary."""
         live = snapshot(self.agent.policy)
         self.export(live, "policy.pt2")
+        self._export_best()
         actions = []
         for policy in live, torch.export.load(self.folder / "policy.pt2").module():
-            with torch.random.fork_rng(devices=[]):
-                actions.append(policy(obs[:7].cpu()).double())
+            with _own_randomness(0):
+                actions.append(torch.cat([policy(rows.cpu()).double() for rows in (obs[:7], obs[:1])]))
         if not torch.allclose(actions[0], actions[1], atol=1e-5):
             raise TrainingError("policy.pt2 does not give the live policy's actions; do not deploy it.")
         best = self.best_return if self.best_return > -math.inf else None
-        summary = {"steps": self.step, "eval_return": None, "best_eval_return": best, **self.facts, **self.latest()}
-        summary["observations"] = self.agent.spaces.obs_parts
+        summary = {"steps": self.step, "eval_return": None, "best_eval_return": best, **self._current_facts()}
+        summary |= summary.pop("about", {}) | self.latest()  # type: ignore[operator]
+        summary |= {"observations": self.agent.spaces.obs_parts, "run_dir": str(self.folder)}
         write_file(self.folder / "summary.json", json.dumps(summary, indent=2))
         say("policy.pt2 was reloaded and gives the live policy's actions.")
+        lines = [f"The policy, checkpoints, logs and summary are in {self.folder}"]
         if best is not None:
             score = f", normalised score {summary['eval_score']:.1f}" if "eval_score" in summary else ""
             episodes = self.settings["eval_episodes"]
-            say(f"Return {summary['eval_return']:.2f} over {episodes} episodes{score}; best {best:.2f}")
-        say(f"The policy, checkpoints, logs and summary are in {self.folder}")
+            lines.insert(0, f"Return {summary['eval_return']:.2f} over {episodes} episodes{score}; best {best:.2f}")
+        self.cleanup.callback(say, "\n".join(lines))  # After any diagnostics.
         return summary
+
+
+def _config_words(path: str, cls: Any, given: Sequence[str]) -> list[str]:
+    """A TOML file's settings as flags, without those that the command line gives."""
+    try:
+        table = tomllib.loads(Path(path).read_text("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"cannot read --config {path} ({error}); give a TOML file, with lines such as lr = 1e-3."
+        ) from error
+    known, words = {flag(each.name): each.name for each in fields(cls)}, []
+    for key, value in table.items():
+        close = " or ".join(difflib.get_close_matches(key, list(known.values()), 2)) or "a field of Args"
+        require(flag(key) in known, f"{path} has the unknown key {key}; remove it, or write {close}.")
+        if isinstance(value, bool):
+            new = [flag(key if value else f"no-{key}")]
+        elif isinstance(value, list):
+            new = [flag(key), *map(str, value)]
+        else:
+            new = [f"{flag(key)}={json.dumps(value, default=str) if isinstance(value, dict) else value}"]
+        words += [] if flag(key) in given or flag(f"no-{key}") in given else new
+    return words
+
+
+def _spellings(info: Any) -> Any:
+    """Teaches tyro JSON, whole numbers such as 1e6, and lists of them such as 256,256."""
+
+    def whole(word: str) -> int:
+        if not re.fullmatch(r"[-+]?(\d[\d_]*|\d+\.?\d*[eE]\+?\d\d?)", word) or Fraction(word).denominator > 1:
+            raise ValueError(f"{word!r} is no whole number; write it as 100000 or 1e5")
+        return int(Fraction(word))
+
+    def several(words: list[str]) -> tuple[int, ...]:
+        if re.search(r",0\d", text := " ".join(words)):
+            raise ValueError(f"{text} may be one number or several; part numbers by spaces")
+        return tuple(map(whole, re.findall(r"[^\s,()\[\]]+", text)))
+
+    def json_object(words: list[str]) -> Any:
+        with suppress(ValueError, RecursionError):
+            return json.loads(words[0])
+        raise ValueError("""it is not JSON; write it as '{"g": 3.0}', with both kinds of quotes""")
+
+    spec = partial(tyro.constructors.PrimitiveConstructorSpec, is_instance=lambda value: value is not None)
+    if info.type is int:
+        return spec(1, "INT", lambda words: whole(words[0]), str_from_instance=lambda value: [str(value)])
+    if info.type == tuple[int, ...]:
+        return spec("*", "[INT ...]", several, str_from_instance=lambda values: list(map(str, values)))
+    if info.type == dict[str, Any]:
+        return spec(1, "JSON", json_object, str_from_instance=lambda value: [json.dumps(value)])
+    return None
 
 
 # The command line
 
 
 def parse_args(cls: Any, description: str | None, aliases: Mapping[str, str]) -> Any:
-    """Parse with tyro, accepting other names for some flags and turning its complaints into one line."""
-    words = []
+    """Parse with tyro, adding --config and other names for some flags, and turning its complaints into one line."""
+    defaults = {flag(each.name): each.default for each in fields(cls)}
+    aliases = {old: new for old, new in aliases.items() if old not in defaults and new in defaults}
+    words: list[str] = []
     for word in sys.argv[1:]:
         name, equals, value = word.partition("=")
-        words.append(aliases.get(name.replace("_", "-"), name) + equals + value)
+        name = aliases.get(name.replace("_", "-"), name.replace("_", "-")) if name.startswith("--") else name
+        words += [name, value] if name == "--config" and equals else [name + equals + value]
+    while "--config" in words and "--config" not in defaults:  # From the last file to the first, which gives way.
+        at = len(words) - 1 - words[::-1].index("--config")
+        path, words[at : at + 2] = os.path.expanduser("".join(words[at + 1 : at + 2])), []
+        words += _config_words(path, cls, [word.partition("=")[0] for word in words])
+    for name, value in re.findall(r"(?i)(--[\w-]+)[ =](true|false|yes|no|[01])(?= |$)", " ".join(words)):
+        remedy = f"write {name}, or --no-{name[2:]} to switch it off"
+        require(not isinstance(defaults.get(name), bool), f"{name} takes no value such as {value}; {remedy}.")
+    words = [re.sub(r"^(--[\w-]+=)?(~.*)", lambda m: (m[1] or "") + os.path.expanduser(m[2]), word) for word in words]
+
+    description = f"{description}\n--config FILE.toml reads settings from a file, and flags override them."
     if aliases:
-        description = f"{description}\nAlso accepted: " + ", ".join(f"{old} for {new}" for old, new in aliases.items())
+        description += "\n\nAlso accepted: " + ", ".join(f"{old} for {new}" for old, new in aliases.items())
+    (registry := tyro.constructors.ConstructorRegistry()).primitive_rule(_spellings)
     with redirect_stderr(io.StringIO()) as complaint:
         try:
-            return tyro.cli(cls, args=words, description=description)
+            return tyro.cli(cls, args=words, description=description, registry=registry)
         except SystemExit as stop:
             if not stop.code:
                 raise
@@ -1078,7 +1726,7 @@ def parse_args(cls: Any, description: str | None, aliases: Mapping[str, str]) ->
 
 
 def exit_with(code: int, message: str) -> None:
-    print(" ".join(message.splitlines()), file=sys.stderr)
+    _write(sys.stderr, " ".join(message.splitlines()))
     sys.exit(code)
 
 
@@ -1089,6 +1737,10 @@ def exit_codes() -> Iterator[None]:
         yield
     except UsageError as error:
         exit_with(2, "Error: " + " ".join(str(error).split()))
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        exit_with(1, f"Failed: out of memory ({_fault(error)}); lower the sizes, or give less data.")
     except (TrainingError, OSError) as error:
         exit_with(1, f"Failed: {error}")
     except KeyboardInterrupt:
@@ -1099,6 +1751,9 @@ def exit_codes() -> Iterator[None]:
         if not any(re.match("--run[-_]dir", word) for word in command):
             command += ["--run-dir", str(folder)]
         exit_with(128 + number, f"Stopped. To go on: {shlex.join([*command, '--resume'])}")
+
+
+train = _tidily(train)
 
 
 def main() -> None:

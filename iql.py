@@ -23,40 +23,16 @@ With u = min(Q1_target, Q2_target)(s, a) - V(s), the advantage of a logged actio
 from __future__ import annotations
 
 import copy
-import csv
-import hashlib
-import importlib
-import importlib.util
-import io
-import json
 import math
-import os
-import platform
-import re
-import shlex
-import shutil
-import signal
-import sys
-import sysconfig
-import threading
-import time
-import traceback
-import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stderr
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import gymnasium as gym
-import numpy as np
 import torch
-import tyro
 from torch import Tensor, nn
-from torch.backends import mkldnn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
+
+ALGORITHM = "iql"  # Names the runs. Give a changed copy a name of its own.
 
 
 @dataclass
@@ -95,6 +71,8 @@ class Args:
     save_freq: int = 10_000  # Steps between checkpoints; 0 saves only the last.
     eval_freq: int = 5_000  # Steps between evaluations; 0 evaluates only the last.
     eval_episodes: int = 100  # Episodes per evaluation.
+    keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # Options of the environment, as in '{"g": 3.0}'.
 
 
 def expectile_loss(advantage: Tensor, tau: float) -> Tensor:
@@ -118,9 +96,44 @@ def td_target(reward: Tensor, terminated: Tensor, next_value: Tensor, gamma: flo
     return reward + gamma * (1 - terminated) * next_value
 
 
+def _critic_loss(qs: Sequence[Tensor], target: Tensor) -> Tensor:
+    """Each critic's squared error, summed over the critics."""
+    return torch.stack([(q - target).square() for q in qs]).sum(0).mean()
+
+
+def _lowest(qs: Sequence[Tensor]) -> Tensor:
+    """Taking the lowest estimate curbs the optimism that bootstrapping feeds on."""
+    return torch.stack(list(qs)).amin(0)
+
+
 def cosine_decay(progress: float) -> float:
     """Falls from 1 to 0 as progress goes from 0 to 1."""
     return 0.5 * (1 + math.cos(math.pi * progress))
+
+
+def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
+    """Move each of the target's weights a little towards the source's, so that it follows with a lag."""
+    with torch.no_grad():
+        for old, new in zip(target.parameters(), source.parameters(), strict=True):
+            old.lerp_(new, rate)
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # [batch, obs_dim]
+    action: Tensor  # [batch, act_dim]
+    reward: Tensor  # [batch]
+    next_obs: Tensor  # [batch, obs_dim]
+    terminated: Tensor  # [batch], 1.0 or 0.0
+
+
+def sample_rows(rows: Tensor, count: int) -> Tensor:
+    """Some of these row numbers, drawn uniformly with replacement."""
+    return rows.index_select(0, torch.randint(len(rows), (count,), device=rows.device))
+
+
+def take(table: Any, rows: Tensor) -> Any:
+    """Some rows of a named tuple of tensors."""
+    return table._make(column.index_select(0, rows) for column in table)
 
 
 def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, dropout: float = 0.0) -> nn.Sequential:
@@ -134,16 +147,15 @@ def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, dropout: float =
 
 
 class Critics(nn.Module):
-    """Two Q networks. Taking the lower estimate curbs the optimism that bootstrapping feeds on."""
+    """Two Q networks."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
         self.nets = nn.ModuleList(mlp(spaces.obs_dim + spaces.act_dim, args.hidden_sizes, 1) for _ in range(2))
 
-    def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, ...]:
         pair = torch.cat([obs, action], dim=-1)
-        q1, q2 = (net(pair).squeeze(-1) for net in self.nets)
-        return q1, q2  # Each [batch].
+        return tuple(net(pair).squeeze(-1) for net in self.nets)  # Each [batch].
 
 
 class Policy(nn.Module):
@@ -183,26 +195,26 @@ class Agent(nn.Module):
         self.critic_optimizer = Adam(self.critics.parameters(), args.lr)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        args = self.args
-        obs, next_obs = self.policy.standardize(batch.obs), self.policy.standardize(batch.next_obs)
+        args, obs = self.args, self.policy.standardize(batch.obs)
         action = self.policy.bounds.to_unit(batch.action).clamp(-1 + 1e-5, 1 - 1e-5)  # tanh never reaches 1.
-        logged_q = torch.minimum(*self.target_critics(obs, action))
 
         # (1) V moves towards an upper expectile of the logged actions' Q.
+        with torch.no_grad():
+            logged_q = _lowest(self.target_critics(obs, action))
         v = self.value(obs).squeeze(-1)
         v_loss = expectile_loss(logged_q - v, args.tau)
         self.value_optimizer.minimize(v_loss)
 
         # (2) The policy imitates each logged action, weighted by its advantage under the new V.
-        advantage = logged_q - self.value(obs).squeeze(-1).detach()
-        weights = advantage_weights(advantage, args.beta)
+        with torch.no_grad():
+            advantage = logged_q - self.value(obs).squeeze(-1)
+            weights = advantage_weights(advantage, args.beta)
         policy_loss = -(weights * gaussian_log_prob(action, *self.policy.gaussian(obs))).mean()
         self.policy_optimizer.minimize(policy_loss)
 
         # (3) Q bootstraps from the new V, so it needs no next action.
-        target = td_target(batch.reward, batch.terminated, self.value(next_obs).squeeze(-1).detach(), args.gamma)
-        q1, q2 = self.critics(obs, action)
-        q_loss = ((q1 - target).square() + (q2 - target).square()).mean()
+        qs = self.critics(obs, action)
+        q_loss = _critic_loss(qs, self.target(batch))
         self.critic_optimizer.minimize(q_loss)
 
         soft_update(self.target_critics, self.critics, args.target_update_rate)
@@ -211,54 +223,127 @@ class Agent(nn.Module):
             q_loss=q_loss,
             policy_loss=policy_loss,
             v_mean=v,
-            q_mean=q1,
+            q_mean=qs[0],
             advantage_mean=advantage,
             exp_advantage_mean=weights,
         )
 
+    def target(self, batch: Batch) -> Tensor:
+        """What Q learns in equation 3."""
+        with torch.no_grad():
+            return td_target(batch.reward, batch.terminated, self.state_value(batch.next_obs), self.args.gamma)
 
-def train(args: Args) -> dict[str, Any]:
-    """Train, write the run folder and return its summary."""
-    args = prepare(args)
-    data, env = load_data(args)
-    agent = Agent(args, Spaces(data.obs_parts, *action_bounds(args, data)))
-    agent.policy.standardize.set(*obs_statistics(data))
+    # What the diagnostics and the tools ask, with raw observations and actions.
+
+    def state_value(self, obs: Tensor) -> Tensor:
+        return self.value(self.policy.standardize(obs)).squeeze(-1)
+
+    def q_value(self, obs: Tensor, action: Tensor) -> Tensor:
+        return _lowest(self.critics(self.policy.standardize(obs), self.policy.bounds.to_unit(action)))
+
+    def sample(self, obs: Tensor, min_std: float = 0.0) -> Tensor:
+        mean, log_std = self.policy.gaussian(self.policy.standardize(obs))
+        return self.policy.bounds.from_unit(mean + log_std.exp().clamp(min=min_std) * torch.randn_like(mean))
+
+
+def train(args: Args, data: Mapping[str, Any] | None = None, env: Callable[..., Any] | None = None) -> dict[str, Any]:
+    """Train, write the run folder and return its summary. `data` holds arrays by name; `env` makes an environment."""
+    args = prepare(args, data, env)
+    dataset, eval_env = load_data(args, data, env)
+    agent = Agent(args, Spaces(dataset.obs_parts, *action_bounds(args, dataset)))
+    agent.policy.standardize.set(*obs_statistics(dataset))
     agent.to(args.device)
-    scale = args.reward_scale * (return_range_scale(data) if args.normalize_returns else 1.0)
-    transitions = to_device(data, args.device, scale, args.reward_shift)
-    train_rows, check_rows = split_rows(data, args.device, hold_out=env is None)
-    update, compiled = compile_update(agent.update, args)
+    scale = args.reward_scale * (return_range_scale(dataset) if args.normalize_returns else 1.0)
+    transitions = to_device(dataset, args.device, scale, args.reward_shift)
+    train_rows, check_rows = split_rows(dataset, args.device, hold_out=eval_env is None)
+    check_batch = take(transitions, check_rows)
 
-    facts = data.facts() | {"compiled": compiled, "reward_multiplier": scale}
-    with Run(args, agent, facts) as run, closing(env) if env else nullcontext():
+    def learn() -> dict[str, Tensor]:
+        return agent.update(take(transitions, sample_rows(train_rows, args.batch_size)))
+
+    def judge() -> None:
+        run.log(evaluate(snapshot(agent.policy), eval_env, args.eval_episodes, dataset.reference_returns))
+
+    update, compiled = compile_update(learn, args)
+    facts = dataset.facts() | {"compiled": compiled, "reward_multiplier": scale}
+    with Run(args, agent, facts, judge if eval_env else None) as run:
         for step in run.steps():
             agent.policy_optimizer.lr.fill_(args.lr * cosine_decay((step - 1) / args.steps))
-            metrics = update(take(transitions, sample_rows(train_rows, args.batch_size)))
+            run.metrics = update()
 
             if run.due(args.log_freq) or run.due(args.eval_freq):
-                run.log(metrics)
-                if env is None:
-                    run.log(held_out_errors(agent, take(transitions, check_rows)))
-            if run.due(args.eval_freq) and env is not None:
-                run.log(evaluate(snapshot(agent.policy), env, args.eval_episodes, data.reference_returns))
+                run.log(run.metrics | ({} if eval_env else held_out_errors(agent, check_batch)))
+            if run.due(args.eval_freq):
+                run.evaluate()
             if run.should_save():
                 run.save()
 
-        batch = take(transitions, check_rows)
-        print_diagnostics(agent, batch)
-        return run.finish(batch.obs)
+        summary = run.finish(check_batch.obs)
+        print_diagnostics(agent, check_batch)
+    return summary
 
 
 # ======================================================================================================================
-# The algorithm ends here. Below is plumbing: checks, scaling, speed, environments, data, the run folder, main().
+# The algorithm ends here. Below is plumbing, in this order: checks, scaling, speed, environments, data, the run
+# folder, main(). It needs Args, and an Agent(args, spaces) with a policy; it assumes nothing else about the part above.
 # ======================================================================================================================
 
-ALGORITHM = "iql"
+import csv
+import difflib
+import hashlib
+import importlib.util
+import io
+import json
+import logging
+import os
+import platform
+import random
+import re
+import shlex
+import shutil
+import signal
+import sys
+import sysconfig
+import threading
+import time
+import tomllib
+import traceback
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
+from contextvars import ContextVar
+from dataclasses import MISSING, asdict, fields, replace
+from fractions import Fraction
+from functools import partial, wraps
+from pathlib import Path
+from typing import IO
+
+import gymnasium as gym
+import numpy as np
+import tyro
+from torch.backends import mkldnn
+from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+_OWN_CLASSES = [  # Those above, whose objects checkpoints look into. Named tuples hold data, not state.
+    kind
+    for kind in globals().values()
+    if isinstance(kind, type) and kind.__module__ == __name__ and not issubclass(kind, tuple)
+]
+
+
 ACTION_SPACES: tuple[type[gym.Space], ...] = (gym.spaces.Box,)
 ALIASES = {"--num-iterations": "--steps", "--discount": "--gamma", "--learning-rate": "--lr", "--expectile": "--tau"}
+# TensorBoard also gets these, so that runs overlay with CleanRL's: a metric and a factor for each.
+_CLEANRL_TAGS = {"charts/SPS": ("steps_per_second", 1)} | {
+    f"losses/{name}": (name, 1) for name in ("v_loss", "q_loss", "policy_loss")
+}
 
 
-def prepare(args: Args) -> Args:
+def prepare(args: Args, data: object = None, env: object = None) -> Args:
     """Check the arguments, fill in the defaults that depend on others, and set up torch."""
     check_range(args, "(0, 1)", "tau")
     check_range(args, "(0, 1]", "target_update_rate")
@@ -266,39 +351,20 @@ def prepare(args: Args) -> Args:
     check_range(args, "[0, inf)", "beta")
     check_range(args, "(0, inf)", "reward_scale", "time_limit")
     check_range(args, "(-inf, inf)", "reward_shift", "action_low", "action_high")
-    if args.tau < 0.5:
+    if getattr(args, "tau", 0.5) < 0.5:
         warn(f"--tau is the expectile, and {args.tau} makes V follow the worst actions. Meant --target-update-rate?")
-    if args.dataset is None:
-        args = replace(args, env_id=args.env_id or "Pendulum-v1", steps=args.steps or 10_000)
+    if args.dataset is None and data is None:
+        args = replace(args, env_id=args.env_id or (None if env else "Pendulum-v1"), steps=args.steps or 10_000)
     return start_torch(replace(args, steps=args.steps or 100_000))
 
 
-@torch.no_grad()
-def held_out_errors(agent: Agent, batch: Batch) -> dict[str, Tensor]:
-    """Mean squared errors on transitions that training never saw. Actions are compared on the [-1, 1] scale."""
-    policy = agent.policy
-    action = policy.bounds.to_unit(batch.action)
-    q1, _ = agent.critics(policy.standardize(batch.obs), action)
-    next_value = agent.value(policy.standardize(batch.next_obs)).squeeze(-1)
-    target = td_target(batch.reward, batch.terminated, next_value, agent.args.gamma)
-    chosen = policy.bounds.to_unit(snapshot(policy)(batch.obs.cpu()).to(action.device))
-    return means(held_out_td_error=(q1 - target).square(), held_out_action_error=(chosen - action).square())
-
-
-@torch.no_grad()
-def print_diagnostics(agent: Agent, batch: Batch) -> None:
-    obs = agent.policy.standardize(batch.obs)
-    q = torch.minimum(*agent.target_critics(obs, agent.policy.bounds.to_unit(batch.action)))
-    v = agent.value(obs).squeeze(-1)
-    print_actions(snapshot(agent.policy)(batch.obs.cpu()), agent.spaces)
-    for name, values in ("Q", q), ("V", v):
-        say(f"{name}: {values.min():.4g} to {values.max():.4g}, mean {values.mean():.4g}")
-    weights = advantage_weights(q - v, agent.args.beta)
-    if agent.args.beta > 0 and weights.std(correction=0) <= 0.1 * weights.mean():
-        warn("the advantage weights are nearly equal, so this is plain cloning. Raise --beta or --reward-scale.")
-
-
 # Messages and checks
+
+
+_WARNED: set[str] = set()  # By _warn_once, in this run.
+
+
+_OPENED: ContextVar[ExitStack] = ContextVar("opened")  # Closes this run's environments.
 
 
 class UsageError(Exception):
@@ -313,13 +379,53 @@ class Interrupted(BaseException):
     """A signal stopped the run. The arguments are its number and the run folder."""
 
 
+def _write(stream: IO[str], message: str) -> None:
+    try:
+        tqdm.write(message, file=stream)
+        stream.flush()
+    except OSError:  # Nobody is listening any more, which is no reason to stop.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def say(message: str) -> None:
-    tqdm.write(message)
-    sys.stdout.flush()
+    _write(sys.stdout, message)
 
 
 def warn(message: str) -> None:
-    tqdm.write(f"Warning: {message}", file=sys.stderr)
+    _write(sys.stderr, f"Warning: {message}")
+
+
+def _warn_once(message: str) -> None:
+    if message not in _WARNED:
+        _WARNED.add(message)
+        warn(message)
+
+
+def _place(stack: Sequence[traceback.FrameSummary]) -> str:
+    """The innermost line of a stack that is not a library's, if there is one."""
+    own = [line for line in stack if not re.search(r"(site|dist)-packages|lib/python3", line.filename)] or stack
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else "an unknown place"
+
+
+def _fault(error: BaseException) -> str:
+    """What was raised and where, in one line."""
+    what = (str(error).strip().splitlines() or [""])[0]
+    return f"{type(error).__name__}: {what:.200} at {_place(traceback.extract_tb(error.__traceback__)[1:])}"
+
+
+def _optional(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For what only watches a run: it leaves the random numbers alone, and if an edit breaks it the run goes on."""
+
+    @wraps(function)
+    def attempt(*given: Any, **named: Any) -> Any:
+        try:
+            with torch.no_grad(), _own_randomness(0):
+                return function(*given, **named)
+        except Exception as error:
+            _warn_once(f"going on without {function.__name__}, which does not fit this Agent ({_fault(error)}).")
+            return {}
+
+    return attempt
 
 
 def require(condition: object, message: str) -> None:
@@ -332,10 +438,10 @@ def flag(name: str) -> str:
 
 
 def check_range(args: object, interval: str, *names: str) -> None:
-    """Require each named argument, if set, to lie in an interval such as "(0, 1]". NaN lies in none."""
+    """Require each named argument that is set to lie in an interval such as "(0, 1]". NaN lies in none."""
     low, high = (float(bound) for bound in interval[1:-1].split(","))
     for name in names:
-        given = getattr(args, name)
+        given = getattr(args, name, None)
         for value in given if isinstance(given, Sequence) else [] if given is None else [given]:
             on_edge = (value == low and interval[0] == "[") or (value == high and interval[-1] == "]")
             require(low < value < high or on_edge, f"{flag(name)} is {value}; give a value in {interval}.")
@@ -343,38 +449,99 @@ def check_range(args: object, interval: str, *names: str) -> None:
 
 def start_torch(args: Args) -> Args:
     """Check the arguments that every script has, choose the device, and seed torch."""
-    check_range(args, "(0, inf)", "steps", "lr", "batch_size", "hidden_sizes", "threads", "eval_episodes")
-    check_range(args, "[0, inf)", "log_freq", "save_freq", "eval_freq")
+    check_range(args, "(0, inf)", "steps", "lr", "batch_size", "hidden_sizes", "eval_episodes")
+    check_range(args, "[0, inf)", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
     check_range(args, "[0, 1]", "gamma")
     check_range(args, "[0, 4294967296)", "seed")
+    check_range(args, f"[1, {max(256, os.cpu_count() or 1)}]", "threads")
+    require(isinstance(args.env_kwargs, dict), """--env-kwargs must name its values, as in '{"g": 3.0}'.""")
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     devices = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
     device = ("cuda" if gpus else "cpu") if args.device == "auto" else args.device
     require(device in devices, f"--device {device} is not available here; use one of: {', '.join(devices)}.")
-    widths = [*args.hidden_sizes, 1]  # A lower bound: two networks' activations, weights, gradients and Adam moments.
-    floats = 2 * (args.batch_size * sum(widths) + 4 * sum(a * b for a, b in pairwise(widths)))
+    widths = [*getattr(args, "hidden_sizes", ()), 1]  # At least two networks' activations, weights and Adam moments.
+    floats = 2 * (getattr(args, "batch_size", 1) * sum(widths) + 4 * sum(a * b for a, b in pairwise(widths)))
     check_memory(4 * floats, device, "the update", "lower --batch-size or --hidden-sizes")
+    check_memory(2e7 * args.threads, "cpu", "that number of threads", "lower --threads")
+    if device.startswith("cuda:"):
+        torch.cuda.set_device(device)  # Or whatever names no GPU would touch the first.
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
-    return replace(args, device=device)
+    paths: Any = {name: os.path.expanduser(path) for name in ("run_dir", "dataset") if (path := vars(args).get(name))}
+    return replace(args, device=device, **paths)
 
 
 def check_memory(size: float, device: str, what: str, remedy: str) -> None:
-    """Refuse to allocate more bytes than the device has, or than this process's container may use."""
+    """Refuse to allocate more bytes than the device has, or than a container or ulimit leaves this process."""
     limit = math.inf
     if device != "cpu":
         limit = torch.cuda.mem_get_info(device)[0]
     elif hasattr(os, "sysconf"):
-        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        container = Path("/sys/fs/cgroup/memory.max")
-        if container.exists() and container.read_text().strip().isdigit():
-            limit = min(limit, int(container.read_text()))
+        import resource
+
+        limit, page = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_PAGE_SIZE")
+        with suppress(OSError, ValueError):
+            limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        with suppress(OSError):
+            if (allowed := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+                limit = min(limit, allowed - page * int(Path("/proc/self/statm").read_text().split()[0]))
     require(size < limit, f"{what} needs {size / 1e9:,.1f} GB of memory and {device} has {limit / 1e9:,.1f}; {remedy}.")
 
 
 def optional_package(name: str, install: str) -> Any:
-    require(importlib.util.find_spec(name), f"this needs the {name} package; run: pip install {install}")
+    spec = importlib.util.find_spec(name)  # A mere folder of that name, as wandb leaves behind, has no origin.
+    require(spec and spec.origin, f"this needs the {name} package; run: pip install {install}")
     return importlib.import_module(name)
+
+
+def _random_state() -> dict[str, Any]:
+    """Of the generators that code draws from without naming one: torch's, Python's and NumPy's."""
+    kind, key, *rest = np.random.get_state()
+    state = {"rng": torch.get_rng_state(), "other_rngs": (random.getstate(), (kind, np.array(key).tolist(), *rest))}
+    return state | {"cuda_rng": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None}
+
+
+def _set_random_state(state: Mapping[str, Any]) -> None:
+    torch.set_rng_state(state["rng"])
+    if state["cuda_rng"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda_rng"])
+    if "other_rngs" in state:
+        random.setstate(state["other_rngs"][0])
+        np.random.set_state(state["other_rngs"][1])
+
+
+@contextmanager
+def _own_randomness(seed: int) -> Iterator[None]:
+    """Draw the same numbers every time, and leave those of the caller as they were."""
+    before = _random_state()
+    for start in torch.default_generator.manual_seed, random.seed, np.random.seed:
+        start(int(seed) % 2**32)
+    try:
+        yield
+    finally:
+        _set_random_state(before)
+
+
+def _tidily(train: Callable[..., Any]) -> Callable[..., Any]:
+    """Give each call its own random numbers, and close the environments that it made, however it ends."""
+
+    @wraps(train)
+    def tidy(args: Any, *given: Any, **named: Any) -> Any:
+        _WARNED.clear()
+        token = _OPENED.set(opened := ExitStack())
+        try:
+            with _own_randomness(args.seed):
+                return train(args, *given, **named)
+        except Interrupted as stop:
+            if _in_env(traceback.walk_tb(stop.__traceback__)):  # What hangs in a step may hang on closing too.
+                (closer := threading.Thread(target=opened.pop_all().close, daemon=True)).start()
+                closer.join(_PATIENCE)
+            raise
+        finally:
+            _OPENED.reset(token)
+            opened.close()
+
+    return tidy
 
 
 # Scaling
@@ -508,12 +675,6 @@ class Adam(nn.Module):
                 weight.sub_(step_size * mean / (square.sqrt() * correction + self.eps))
 
 
-def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
-    with torch.no_grad():
-        for old, new in zip(target.parameters(), source.parameters(), strict=True):
-            old.lerp_(new, rate)
-
-
 def means(**metrics: Tensor) -> dict[str, Tensor]:
     """Metrics stay tensors on the device: reading one would make the host wait for it."""
     return {name: values.detach().mean() for name, values in metrics.items()}
@@ -522,7 +683,11 @@ def means(**metrics: Tensor) -> dict[str, Tensor]:
 def compile_update(
     update: Callable[..., dict[str, Tensor]], args: Args
 ) -> tuple[Callable[..., dict[str, Tensor]], bool]:
-    """Turn the losses, their gradients and the optimiser steps into one graph. Also returns whether it could."""
+    """Turn the losses, their gradients and the optimiser steps into one graph. Also returns whether it will try.
+
+    Each call checks the Python values that the graph was made with, and compiles anew if one has changed. Where torch
+    cannot compile, it fails before it runs anything: the update then goes on eager, and args.compile is switched off.
+    """
     if not args.compile:
         return update, False
     compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
@@ -536,20 +701,42 @@ def compile_update(
         return update, False
     say("The first update compiles: up to a minute, or seconds once cached. --no-compile skips this.")
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
+    logging.getLogger("torch._dynamo").setLevel(logging.CRITICAL)  # _why_eager says it in one line.
+    logging.getLogger("torch._subclasses").setLevel(logging.CRITICAL)
 
     def step(*inputs: object) -> dict[str, Tensor]:
         return update(*inputs)
 
     step.__code__ = step.__code__.replace()  # torch keeps graphs by code object, and these are this agent's alone.
-    if args.device == "cpu":
-        return torch.compile(step, fullgraph=True, dynamic=False, options=cpu_options()), True
-    graph = torch.compile(step, fullgraph=True, dynamic=False, mode="reduce-overhead")
+    how: dict[str, Any] = {"options": cpu_options()} if args.device == "cpu" else {"mode": "reduce-overhead"}
+    how |= {"recompile_limit": 4} if torch.__version__ >= "2.13" else {}
+    graph = torch.compile(step, fullgraph=True, dynamic=False, **how)
 
     def replay(*inputs: object) -> dict[str, Tensor]:
-        torch.compiler.cudagraph_mark_step_begin()
-        return {name: value.clone() for name, value in graph(*inputs).items()}  # The next replay overwrites them.
+        try:
+            if args.compile and args.device == "cpu":
+                return graph(*inputs)
+            if args.compile:
+                torch.compiler.cudagraph_mark_step_begin()
+                return tree_map_only(Tensor, Tensor.clone, graph(*inputs))  # The next replay overwrites them.
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            args.compile = False
+            warn(f"going on eager, which is slower: {_why_eager(error, step)}")
+        return update(*inputs)
 
     return replay, True
+
+
+def _why_eager(error: Exception, step: Callable[..., Any]) -> str:
+    if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
+        reasons = torch._dynamo.utils.guard_failures.get(step.__code__) or [""]
+        value = re.search(r"([\w.]+)\W* == ", re.sub(r".*cell_contents\.|.*__self__\.", "", str(reasons[-1])))
+        remedy = "Keep it in a tensor, as in self.x = nn.Buffer(torch.tensor(1.0)), and change it with x.fill_()."
+        return f"{value[1] if value else 'a value'} keeps changing, and each change compiles anew. {remedy}"
+    what = (str(getattr(error, "inner_exception", error)).strip().splitlines() or [""])[0]
+    if stack := getattr(error, "real_stack", None):
+        return f"{_place(stack)} cannot be compiled ({what:.200})."
+    return f"the compiler failed ({what:.200})."
 
 
 def cpu_options() -> dict[str, Any]:
@@ -558,8 +745,6 @@ def cpu_options() -> dict[str, Any]:
     return {
         "cpp_wrapper": True,  # Call the kernels from C++, not from Python.
         "size_asserts": False,
-        # Check only step's inputs before each call. The agent's layers and settings stay as they are during a run.
-        "guard_filter_fn": lambda guards: [not guard.name or "inputs" in guard.name for guard in guards],
         "fallback_random": True,  # The same random numbers as in eager mode.
         "reorder_for_locality": may_reorder,
         "reorder_for_peak_memory": may_reorder,
@@ -651,7 +836,7 @@ def action_limits(space: Any) -> tuple[list[float], list[float]]:
 
 
 class FlatEnv(gym.Wrapper):
-    """Gives flat float32 observations, takes flat actions, and keeps the episode's score."""
+    """Gives flat float32 observations, takes flat actions, checks both, and keeps the episode's score."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -661,7 +846,9 @@ class FlatEnv(gym.Wrapper):
         self.flat_shape = self.observation_space.shape if isinstance(env.observation_space, gym.spaces.Box) else None
         self.action_type = env.action_space.dtype, env.action_space.shape
         self.time_limit = env.spec.max_episode_steps if env.spec else None
-        self.episode_return, self.episode_length = 0.0, 0
+        with suppress(AttributeError):  # An environment that was never registered has no spec.
+            self.time_limit = self.time_limit or env.get_wrapper_attr("_max_episode_steps")
+        self.episode_return, self.episode_length, self.closed = 0.0, 0, False
 
     def flatten(self, obs: Any) -> np.ndarray:
         if not (isinstance(obs, np.ndarray) and obs.shape == self.flat_shape):
@@ -669,46 +856,87 @@ class FlatEnv(gym.Wrapper):
         return obs.astype(np.float32)  # Always a copy, since some environments reuse their array.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
-        obs, info = self.env.reset(seed=seed, options=options)
+        try:
+            obs, info = self.env.reset(seed=seed, options=options)
+            obs = self.flatten(obs)
+        except Exception as error:
+            raise TrainingError(f"the environment's reset failed ({_fault(error)}); mend it.") from error
+        if not np.isfinite(obs).all():
+            raise TrainingError("the environment's observation is not finite after a reset; mend it.")
         self.episode_return, self.episode_length = 0.0, 0
-        return self.flatten(obs), info
+        return obs, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         dtype, shape = self.action_type
         action = np.array(action, dtype).reshape(shape or ())[()]
         if shape and math.isnan(action.sum()):  # The environment may be a real machine.
             raise TrainingError(f"the policy chose the action {action}; lower --lr, or scale the rewards down.")
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        obs, reward = self.flatten(obs), float(np.asarray(reward).item())
+        try:
+            result = self.env.step(action)
+        except Exception as error:
+            if not str(error).startswith("not enough values to unpack (expected 5"):  # A wrapper met the old API.
+                raise TrainingError(f"the environment's step failed ({_fault(error)}); mend it.") from error
+            result = None
+        try:
+            obs, reward, terminated, truncated, info = result  # type: ignore[misc]
+            reward, terminated, truncated = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
+            obs = self.flatten(obs)
+        except (TypeError, ValueError) as error:
+            wanted = "five values: obs, reward (one number), terminated, truncated (one flag each), info"
+            raise UsageError(f"the environment's step must follow Gymnasium's API and give {wanted}.") from error
         self.episode_return += reward
         self.episode_length += 1
         if not math.isfinite(reward + obs.sum()):
             what = "observation" if math.isfinite(reward) else "reward"
             raise TrainingError(f"the environment's {what} is not finite on step {self.episode_length}; mend it.")
-        return obs, reward, bool(terminated), bool(truncated), info
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.env.close()
 
 
 def make_env(env_id: Any, **options: Any) -> FlatEnv:
+    """From an id, a spec, or a function that makes an environment."""
     if isinstance(env_id, str) and ":" in env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # So that module:Name-v0 finds the user's module wherever this script lies.
-    name = getattr(env_id, "id", env_id)
-    try:
-        env = gym.make(env_id, disable_env_checker=True, **options)
-        first = env.reset(seed=0)
-    except (gym.error.Error, ImportError) as error:
-        raise UsageError(f"cannot make {name}: {error} Check --env-id, and that its package is installed.") from error
-    except Exception as error:
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        raise UsageError(f"cannot start {name}: {error!r} in {where.filename}:{where.lineno}; mend that.") from error
-    require(isinstance(first, tuple) and len(first) == 2, f"{name} must follow Gymnasium's API: reset gives obs, info.")
-    space, wanted = env.action_space, " or ".join(kind.__name__ for kind in ACTION_SPACES)
-    problem = f"the environment has {type(space).__name__} actions and {ALGORITHM} needs {wanted}"
-    require(isinstance(space, ACTION_SPACES), f"{problem}; choose another --env-id or another script.")
-    truncates = isinstance(space, gym.spaces.Box) and space.dtype.kind != "f"
-    require(not truncates, f"{name} has a Box of integers for actions; make it floats, Discrete or MultiDiscrete.")
-    flat = FlatEnv(env)
-    flat.flatten(first[0])  # An observation that does not match its space fails here, before any file is written.
+    require(not isinstance(env_id, gym.Env), "env= takes a function that makes an environment, as in lambda: Arm().")
+    name = "the environment" if callable(env_id) else getattr(env_id, "id", env_id)
+    with ExitStack() as on_failure:
+        try:
+            env = env_id(**options) if callable(env_id) else gym.make(env_id, disable_env_checker=True, **options)
+            on_failure.callback(env.close)
+            first = env.reset(seed=0)
+        except (gym.error.Error, ImportError) as error:
+            remedy = "Check --env-id: its package must be installed, and may need naming, as in ale_py:ALE/Pong-v5."
+            raise UsageError(f"cannot make {name}: {error} {remedy}") from error
+        except Exception as error:
+            remedy = "mend that or --env-kwargs. If it can be opened only once, add --single-env"
+            raise UsageError(f"cannot start {name} ({_fault(error)}); {remedy}.") from error
+        modern = isinstance(env, gym.Env) and isinstance(first, tuple) and len(first) == 2
+        require(modern, f"{name} must follow Gymnasium's API: be a gymnasium.Env, whose reset gives obs, info.")
+        space, wanted = env.action_space, " or ".join(kind.__name__ for kind in ACTION_SPACES)
+        problem = f"the environment has {type(space).__name__} actions and {ALGORITHM} needs {wanted}"
+        require(isinstance(space, ACTION_SPACES), f"{problem}; choose another --env-id or another script.")
+        truncates = isinstance(space, gym.spaces.Box) and space.dtype.kind != "f"
+        require(not truncates, f"{name} has a Box of integers for actions; make it floats, Discrete or MultiDiscrete.")
+        flat = FlatEnv(env)
+        require(np.isfinite(flat.flatten(first[0])).all(), f"{name} resets to a NaN or infinite observation; mend it.")
+        on_failure.pop_all()
+    _OPENED.get(ExitStack()).callback(flat.close)
     return flat
+
+
+def _open_env(args: Args, env: Callable[..., Any] | None) -> FlatEnv:
+    require(env is None or not args.env_id, "give the environment once: as env=, or as env_id.")
+    return make_env(args.env_id if env is None else env, **args.env_kwargs)
+
+
+def _in_env(frames: Iterable[tuple[Any, int]]) -> bool:
+    """Whether a stack is inside an environment or an evaluation, so that no update is half done."""
+    names = "FlatEnv.step", "FlatEnv.reset", "_Worker.receive", "evaluate"
+    return any(frame.f_code.co_qualname in names for frame, _ in frames)
 
 
 def snapshot(policy: nn.Module) -> nn.Module:
@@ -716,24 +944,42 @@ def snapshot(policy: nn.Module) -> nn.Module:
     return copy.deepcopy(policy).cpu().eval().requires_grad_(False)
 
 
+_LONG_EPISODE = 10_000  # Where there is no time limit and episodes never end, they are scored over this many steps.
+
+
+_ENDLESS = 120_000  # An episode that outlasts this shows that they never end. Atari's games stop themselves before.
+
+
+def _play(policy: Callable[[Tensor], Tensor], env: Any, seeds: Iterable[int]) -> list[tuple[float, int, Any]]:
+    """The return and length of an episode for each seed, and its last report of success, if any."""
+    scores, limit = [], env.time_limit or _ENDLESS
+    for seed in seeds:
+        obs, _ = env.reset(seed=seed)
+        ended, success, so_far = False, None, None
+        while not ended and env.episode_length < limit:
+            obs, _, terminated, truncated, info = env.step(policy(torch.from_numpy(obs)[None])[0].numpy())
+            ended = terminated or truncated
+            success = info.get("is_success", info.get("success", success)) if info else success
+            if not so_far and env.episode_length >= _LONG_EPISODE:
+                so_far = env.episode_return, env.episode_length, success
+        if so_far and not (ended or env.time_limit):
+            limit, remedy = _LONG_EPISODE, """Give it one, as in --env-kwargs '{"max_episode_steps": 1000}'."""
+            _warn_once(f"the environment has no time limit, so episodes are scored over {limit:,} steps. {remedy}")
+            scores.append(so_far)
+        else:
+            scores.append((env.episode_return, env.episode_length, success))
+    return scores
+
+
 def evaluate(
     policy: Callable[[Tensor], Tensor], env: Any, episodes: int, reference_returns: Sequence[float] = ()
 ) -> dict[str, float]:
     """Play the same seeded episodes every time, leaving training's random numbers untouched."""
-    limit = env.time_limit or 10_000
-    returns, lengths = [], []
-    with torch.inference_mode(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        for episode in range(episodes):
-            obs, _ = env.reset(seed=1_000_000 + episode)
-            terminated = truncated = False
-            while not (terminated or truncated) and env.episode_length < limit:
-                obs, _, terminated, truncated, _ = env.step(policy(torch.from_numpy(obs)[None])[0].numpy())
-            returns.append(env.episode_return)
-            lengths.append(env.episode_length)
-    if not env.time_limit and max(lengths) >= limit:
-        warn(f"the environment has no time limit, so evaluation stops each episode after {limit:,} steps.")
+    with torch.inference_mode(), _own_randomness(0):
+        returns, lengths, successes = zip(*_play(policy, env, range(1_000_000, 1_000_000 + episodes)), strict=True)
     result = {"eval_return": np.mean(returns), "eval_return_std": np.std(returns), "eval_length": np.mean(lengths)}
+    if any(success is not None for success in successes):
+        result["eval_success"] = np.mean([np.all(success) for success in successes], dtype=float)
     if reference_returns:
         worst, expert = reference_returns
         result["eval_score"] = 100 * (result["eval_return"] - worst) / (expert - worst)
@@ -742,18 +988,27 @@ def evaluate(
 
 # Data
 
-KEYS = {  # Each role's usual names; the first one present is used.
+KEYS = {  # Each role's usual names, in any letter case; the first one present is used.
     "obs": ("observations", "states", "obs", "observation", "state"),
     "action": ("actions", "action", "act"),
     "reward": ("rewards", "reward", "rew"),
     "next_obs": ("next_observations", "next_states", "next_obs", "obs_next", "next_observation", "next_state"),
-    "terminated": ("terminations", "terminated", "terminateds"),
+    "terminated": ("terminations", "terminated", "terminateds", "is_terminal"),
     "truncated": ("truncations", "truncated", "truncateds", "timeouts", "timeout"),
     "done": ("terminals", "terminal", "dones", "done"),  # May or may not include time limits.
-    "end": ("episode_terminals", "dones_float", "dones", "done"),  # The last two where `terminals` stands beside them.
-    "start": ("episode_starts",),
+    "end": ("episode_terminals", "dones_float", "is_last", "dones", "done"),  # The last two beside `terminals`.
+    "start": ("episode_starts", "is_first"),
     "bootstrap": ("masks", "not_done"),
 }
+
+
+_TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from tools.convert, with these keys:
+
+
+_NOTES = ("no_rewards", "categories", "action_table", "image_encoder")
+
+
+_LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
 EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
 CONVERT = "For other formats, run in a PlainRL clone: python -m tools.convert {} data.npz"
 
@@ -774,6 +1029,7 @@ class Dataset:
     statistics: np.ndarray | None = None  # The file's [state_mean, state_std].
     action_space: gym.Space | None = None
     reference_returns: Sequence[float] = ()  # Those of a random and an expert policy.
+    about: dict[str, Any] = field(default_factory=dict)  # The columns' names and convert's notes, for the policy.
 
     def facts(self) -> dict[str, Any]:
         digest = hashlib.sha256()
@@ -781,31 +1037,40 @@ class Dataset:
         for array in *columns, self.statistics:
             digest.update(b"" if array is None else np.ascontiguousarray(array).data)
         episodes = None if self.returns is None else len(self.returns)
-        return {"transitions": len(self.obs), "episodes": episodes, "data_checksum": digest.hexdigest()[:16]}
+        facts = {"transitions": len(self.obs), "episodes": episodes, "data_checksum": digest.hexdigest()[:16]}
+        return facts | ({"about": self.about} if self.about else {})
 
 
-def load_data(args: Args) -> tuple[Dataset, FlatEnv | None]:
-    env = make_env(args.env_id) if args.env_id else None
-    recorded = None
-    if args.dataset is None:
-        assert env is not None
-        say(f"No --dataset: collecting 100,000 steps of a random policy in {args.env_id}.")
-        arrays = collect_random(env, 100_000, args.seed)
+def load_data(
+    args: Args, data: Mapping[str, Any] | None = None, env: Callable[..., Any] | None = None
+) -> tuple[Dataset, FlatEnv | None]:
+    require(data is None or args.dataset is None, "give the data once: as data=, or as dataset.")
+    made, recorded = _open_env(args, env) if env or args.env_id else None, None
+    if data is not None:
+        require(isinstance(data, Mapping), "data= takes a dict of arrays, under the names that a file may use.")
+        given = {name[1:]: array for name, array in leaves(data, "").items()}
+        arrays = _read_arrays("data=", {name: _header(name, array) for name, array in given.items()}, given)
+    elif args.dataset is None:
+        assert made is not None
+        say(f"No --dataset: collecting 100,000 steps of a random policy in {args.env_id or 'the environment'}.")
+        arrays = collect_random(made, 100_000, args.seed)
     elif Path(args.dataset).is_file():
         arrays = read_file(Path(args.dataset))
     else:
         arrays, recorded = read_minari(args.dataset)
-        env = env or recorded_env(recorded)
-    parts = env.spaces.obs_parts if env else space_parts(recorded.observation_space) if recorded else None
-    limit = args.time_limit or (env.time_limit if env else None)
-    data = build_dataset(arrays, parts, limit, args.episode_ends)
-    if source := env or recorded:
-        data.action_space, data.discrete = source.action_space, not isinstance(source.action_space, gym.spaces.Box)
-        found, wanted = data.action.shape[1], len(action_limits(source.action_space)[0])
+        made = made or recorded_env(recorded, **args.env_kwargs)
+    require(made or not args.env_kwargs, "--env-kwargs needs an environment; give an --env-id, or drop the flag.")
+    parts = made.spaces.obs_parts if made else _recorded_parts(recorded) if recorded else None
+    limit = args.time_limit or (made.time_limit if made else None)
+    dataset = build_dataset(arrays, parts, limit, args.episode_ends)
+    if source := made or recorded:
+        dataset.action_space = source.action_space
+        dataset.discrete = not isinstance(source.action_space, gym.spaces.Box)
+        found, wanted = dataset.action.shape[1], len(action_limits(source.action_space)[0])
         require(found == wanted, f"the data has {found} action values and the environment {wanted}; check --env-id.")
-    if recorded and "ref_max_score" in (metadata := recorded.storage.metadata) and not args.env_id:
-        data.reference_returns = (metadata["ref_min_score"], metadata["ref_max_score"])
-    return data, env
+    if recorded and "ref_max_score" in (metadata := recorded.storage.metadata) and not (env or args.env_id):
+        dataset.reference_returns = (metadata["ref_min_score"], metadata["ref_max_score"])
+    return dataset, made
 
 
 def collect_random(env: FlatEnv, steps: int, seed: int) -> dict[str, np.ndarray]:
@@ -829,43 +1094,65 @@ def collect_random(env: FlatEnv, steps: int, seed: int) -> dict[str, np.ndarray]
 
 def read_file(path: Path) -> dict[str, np.ndarray]:
     """The arrays of an NPZ or HDF5 file that have a known name. Their sizes are checked first; nothing is unpickled."""
-    convert = CONVERT.format(shlex.quote(str(path)))
     try:
-        with ExitStack() as stack:
-            stream = stack.enter_context(path.open("rb"))
-            magic = stream.read(4)
-            headers: dict[str, tuple[Any, np.dtype]] = {}
-            if magic.startswith(b"PK"):
+        with path.open("rb") as stream, ExitStack() as stack:
+            if stream.read(2) == b"PK":
                 file = stack.enter_context(np.load(path, allow_pickle=False))
                 headers = {name: npy_header(file.zip, name) for name in file if f"{name}.npy" in file.zip.namelist()}
-            else:
-                require(magic == b"\x89HDF", f"{path} is {'neither NPZ nor HDF5' if magic else 'empty'}. {convert}")
-                file = stack.enter_context(optional_package("h5py", "h5py").File(path))
-                items = leaves({name: file.get(name) for name in file}, "").items()
-                headers = {name[1:]: (item.shape, item.dtype) for name, item in items if hasattr(item, "dtype")}
-            roots = sorted({name.split("/")[0] for name in headers})
-            chosen = {role: next((name for name in names if name in roots), None) for role, names in KEYS.items()}
-            lookalike = {"traj_lengths", "valids"} & set(roots)  # DPPO and OGBench mean other things by these names.
-            if lookalike or not (chosen["obs"] and chosen["action"] and chosen["reward"]):
-                found = ", ".join(roots[:20]) + (", ..." if len(roots) > 20 else "")
-                wanted = "observations (or states), actions, rewards and end flags such as terminals and timeouts"
-                raise UsageError(f"{path} holds {found or 'no arrays'}; wanted are {wanted}, in raw units. {convert}")
-            headers = {name: h for name, h in headers.items() if name.split("/")[0] in (*chosen.values(), *EXTRA_KEYS)}
-            if unused := [name for name in roots if name not in (*chosen.values(), *EXTRA_KEYS, "version")]:
-                say(f"Not using these arrays: {', '.join(unused)}")
-            for name, (_, dtype) in headers.items():
-                require(dtype.kind in "biuf", f"{name} in {path} holds {dtype} values; save it as an array of numbers.")
-            size = sum(math.prod(shape) * max(8, dtype.itemsize) for shape, dtype in headers.values())
-            check_memory(size, "cpu", f"loading {path}", "train on a part of it")
-            arrays = {name: as_float32(name, file[name][()]) for name in headers}
-            if {"discrete_action", "episode_terminals"} <= set(roots) and "version" not in roots:
-                say("This looks like d3rlpy 1.0 or older: taking each step's reward and terminal from the next row.")
-                arrays["rewards_lag"] = np.array(True)
-            return arrays
-    except UsageError:
+                return _read_arrays(path, headers, file)
+            starts = [0, *(2**power for power in range(9, 31))]  # HDF5 may begin after a block of the user's own.
+            if not any(stream.seek(start) >= 0 and stream.read(4) == b"\x89HDF" for start in starts):
+                what = "neither NPZ nor HDF5" if path.stat().st_size else "empty"
+                raise UsageError(f"{path} is {what}. {CONVERT.format(shlex.quote(str(path)))}")
+            file = stack.enter_context(optional_package("h5py", "h5py").File(path))
+            items = leaves({name: file.get(name) for name in file}, "").items()
+            return _read_arrays(path, {name[1:]: (a.shape, a.dtype) for name, a in items if hasattr(a, "dtype")}, file)
+    except (UsageError, MemoryError):
         raise
     except Exception as error:  # A damaged file fails in as many ways as there are decoders.
         raise UsageError(f"cannot read {path} ({error}); if it is cut off or damaged, copy it again.") from error
+
+
+def _header(name: str, array: Any) -> tuple[tuple[int, ...], np.dtype]:
+    try:
+        return np.shape(array), np.asarray(array).dtype
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(f"{name} in data= is no array ({error}); give one with a row per step.") from error
+
+
+def _read_arrays(source: Path | str, headers: Mapping[str, tuple[Any, np.dtype]], file: Any) -> dict[str, np.ndarray]:
+    """Choose among some arrays by their names, shapes and types, and only then read them."""
+    convert = CONVERT.format(shlex.quote(str(source))) if isinstance(source, Path) else ""
+    roots = sorted({name.split("/")[0] for name in headers})
+    usual = {root: re.sub(r"\s*\(.*", "", root).strip().lower().replace(" ", "_") for root in roots}  # "Done (0/1)"
+    chosen = [next((name for name in names if name in usual.values()), None) for names in KEYS.values()]
+    if {"traj_lengths", "valids"} & set(roots) or not all(chosen[:3]):  # DPPO and OGBench mean other things by them.
+        found = ", ".join(roots[:20]) + (", ..." if len(roots) > 20 else "")
+        wanted = "observations (or states), actions, rewards and end flags such as terminals and timeouts"
+        raise UsageError(f"{source} holds {found or 'no arrays'}; wanted are {wanted}, in raw units. {convert}")
+    used = [root for root in roots if usual[root] in (*chosen, *EXTRA_KEYS) and usual[root] not in set(roots) - {root}]
+    require(len(used) == len({usual[root] for root in used}), f"{source} has one name twice among {used}; rename one.")
+    texts = {
+        name: np.asarray(file[name]).astype(str) for name in _TEXTS if name in headers and headers[name][1].kind in "US"
+    }
+    if unused := [root for root in roots if root not in (*used, *texts, "version")]:
+        say(f"Not using these arrays: {', '.join(unused)}")
+    headers, skipped = ({n: h for n, h in headers.items() if n.split("/")[0] in each} for each in (used, unused))
+    for name, (shape, dtype) in headers.items():
+        require(dtype.kind in "biuf", f"{name} in {source} holds {dtype} values; save it as an array of numbers.")
+        if usual.get(name) == chosen[2]:
+            require(math.prod(shape[1:]) == 1, f"{name} has shape {shape}; give it one number per row. {convert}")
+            for other in (n for n, (own, _) in skipped.items() if own in (shape[:1], (*shape[:1], 1))):
+                if _LIKE_A_FLAG.search(other.lower()) and usual.get(other) not in KEYS["done"]:
+                    remedy = f"name it to tools.convert, as in --done or --episode {shlex.quote(other)}"
+                    warn(f"{other} looks like an end flag or an episode's id, and is not used. If it is one, {remedy}.")
+    size = sum(math.prod(shape) * max(8, dtype.itemsize) for shape, dtype in headers.values())
+    check_memory(size, "cpu", f"loading {source}", "train on a part of it")
+    arrays = {re.sub("^[^/]*", lambda root: usual[root[0]], name): as_float32(name, file[name]) for name in headers}
+    if {"discrete_action", "episode_terminals"} <= set(roots) and "version" not in roots:
+        say("This looks like d3rlpy 1.0 or older: taking each step's reward and terminal from the next row.")
+        arrays["rewards_lag"] = np.array(True)
+    return arrays | texts
 
 
 def npy_header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype]:
@@ -877,11 +1164,23 @@ def npy_header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np
 
 def as_float32(name: str, array: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
-        array = np.asarray(array, dtype=np.float32, order="C")
+        array = np.asarray(exact := np.asarray(array), dtype=np.float32, order="C")
     if not np.isfinite(array).all():
         row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
         raise UsageError(f"{name} is NaN, infinite or too large for float32 in row {row}; mend or remove that row.")
+    if exact.dtype != np.float32 and exact.dtype.itemsize > 2 and exact.ndim and exact.size:
+        some = exact[:: 1 + len(exact) // 1000].reshape(-1, exact[0].size).astype(float)
+        lost, spread = np.abs(some - some.astype(np.float32)).max(0), some.std(0)
+        for column in np.flatnonzero((lost > 0.005 * spread) & (spread > 1e-7))[:3]:
+            problem = f"column {column} of {name} varies by {spread[column]:.3g} around {some[0, column]:.6g}"
+            warn(f"{problem}, which float32 flattens. Subtract its first value, or leave it out if it is a clock.")
     return array
+
+
+def _recorded_parts(dataset: Any) -> list[dict[str, Any]]:
+    """A Minari dataset's observation, without its members of text."""
+    members = {key: leaf for key, leaf in leaves(dataset.observation_space).items() if leaf.dtype.kind != "U"}
+    return [part | {"key": key} for key in sorted(members) for part in space_parts(members[key])]
 
 
 def read_minari(source: str) -> tuple[dict[str, np.ndarray], Any]:
@@ -902,16 +1201,20 @@ def read_minari(source: str) -> tuple[dict[str, np.ndarray], Any]:
         dataset = minari.MinariDataset(folder)
         flat_actions = isinstance(dataset.action_space, gym.spaces.Box | gym.spaces.Discrete)
         require(flat_actions, f"{source} has {type(dataset.action_space).__name__} actions; use Box or Discrete ones.")
-        size = 24 * dataset.total_steps * gym.spaces.flatdim(dataset.observation_space)
+        sizes = {part["key"]: part["size"] for part in _recorded_parts(dataset)}
+        if words := sorted(leaves(dataset.observation_space).keys() - sizes):
+            require(sizes, f"{source} observes only text; record numbers instead.")
+            say(f"Leaving out these observations, which are text: {', '.join(words)}")
+        size = 24 * dataset.total_steps * sum(sizes.values())
         check_memory(size, "cpu", f"loading {source}", "train on a part of it")
         columns: dict[str, list[np.ndarray]] = {}
         for episode in dataset.iterate_episodes():
-            cut = episode.truncations.copy()
-            cut[-1:] |= ~episode.terminations[-1:]
+            cut = np.array(episode.truncations, dtype=bool)
+            cut[-1:] |= episode.terminations[-1:] == 0
             row = {"action": episode.actions, "reward": episode.rewards}
             row |= {"terminated": episode.terminations, "truncated": cut}
             for key, obs in leaves(episode.observations).items():  # An episode of T steps has T + 1 observations.
-                row |= {key: obs[:-1], f"next_{key}": obs[1:]}
+                row |= {key: obs[:-1], f"next_{key}": obs[1:]} if key in sizes else {}
             for key, values in row.items():
                 columns.setdefault(key, []).append(values)
         require(columns, f"{source} holds no episodes; record some first.")
@@ -924,17 +1227,15 @@ def read_minari(source: str) -> tuple[dict[str, np.ndarray], Any]:
         raise UsageError(f"cannot read {source} ({error!r}); if it is damaged, download it again.") from error
 
 
-def recorded_env(dataset: Any) -> FlatEnv | None:
+def recorded_env(dataset: Any, **options: Any) -> FlatEnv | None:
     """The environment that a Minari dataset names, provided that it names only environment and wrapper classes."""
-    recorded = dataset.storage.metadata.get("eval_env_spec") or dataset.storage.metadata.get("env_spec")
-    if not recorded:
+    if not (spec := getattr(dataset, "_eval_env_spec", None) or dataset.env_spec):  # As Minari has mended them.
         return None
     try:
-        spec = gym.envs.registration.EnvSpec.from_json(recorded)
         for entry_point in spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers):
             creator: Any = gym.envs.registration.load_env_creator(str(entry_point))
             require(isinstance(creator, type) and issubclass(creator, gym.Env), f"{entry_point} is no environment")
-        return make_env(spec)
+        return make_env(spec, **options)
     except Exception as error:
         warn(f"cannot make the dataset's environment ({error}); training without it. Install it, or give --env-id.")
         return None
@@ -960,6 +1261,11 @@ def build_dataset(
             odd = (array != 0) & (array != 1) & (role != "reward")
             require(not odd.any(), f"{key} is neither 0 nor 1 in row {odd.argmax()}; save it as true or false.")
 
+    blank = _blank_rows([array for members in columns.values() for array in members.values()])
+    if blank > 1 and any(array[:-blank].any() for array in columns["obs"].values()):
+        warn(f"the last {blank:,} of the {rows:,} rows hold only zeros, as if never written, and are left out.")
+        rows, columns = rows - blank, {r: {key: a[:-blank] for key, a in each.items()} for r, each in columns.items()}
+
     def join(role: str) -> np.ndarray:
         nonlocal parts
         members = {re.sub("^[^/]*", "obs", key): array for key, array in columns.pop(role).items()}
@@ -982,6 +1288,12 @@ def build_dataset(
         if "rewards_lag" in arrays:
             keep, reward, terminated = np.flatnonzero(~end), np.roll(reward, -1), np.roll(terminated, -1)
         require(len(keep), "no row has a successor, so there are no transitions; add next_observations.")
+        telling = np.abs(reward - np.median(reward[keep]))
+        if telling[keep].sum() < 0.5 * telling.sum():
+            problem = (
+                "the rewards lie mostly on the last rows of cut-off episodes, which have no successor and are dropped"
+            )
+            warn(f"{problem}. If the task ends there, add --episode-ends terminal; else log next_observations.")
         next_obs = obs[np.where(end[keep], keep, keep + 1)]
         obs, action, reward, terminated = obs[keep], action[keep], reward[keep], terminated[keep]
         end = end[keep] | (np.diff(keep, append=rows + 1) > 1)
@@ -992,6 +1304,14 @@ def build_dataset(
         valid = all(len(values) in (1, obs.shape[1]) for values in given) and (given[1] >= 0).all()
         require(valid, f"state_mean and state_std (0 or more) each need {obs.shape[1]} values; mend or remove both.")
         data.statistics = np.stack([np.broadcast_to(values, obs.shape[1]) for values in given])
+    for name, size in ("obs_names", obs.shape[1]), ("action_names", action.shape[1]):
+        data.about |= {name: arrays[name].tolist()} if name in arrays and arrays[name].shape == (size,) else {}
+    with suppress(KeyError, TypeError, ValueError, AttributeError, RecursionError):
+        data.about |= {key: value for key, value in json.loads(str(arrays["plainrl"])).items() if key in _NOTES}
+    lengths_matter = reward[0] != 0 and 0 < terminated.sum() < len(terminated)
+    if np.ptp(reward) == 0 and not (lengths_matter or data.about.get("no_rewards")):
+        remedy = "Check the reward column and the end flags; for cloning, convert with --reward none"
+        warn(f"every reward is {reward[0]:g}, so no action is better than another. {remedy}.")
 
     episodes, mean = ("unknown", "unknown") if returns is None else (f"{len(returns):,}", f"{returns.mean():,.1f}")
     say(
@@ -999,6 +1319,13 @@ def build_dataset(
         f"{data.truncated.sum():,} cut-offs, {rows - len(obs):,} dropped rows, mean return {mean}"
     )
     return data
+
+
+def _blank_rows(arrays: Sequence[np.ndarray]) -> int:
+    """How many of the last rows are zero in every array, as in a file that was made larger than its recording."""
+    if any(array[-1].any() for array in arrays):
+        return 0
+    return int(np.any([array.reshape(len(array), -1).any(1) for array in arrays], axis=0)[::-1].argmax())
 
 
 def episode_starts(end: np.ndarray) -> np.ndarray:
@@ -1023,17 +1350,51 @@ def read_flags(flags: dict[str, np.ndarray], rows: int) -> tuple[np.ndarray, np.
     return terminated, end | terminated
 
 
+def _refuse_contradictions(flags: dict[str, np.ndarray]) -> None:
+    """Only what no convention explains: libraries differ on whether a time limit is also done, or has a mask of 0."""
+    terminated, done, masks = (flags.get(role) for role in ("terminated", "done", "bootstrap"))
+    cut, odd = flags.get("truncated", np.False_), {}
+    if terminated is not None and done is not None:
+        odd["terminations and terminals (or dones)"] = (terminated & ~done) | (
+            done & ~terminated & ~cut & ("truncated" in flags)
+        )
+    if terminated is not None and masks is not None:
+        odd["terminations and masks"] = (terminated == masks) & ~cut
+    elif done is not None and masks is not None and masks.all():
+        odd["terminals (or dones) and masks, which is 1 throughout,"] = done & ~cut
+    for names, rows in odd.items():
+        remedy = "remove the wrong array, or say what the ends are with --episode-ends"
+        require(not rows.any(), f"{names} contradict each other in row {rows.argmax()}; {remedy}.")
+
+
+def _jumps(obs: np.ndarray, next_obs: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """Where a row's next observation is not the following row's observation, on each column's own scale."""
+    some = obs[:: 1 + len(obs) // 10_000]
+    size, spread = np.abs(some).max(0), some.std(0, dtype=float)
+    tight = np.minimum(1e-6 * size, 0.5)
+    loose = np.clip(np.where(spread > tight, 0.05 * spread, 0.01 * size), tight, 0.5)
+    gaps = (
+        np.abs(obs[1:][row : row + 20_000] - next_obs[:-1][row : row + 20_000]) for row in range(0, len(obs), 20_000)
+    )
+    differs, jumps = np.concatenate([[(gap > tight).any(1), (gap > loose).any(1)] for gap in gaps], axis=1)
+    if (differs & ~jumps & ~end[:-1]).sum() <= len(obs) / 10:
+        return differs
+    say("The next observations are rounded differently: only a twentieth of a column's deviation counts as a jump.")
+    return jumps
+
+
 def find_ends(
     flags: dict[str, np.ndarray], obs: np.ndarray, next_obs: np.ndarray | None, limit: int | None, episode_ends: str
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """Which rows are true terminals, which end an episode for any reason, and whether the rows are in time order."""
+    if episode_ends == "auto":
+        _refuse_contradictions(flags)
     terminated, end = read_flags(flags, len(obs))
     marks_cuts = {"terminated", "truncated"} <= set(flags) or (end & ~terminated).any()
 
     # Ends that no flag marks: a jump between one row's next observation and the following row, or else the time limit.
     if next_obs is not None:
-        blocks = (slice(row, row + 100_000) for row in range(0, len(obs), 100_000))
-        jump = np.concatenate([(np.abs(obs[1:][rows] - next_obs[:-1][rows]) > 1e-6).any(1) for rows in blocks])
+        jump = _jumps(obs, next_obs, end)
         if jump[~end[:-1]].sum() > (~end[:-1]).sum() / 2:
             say("The rows are shuffled: episode returns are left out, and no time limit can be applied.")
             return terminated if episode_ends == "auto" else end & (episode_ends == "terminal"), end, False
@@ -1064,14 +1425,6 @@ def find_ends(
     return terminated, end, True
 
 
-class Batch(NamedTuple):
-    obs: Tensor  # [batch, obs_dim]
-    action: Tensor  # [batch, act_dim]
-    reward: Tensor  # [batch]
-    next_obs: Tensor  # [batch, obs_dim]
-    terminated: Tensor  # [batch], 1.0 or 0.0
-
-
 def to_device(data: Dataset, device: str, reward_scale: float, reward_shift: float) -> Batch:
     reward = as_float32("the scaled reward", data.reward * np.float64(reward_scale) + reward_shift)
     arrays = data.obs, data.action, reward, data.next_obs, data.terminated.astype(np.float32)
@@ -1095,41 +1448,62 @@ def split_rows(data: Dataset, device: str, hold_out: bool) -> tuple[Tensor, Tens
     return torch.from_numpy(train).to(device), torch.from_numpy(check).to(device)
 
 
-def sample_rows(rows: Tensor, count: int) -> Tensor:
-    return rows.index_select(0, torch.randint(len(rows), (count,), device=rows.device))
-
-
-def take(table: Any, rows: Tensor) -> Any:
-    """Some rows of a named tuple of tensors."""
-    return table._make(column.index_select(0, rows) for column in table)
-
-
 def print_actions(action: Tensor, spaces: Spaces) -> None:
     action = action.reshape(-1, spaces.act_dim)
     for index, (values, low, high) in enumerate(zip(action.T, spaces.low, spaces.high, strict=True)):
         say(f"Action {index}: {values.min():.4g} to {values.max():.4g} on logged data; limits {low:.4g} to {high:.4g}")
 
 
+@_optional
+def held_out_errors(agent: Agent, batch: Batch) -> dict[str, Tensor]:
+    """Mean squared errors on transitions that training never saw. Actions are compared on the [-1, 1] scale."""
+    bounds = ActionBounds(agent.spaces.low, agent.spaces.high)
+    error = bounds.to_unit(snapshot(agent.policy)(batch.obs.cpu())) - bounds.to_unit(batch.action.cpu())
+    td_error = agent.q_value(batch.obs, batch.action) - agent.target(batch)
+    return means(held_out_td_error=td_error.square(), held_out_action_error=error.square())
+
+
+@_optional
+def print_diagnostics(agent: Agent, batch: Batch) -> None:
+    print_actions(snapshot(agent.policy)(batch.obs.cpu()), agent.spaces)
+    q, v = agent.q_value(batch.obs, batch.action), agent.state_value(batch.obs)
+    for name, values in ("Q", q), ("V", v):
+        say(f"{name}: {values.min():.4g} to {values.max():.4g}, mean {values.mean():.4g}")
+    weights = advantage_weights(q - v, agent.args.beta)
+    if agent.args.beta > 0 and weights.std(correction=0) <= 0.1 * weights.mean():
+        warn("the advantage weights are nearly equal, so this is plain cloning. Raise --beta or --reward-scale.")
+
+
 # The run folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAY_CHANGE_ON_RESUME = re.compile(
-    r"steps|resume|run_dir|device|threads|compile|workers|script|versions|track|(log|save|eval|wandb)_.*"
+    "steps|resume|run_dir|device|threads|compile|workers|track|wandb_project_name|wandb_entity|log_freq|save_freq"
+    "|eval_freq|eval_episodes|eval_epsilon|keep_checkpoints|wandb_id|script|script_checksum|versions"
 )
+
+
+_SOURCE = Path(__file__).read_bytes() if os.path.isfile(globals().get("__file__", "")) else b""  # As it is running.
+
+
+_SEAL = b"\nPlainRL CRC-32 "
+
+
+_PATIENCE = 5  # Seconds that a signal waits for an environment.
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """Write a file so that it appears whole or not at all, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.partial")
+    unfinished = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with unfinished.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def write_file(path: Path, content: bytes | str) -> None:
@@ -1137,58 +1511,207 @@ def write_file(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def _checksum(file: IO[bytes], size: int) -> bytes:
+    file.seek(checksum := 0)
+    for start in range(0, size, 2**24):
+        checksum = zlib.crc32(file.read(min(2**24, size - start)), checksum)
+    return b"%08x" % checksum
+
+
+def _write_sealed(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """Append a checksum, which torch and NumPy pass over."""
+    with atomic(path) as file:
+        write(file)
+        file.write(_SEAL + _checksum(file, file.tell()))
+
+
+def _intact(path: Path) -> bool:
+    """Whether a checkpoint or a buffer is as it was written. Without a seal, as in format 1, less can be told."""
+    with suppress(Exception), path.open("rb") as file:  # A damaged file fails in as many ways as there are decoders.
+        size = file.seek(-len(_SEAL) - 8, os.SEEK_END)
+        if (end := file.read()).startswith(_SEAL):
+            return end == _SEAL + _checksum(file, size)
+        return zipfile.ZipFile(file).testzip() is None if path.suffix != ".npy" else np.load(path, "r") is not None
+    return False
+
+
 def load_checkpoint(path: Path) -> dict[str, Any]:
     try:
+        require(_intact(Path(path)), "its checksum differs")
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version = checkpoint["format_version"]
     except Exception as error:
-        raise UsageError(f"{path} is damaged or not a checkpoint; move it away to use the one before.") from error
+        raise UsageError(f"{path} is damaged or not a checkpoint; copy it again, or use an earlier one.") from error
     require(version <= FORMAT_VERSION, f"{path} has format version {version}; open it with a newer PlainRL.")
-    return checkpoint
+    return {"loose": {}, "metrics": {}, "probes": {}} | checkpoint  # Format 1 lacks these.
+
+
+def _by_step(folder: Path, pattern: str = "step_*.pt") -> dict[int, Path]:
+    """A run's checkpoints or buffers, oldest first."""
+    found = {path.stem.partition("_")[2]: path for path in folder.glob(f"checkpoints/{pattern}")}
+    return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
+
+
+def _loose_parts(holder: Any, seen: set[int], path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The name, holder and key of each thing in some modules, containers and objects of the algorithm's classes."""
+    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        name = path if key == "_modules" else f"{path}{key}."
+        if _is_plain(value):
+            yield name[:-1], holder, key
+        elif id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, dict | list | tuple | deque):
+                yield from _loose_parts(value, seen, name)
+            elif isinstance(value, (nn.Module, *_OWN_CLASSES)) and not isinstance(value, torch.optim.Optimizer):
+                yield from _loose_parts(getattr(value, "__dict__", {}), seen, name)
+            else:
+                yield name[:-1], holder, key
+
+
+def _is_plain(value: object) -> bool:
+    members = value if type(value) in (list, tuple) else [value]
+    return all(isinstance(member, int | float | str | np.number | None) for member in members)  # type: ignore
+
+
+class _LooseState:
+    """What an edit may add and a state_dict leaves out: torch's optimisers and schedulers, generators, plain tensors
+    and arrays, and any number or setting that has changed since the start."""
+
+    def __init__(self, owners: dict[str, Any], saved_elsewhere: Sequence[object] = ()) -> None:
+        self.owners, self.elsewhere = owners, saved_elsewhere
+        self.start = {name: copy.copy(part[key]) for name, part, key in self.parts() if _is_plain(part[key])}
+
+    def parts(self) -> Iterator[tuple[str, Any, Any]]:
+        registered = self.owners["agent"].state_dict(keep_vars=True).values()
+        return _loose_parts(self.owners, {id(value) for value in (*registered, *self.elsewhere)})
+
+    def state_dict(self) -> dict[str, tuple[str, Any]]:
+        state: dict[str, tuple[str, Any]] = {}
+        for name, holder, key in self.parts():
+            if _is_plain(value := holder[key]):
+                state |= {} if self.start.get(name, ...) == value else {name: ("value", value)}
+            elif isinstance(value, Tensor | np.ndarray):
+                state[name] = "array", torch.as_tensor(value).detach().cpu()
+            elif isinstance(value, np.random.Generator):
+                state[name] = "numpy", value.bit_generator.state
+            elif isinstance(value, torch.Generator):
+                state[name] = "torch", value.get_state()
+            elif hasattr(value, "load_state_dict"):
+                state[name] = "dict", value.state_dict()
+        return tree_map_only(np.generic, np.generic.item, state)  # weights_only=True refuses NumPy's numbers.
+
+    def load_state_dict(self, state: Mapping[str, tuple[str, Any]]) -> None:
+        found = {name: (holder, key) for name, holder, key in self.parts()}
+        for name, (kind, saved) in state.items():
+            try:
+                holder, key = found[name]
+                if kind == "value":
+                    holder[key] = saved
+                elif kind == "array":
+                    torch.as_tensor(holder[key]).data.copy_(saved)
+                elif kind == "numpy":
+                    holder[key].bit_generator.state = saved
+                else:
+                    (holder[key].set_state if kind == "torch" else holder[key].load_state_dict)(saved)
+            except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+                what = re.sub(r"\.\d+\b.*", "", name)
+                _warn_once(f"{what} could not be restored, and starts afresh; give it its full shape in __init__.")
+
+
+@_optional
+def _probe(model: Any, obs: Tensor) -> dict[str, list[float]]:
+    """What a policy or an agent answers, and some outputs of each layer on the way, which no argmax or clip hides.
+    A tool that rebuilds the networks from their weights checks them against this."""
+    model, found = snapshot(model), {}
+
+    def note(name: str, *given: Any) -> None:
+        if isinstance(output := given[-1], Tensor):
+            found[name] = output.flatten()[:: max(1, output.numel() // 16)].double().tolist()
+
+    for name, layer in model.named_modules():
+        if list(layer.parameters(recurse=False)):
+            layer.register_forward_hook(partial(note, f"layer {name}"))
+    note("action", action := model.policy(obs) if hasattr(model, "spaces") and hasattr(model, "policy") else model(obs))
+    for name, inputs in ("q_value", (obs, action)), ("state_value", (obs,)):
+        if hasattr(model, name):
+            note(name, getattr(model, name)(*inputs))
+    return found
+
+
+def _probe_obs(policy: nn.Module, spaces: Spaces) -> Tensor:
+    """A few random observations, spread like the real ones where the policy knows how that is."""
+    shape = getattr(policy, "obs_shape", (spaces.obs_dim,))
+    obs = torch.randn(min(max(2, 1024 // math.prod(shape)), 16), *shape, generator=torch.Generator().manual_seed(0))
+    scaler: Any = getattr(policy, "standardize", None)
+    return scaler.mean.cpu() + scaler.std.cpu() * obs if getattr(scaler, "std", obs).shape == shape[-1:] else obs
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / "args.json").read_text()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return {}
 
 
 def choose_folder(args: Args, settings: dict[str, Any]) -> Path:
     """The folder of a new run, or of the one to resume if its settings agree. Writes nothing."""
+    defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(args)}
+    defaults = json.loads(json.dumps(defaults, default=str))
 
     def changed(folder: Path, *ignored: str) -> list[str]:
-        saved = read_settings(folder)
+        saved = defaults | read_settings(folder)
         fixed = [name for name in settings | saved if name not in ignored and not MAY_CHANGE_ON_RESUME.fullmatch(name)]
         return [name for name in fixed if saved.get(name) != settings.get(name)]
 
     if not args.resume:
-        task = re.sub(r"[^\w.-]+", "-", args.env_id or Path(settings.get("dataset") or "data").stem)
+        task = re.sub(r"[^\w.-]+", "-", args.env_id or Path(settings.get("dataset") or "own").stem)
         name = f"{ALGORITHM}_{task}_seed{args.seed}_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}"
         folder = Path(args.run_dir or Path("runs", name))
-        files = "args.json", "summary.json", "training_log.csv", "checkpoints", "policy.pt2", "policy_best.pt2"
-        taken = any((folder / file).exists() for file in files)
-        require(not taken, f"{folder} already holds a run; add --resume, or choose another --run-dir.")
+        files = ["summary.json", "policy*.pt2", "checkpoints/*step_*.pt", "checkpoints/*.damaged"]
+        if "algorithm" not in read_settings(folder):  # Else these are of a run that failed before it saved anything.
+            files += ["args.json", "training_log.csv", "checkpoints", "script.py"]
+        for path in (path for file in files for path in folder.glob(file)):
+            raise UsageError(f"{folder} already holds a run ({path.name}); add --resume, or choose another --run-dir.")
         return folder
     if args.run_dir:
         folder = Path(args.run_dir)
     else:
         same = [file for file in Path("runs").glob("*/args.json") if not changed(file.parent, "data_checksum")]
         require(same, "no run under runs/ has these arguments; name one with --run-dir, or drop --resume.")
-        folder = max(same, key=lambda file: file.stat().st_mtime_ns).parent
+        folder = max(same, key=lambda file: (not changed(file.parent), file.stat().st_mtime_ns)).parent
     saved = read_settings(folder)
-    require(saved, f"{folder} holds no run to resume; check --run-dir, or drop --resume.")
+    require(saved, f"{folder} holds no run to resume, or its args.json is damaged; check --run-dir, or drop --resume.")
     for name in changed(folder, "dataset"):  # The data may move, as long as it is the same data.
         what = {"data_checksum": "the checksum of the --dataset", "algorithm": "the script"}.get(name, flag(name))
-        raise UsageError(f"{what} was {saved.get(name)}, not {settings.get(name)}; restore it, or start a new run.")
-    require(args.steps >= saved["steps"], f"--steps was {saved['steps']}; give at least that many to resume.")
+        then = saved[name] if name in saved else f"not yet a flag, which counts as {defaults.get(name)}"
+        raise UsageError(f"{what} was {then}, not {settings.get(name, 'absent')}; restore it, or start a new run.")
+    if new := [flag(name) for name in defaults if name not in saved]:
+        say(f"New since this run began, and taken not to change it: {', '.join(new)}")
     return folder
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops this kind of lock when its process dies, and hands it to no child."""
+    with (folder / ".lock").open("a") as file:
+        try:
+            if sys.platform == "win32":
+                importlib.import_module("msvcrt").locking(file.fileno(), 2, 1)  # One byte, without waiting.
+            else:
+                import fcntl
+
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError) as error:
+            raise UsageError(f"another process is still running {folder}; stop it, or wait for it to end.") from error
+        except OSError:
+            warn(f"this file system has no locks: make sure that no other process is running {folder}.")
+        yield
 
 
 @contextmanager
 def start_tracking(folder: Path, settings: dict[str, Any]) -> Iterator[Any]:
     """With --track, a Weights & Biases run. Its id is kept in the settings, so that resuming goes on with it."""
-    settings["wandb_id"] = read_settings(folder).get("wandb_id")
+    settings["wandb_id"] = read_settings(folder).get("wandb_id") if settings.get("resume") else None
     if not settings["track"]:
         yield None
         return
@@ -1208,79 +1731,172 @@ def start_tracking(folder: Path, settings: dict[str, Any]) -> Iterator[Any]:
 
 
 class Run:
-    """Owns the run folder: the step count, logs, checkpoints and exported policies. Writes nothing before steps()."""
+    """Owns the run folder: the step count, logs, checkpoints and exported policies. Writes nothing before steps().
 
-    def __init__(self, args: Args, agent: Agent, facts: dict[str, Any]) -> None:
-        self.args, self.agent, self.facts = args, agent, facts
+    `judge` evaluates the policy and logs the result. The run calls it by itself to make up for one that was cut short.
+    """
+
+    def __init__(
+        self, args: Args, agent: Agent, facts: dict[str, Any], judge: Callable[[], None] | None = None
+    ) -> None:
+        self.args, self.agent, self.facts, self.judge = args, agent, facts, judge
         versions = {"python": platform.python_version(), "torch": torch.__version__, "gymnasium": gym.__version__}
         settings = {"algorithm": ALGORITHM, **asdict(args), "data_checksum": facts.get("data_checksum")}
         settings |= {"script": Path(globals().get("__file__", "")).name, "versions": versions}
+        settings["script_checksum"] = hashlib.sha256(_SOURCE).hexdigest()[:16]
         self.settings = json.loads(json.dumps(settings, default=str))
         self.folder = choose_folder(args, self.settings)
         self.step = self.previous_step = self.signal = 0
         self.last_step = args.steps
         self.rows: list[dict[str, float]] = []
+        self.metrics: dict[str, Any] = {}  # The latest of each, which checkpoints keep for the next row.
         self.best_return, self.best_policy, self.best_is_saved = -math.inf, snapshot(agent.policy), False
         self.checkpoint: dict[str, Any] = {}
         self.cleanup = ExitStack()
-        if saved := [path for path in self.folder.glob("checkpoints/step_*.pt") if path.stem[5:].isdigit()]:
-            self.restore(load_checkpoint(max(saved, key=lambda path: int(path.stem[5:]))))
+        self._caller: Any = sys._getframe(1)
+        self._env_states: Callable[[], dict[str, Any]] = dict  # Online scripts set these two.
+        self._buffer: Any = None
+        self._made, self._over, self._deadline = False, threading.Event(), math.inf
+        self._whole: dict[str, Any] = {}  # The last moment at which no step was under way.
+
+        self._found = _by_step(self.folder)
+        buffers = _by_step(self.folder, "buffer_*.npy")
+        for step, path in reversed(self._found.items()):
+            if _intact(path) and (not buffers or (step in buffers and _intact(buffers[step]))):
+                self.restore(load_checkpoint(path))
+                break
+        if self._found and not self.checkpoint:
+            problem = f"{self._found[max(self._found)]} is damaged, or its replay buffer is, and no earlier one will do"
+            raise UsageError(f"{problem}; restore it from a copy, or move the checkpoints away to start from step 0.")
+        require(args.steps >= self.step, f"--steps is {args.steps}; the run has saved step {self.step}, so give that.")
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         same_spaces = checkpoint["spaces"] == asdict(self.agent.spaces)
         require(same_spaces, "the observations or the action bounds have changed; restore them, or start a new run.")
         self.checkpoint, self.step, self.rows = checkpoint, checkpoint["step"], json.loads(checkpoint["log"])
-        self.agent.load_state_dict(checkpoint["agent"])
-        self.best_return = checkpoint["best_return"]
+        try:
+            self.agent.load_state_dict(checkpoint["agent"])
+        except RuntimeError as error:
+            problem = f"the networks or optimisers have changed ({str(error).splitlines()[1].strip():.200})"
+            raise UsageError(f"{problem}; resume with {self.folder / 'script.py'}, or start a new run.") from error
+        self.best_return, self.metrics = checkpoint["best_return"], dict(checkpoint.get("metrics", {}))
         self.best_policy.load_state_dict(checkpoint["best_policy"])
-        torch.set_rng_state(checkpoint["rng"])
-        if checkpoint["cuda_rng"] is not None and self.args.device != "cpu":
-            torch.cuda.set_rng_state(checkpoint["cuda_rng"], self.args.device)
-        if self.step == self.last_step:  # No evaluation is left, so the score stays that of the old flags.
-            self.settings |= {name: value for name, value in checkpoint["settings"].items() if name.startswith("eval_")}
+        _set_random_state(checkpoint)
+        if self.step == self.last_step and not self._owes_evaluation():  # The score stays that of the old flags.
+            scoring = [name for name in ("eval_episodes", "eval_epsilon") if name in checkpoint["settings"]]
+            self.settings |= {name: checkpoint["settings"][name] for name in scoring}
         for name in "device", "threads", "compile", "versions":
             if checkpoint["settings"][name] != self.settings[name]:
                 warn(f"{name} was {checkpoint['settings'][name]}: the run goes on, but no longer bit for bit.")
 
     def __enter__(self) -> Run:
         if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                self.cleanup.callback(signal.signal, number, signal.signal(number, self.request_stop))
+            for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                    self.cleanup.callback(signal.signal, number, signal.signal(number, self.request_stop))
         return self
 
-    def request_stop(self, number: int, _: object) -> None:
-        if self.signal and number == signal.SIGINT:  # A second Ctrl-C does not wait for the step to finish.
-            raise Interrupted(number, self.folder)
+    def request_stop(self, number: int, _: Any) -> None:
+        """Let the step finish. A second Ctrl-C does not wait, and the other signals wait only so long."""
+        urgent = (self.signal and number == signal.SIGINT) or time.monotonic() > self._deadline
         self.signal = self.signal or number
+        if urgent and self._whole and _in_env(traceback.walk_stack(_)):
+            self._save_last_whole_step()
+            raise Interrupted(self.signal, self.folder)
+        if urgent and number == signal.SIGINT:
+            raise Interrupted(self.signal, self.folder)
+        if number != signal.SIGINT and self._deadline == math.inf:
+            self._deadline = time.monotonic() + _PATIENCE
+            threading.Thread(target=self._insist, args=[number], daemon=True).start()
+
+    def _insist(self, number: int) -> None:
+        while not self._over.wait(max(0.1, self._deadline - time.monotonic())):
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+    def _mark(self, step: int) -> None:
+        self._whole = {"step": step, "random": _random_state(), "envs": self._env_states()}
+
+    def _save_last_whole_step(self) -> None:
+        """From inside an environment or an evaluation: no weight has changed since the mark, so undo only the rest."""
+        whole, self._whole = self._whole, {}
+        if whole.get("step") and whole["step"] not in _by_step(self.folder):
+            self.step, self._env_states = whole["step"], lambda: whole["envs"]
+            self.rows = [row for row in self.rows if row["step"] <= self.step]
+            _set_random_state(whole["random"])
+            with suppress(TrainingError), torch.inference_mode(False):  # The weights may be what is wrong.
+                self.save()
+                say(f"Saved step {self.step:,}, from which --resume goes on.")
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        self.cleanup.__exit__(kind, error, trace)
+        try:
+            if _in_env(traceback.walk_tb(trace)):
+                self._save_last_whole_step()
+        finally:
+            self._over.set()
+            self.cleanup.__exit__(kind, error, trace)
         if self.signal and isinstance(error, Exception):  # Ctrl-C also reaches child processes, such as the compiler.
             raise Interrupted(self.signal, self.folder) from error
+        if isinstance(error, UsageError) and self._made and not _by_step(self.folder):
+            shutil.rmtree(self.folder)  # As after a step that does not follow the API: wrong input leaves no folder.
+
+    def _open(self) -> None:
+        """Take the folder, and bring it into line with the checkpoint."""
+        folder, stack = self.folder, self.cleanup
+        try:
+            new = not folder.exists()
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_locked(folder))
+            self._made = new
+            require(_by_step(folder) == self._found, f"another process has just written to {folder}; try again.")
+            self.tracker = stack.enter_context(start_tracking(folder, self.settings))
+            write_file(folder / "args.json", json.dumps(self.settings, indent=2))
+            (folder / "checkpoints").mkdir(exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot write to {folder} ({error.strerror}); choose another --run-dir.") from error
+        say(f"{'Resuming' if self.args.resume else 'Starting'} {folder} at step {self.step:,} on {self.args.device}")
+        for path in (path for step, path in self._found.items() if step > self.step):
+            warn(f"{path} or its replay buffer is damaged, and is set aside as {path.name}.damaged.")
+            path.replace(f"{path}.damaged")
+        loose = dict(self.checkpoint.get("loose", {}))
+        if self.checkpoint.get("settings", {}).get("script_checksum") not in (None, self.settings["script_checksum"]):
+            old = folder / f"script_until_{self.step}.py"
+            warn(f"the script has changed since step {self.step:,}, and the run goes on with the new one.")
+            if not old.exists() and (folder / "script.py").exists():
+                (folder / "script.py").rename(old)
+            loose.pop("agent.args.compile", None)  # Whatever kept the old one from compiling may be gone.
+        if _SOURCE:
+            write_file(folder / "script.py", _SOURCE)
+
+        stateful = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, *_OWN_CLASSES)
+        stateful += (torch.Generator, np.random.Generator)
+        variables, self._caller = self._caller.f_locals.items(), None
+        owners = {name: v for name, v in variables if isinstance(v, stateful) or getattr(v, "requires_grad", 0) is True}
+        self._loose = _LooseState({"agent": self.agent} | owners, [getattr(self._buffer, "rows", None)])
+        self._loose.load_state_dict(loose)
+        if self.checkpoint:
+            _set_random_state(self.checkpoint)  # Replaying an episode may have drawn from them.
 
     def steps(self, stride: int = 1) -> Iterator[int]:
         """Count the steps that are left. After each, write its log row, and stop if a signal came."""
-        self.tracker = self.cleanup.enter_context(start_tracking(self.folder, self.settings))
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            write_file(self.folder / "args.json", json.dumps(self.settings, indent=2))
-            (self.folder / "checkpoints").mkdir(exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"cannot write to {self.folder} ({error.strerror}); choose another --run-dir.") from error
-        verb = "Resuming" if self.args.resume else "Starting"
-        say(f"{verb} {self.folder} at step {self.step:,} on {self.args.device}")
+        self._open()
         # The checkpoint holds the log up to its step, so writing that afresh leaves no step repeated or missing.
         for stale in self.folder.glob("events.out.tfevents.*.plainrl"):
             stale.unlink()
         self.board = self.cleanup.enter_context(SummaryWriter(self.folder, filename_suffix=".plainrl"))
         self.columns: list[str] = []
-        self.started = time.time() - self.latest().get("seconds", 0.0)
+        self.started, self.lap = time.time() - self.latest().get("seconds", 0.0), (self.step, time.time())
+        if self.step == self.last_step and self.latest().get("step") != self.step:
+            self.log(self.metrics)
+        self._evaluate_if_owed()
         self.write_rows(self.rows)
         self.lap = self.step, time.time()
         self.bar = self.cleanup.enter_context(tqdm(total=self.last_step, initial=self.step, unit="step", disable=None))
         while self.step < self.last_step:
+            if self._env_states is not dict:
+                self._mark(self.step)
             self.previous_step, self.step = self.step, min(self.step + stride, self.last_step)
             yield self.step
+            self._whole = {}
             self.bar.update(self.step - self.previous_step)
             if self.rows and self.rows[-1]["step"] == self.step:
                 self.write_rows(self.rows[-1:])
@@ -1298,6 +1914,21 @@ class Run:
     def should_save(self) -> bool:
         return bool(self.signal) or self.due(self.args.save_freq)
 
+    def _owes_evaluation(self) -> bool:
+        judged, every = next((row["step"] for row in self.rows[::-1] if "eval_return" in row), 0), self.args.eval_freq
+        due = self.step == self.last_step or (every > 0 and self.step // every > judged // every)
+        return self.judge is not None and judged < self.step and due
+
+    def _evaluate_if_owed(self) -> None:
+        if self._owes_evaluation():
+            self.evaluate()
+
+    def evaluate(self) -> None:
+        """Call `judge` after a whole step. With --single-env that waits for the episode's end, or for the run's."""
+        if self.judge and (self.step == self.last_step or not getattr(self.args, "single_env", False)):
+            self._mark(self.step)
+            self.judge()
+
     def log(self, metrics: Mapping[str, Tensor | float]) -> None:
         """Add metrics to this step's row."""
         values = {name: float(value) for name, value in metrics.items()}
@@ -1306,6 +1937,7 @@ class Run:
                 raise TrainingError(f"{name} is {value} at step {self.step:,}; lower --lr, or scale the rewards down.")
         if not self.rows or self.rows[-1]["step"] != self.step:
             rate = (self.step - self.lap[0]) / max(time.time() - self.lap[1], 1e-9)
+            rate = rate or self.latest().get("steps_per_second", 0.0)
             self.rows.append({"step": self.step, **values, "steps_per_second": rate})
         self.rows[-1] |= values | {"seconds": time.time() - self.started}
         if values.get("eval_return", -math.inf) > self.best_return:
@@ -1325,14 +1957,19 @@ class Run:
                 table.writeheader()
             table.writerows(self.rows if new else rows)
         for row in rows:
-            for name in row.keys() - {"step"}:
-                self.board.add_scalar(name, row[name], row["step"], walltime=self.started + row["seconds"])
-            if self.tracker and row["step"] >= self.tracker.step:  # It keeps what it got before a resume.
-                self.tracker.log(dict(row), step=row["step"], commit=True)
+            scalars = {name: value for name, value in row.items() if name != "step"}
+            scalars |= {tag: row[name] * factor for tag, (name, factor) in _CLEANRL_TAGS.items() if name in row}
+            for tag, value in scalars.items():
+                self.board.add_scalar(tag, value, row["step"], walltime=self.started + row["seconds"])
+            if self.tracker:  # It keeps what it got before a resume, but offline it cannot say how far that was.
+                sent = self.folder / f".wandb_{self.tracker.id}"
+                if row["step"] >= max(self.tracker.step, int(sent.read_text()) + 1 if sent.exists() else 0):
+                    self.tracker.log(dict(row), step=row["step"], commit=True)
+                    write_file(sent, str(row["step"]))
         self.board.flush()
 
     def show_progress(self, row: dict[str, float]) -> None:
-        shown = ("eval_return", "episodic_return", "held_out_td_error", "held_out_action_error")
+        shown = ("eval_return", "eval_success", "episodic_return", "held_out_td_error", "held_out_action_error")
         latest = {name: value for old in self.rows[-100:] for name, value in old.items() if name in shown}
         scores = [f"{name} {value:.5g}" for name, value in latest.items()]
         self.bar.set_postfix_str(", ".join(scores))
@@ -1341,34 +1978,63 @@ class Run:
             left = tqdm.format_interval((self.last_step - self.step) / rate)
             say(", ".join([f"step {self.step:,}/{self.last_step:,}", f"{rate:,.0f} steps/s", f"{left} left", *scores]))
 
+    def _current_facts(self) -> dict[str, Any]:
+        return self.facts | ({} if self.args.compile else {"compiled": False})
+
+    def _export_best(self) -> None:
+        if self.best_return > -math.inf and not self.best_is_saved:
+            try:
+                self.export(self.best_policy, "policy_best.pt2")
+            except TrainingError as error:  # No reason to lose the checkpoint as well.
+                _warn_once(str(error))
+            self.best_is_saved = True
+
     def save(self, **extra: object) -> None:
         state = self.agent.state_dict()
-        if any(tensor.isnan().any() for tensor in state.values()):
+        if any(tensor.isnan().any() for tensor in state.values() if isinstance(tensor, Tensor)):
             raise TrainingError(f"the weights are not finite at step {self.step:,}; lower --lr.")
-        if self.best_return > -math.inf and not self.best_is_saved:
-            self.export(self.best_policy, "policy_best.pt2")
-            self.best_is_saved = True
+        self._export_best()
+        obs = _probe_obs(self.agent.policy, self.agent.spaces)
         checkpoint = {
             "format_version": FORMAT_VERSION,
             "step": self.step,
             "settings": self.settings,
-            "facts": self.facts,
+            "facts": self._current_facts(),
             "spaces": asdict(self.agent.spaces),
-            "agent": {name: tensor.cpu() for name, tensor in state.items()},
-            "rng": torch.get_rng_state(),
-            "cuda_rng": None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device),
+            "agent": tree_map_only(Tensor, Tensor.cpu, dict(state)),
+            "loose": self._loose.state_dict(),
+            "probes": {"obs": obs, "policy": _probe(self.agent.policy, obs), "agent": _probe(self.agent, obs)},
             "best_return": self.best_return,
             "best_policy": self.best_policy.state_dict(),
             "log": json.dumps(self.rows),
+            "metrics": {name: float(value) for name, value in self.metrics.items()},
         }
-        torch.save(checkpoint | extra, content := io.BytesIO())
-        write_file(self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
+        torch.save(checkpoint | _random_state() | self._env_states() | extra, content := io.BytesIO())
+        with nullcontext() if self._buffer is None else self._buffer.saved(self.folder, self.step):
+            _write_sealed(self.folder / "checkpoints" / f"step_{self.step}.pt", lambda f: f.write(content.getbuffer()))
+        for path in list(_by_step(self.folder).values())[: -self.args.keep_checkpoints or 0]:
+            path.unlink()
+        newest = list(_by_step(self.folder))[-2:]  # Two keep their buffers, in case one of them is damaged.
+        buffers = [path for step, path in _by_step(self.folder, "buffer_*.npy").items() if step not in newest]
+        for path in *buffers, *self.folder.glob("checkpoints/.*.partial"):
+            path.unlink()
 
     def export(self, policy: nn.Module, name: str) -> None:
-        example = torch.zeros(2, *getattr(policy, "obs_shape", [self.agent.spaces.obs_dim]))  # A 1 would be baked in.
-        with torch.random.fork_rng(devices=[]):
-            program = torch.export.export(policy, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
-        about = {"format_version": FORMAT_VERSION, "settings": self.settings, "spaces": asdict(self.agent.spaces)}
+        obs = _probe_obs(policy, self.agent.spaces)
+        try:
+            with _own_randomness(0), redirect_stderr(io.StringIO()):  # A batch of 1 would be baked in.
+                program = torch.export.export(
+                    policy, (obs[:2].clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+                )
+        except Exception as error:
+            remedy = "Policy.forward may not read a tensor's values, as `if` and .item() do. Mend it, and add --resume"
+            raise TrainingError(f"{name} cannot be exported ({_fault(error)}). {remedy}.") from error
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # These, and whole paths, would tell of this machine's folders.
+        paths = {key: Path(path).name for key in ("dataset", "run_dir", "run") if (path := self.settings.get(key))}
+        about = {"format_version": FORMAT_VERSION, "settings": self.settings | paths}
+        about |= {"spaces": asdict(self.agent.spaces), "probes": {"obs": obs.tolist(), "policy": _probe(policy, obs)}}
+        about |= self.facts.get("about", {})
         torch.export.save(program, content := io.BytesIO(), extra_files={"policy.json": json.dumps(about)})
         write_file(self.folder / name, content.getvalue())
 
@@ -1376,39 +2042,106 @@ class Run:
         """Export the policy, check the file against the live policy on some observations, and write the summary."""
         live = snapshot(self.agent.policy)
         self.export(live, "policy.pt2")
+        self._export_best()
         actions = []
         for policy in live, torch.export.load(self.folder / "policy.pt2").module():
-            with torch.random.fork_rng(devices=[]):
-                actions.append(policy(obs[:7].cpu()).double())
+            with _own_randomness(0):
+                actions.append(torch.cat([policy(rows.cpu()).double() for rows in (obs[:7], obs[:1])]))
         if not torch.allclose(actions[0], actions[1], atol=1e-5):
             raise TrainingError("policy.pt2 does not give the live policy's actions; do not deploy it.")
         best = self.best_return if self.best_return > -math.inf else None
-        summary = {"steps": self.step, "eval_return": None, "best_eval_return": best, **self.facts, **self.latest()}
-        summary["observations"] = self.agent.spaces.obs_parts
+        summary = {"steps": self.step, "eval_return": None, "best_eval_return": best, **self._current_facts()}
+        summary |= summary.pop("about", {}) | self.latest()  # type: ignore[operator]
+        summary |= {"observations": self.agent.spaces.obs_parts, "run_dir": str(self.folder)}
         write_file(self.folder / "summary.json", json.dumps(summary, indent=2))
         say("policy.pt2 was reloaded and gives the live policy's actions.")
+        lines = [f"The policy, checkpoints, logs and summary are in {self.folder}"]
         if best is not None:
             score = f", normalised score {summary['eval_score']:.1f}" if "eval_score" in summary else ""
             episodes = self.settings["eval_episodes"]
-            say(f"Return {summary['eval_return']:.2f} over {episodes} episodes{score}; best {best:.2f}")
-        say(f"The policy, checkpoints, logs and summary are in {self.folder}")
+            lines.insert(0, f"Return {summary['eval_return']:.2f} over {episodes} episodes{score}; best {best:.2f}")
+        self.cleanup.callback(say, "\n".join(lines))  # After any diagnostics.
         return summary
+
+
+def _config_words(path: str, cls: Any, given: Sequence[str]) -> list[str]:
+    """A TOML file's settings as flags, without those that the command line gives."""
+    try:
+        table = tomllib.loads(Path(path).read_text("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"cannot read --config {path} ({error}); give a TOML file, with lines such as lr = 1e-3."
+        ) from error
+    known, words = {flag(each.name): each.name for each in fields(cls)}, []
+    for key, value in table.items():
+        close = " or ".join(difflib.get_close_matches(key, list(known.values()), 2)) or "a field of Args"
+        require(flag(key) in known, f"{path} has the unknown key {key}; remove it, or write {close}.")
+        if isinstance(value, bool):
+            new = [flag(key if value else f"no-{key}")]
+        elif isinstance(value, list):
+            new = [flag(key), *map(str, value)]
+        else:
+            new = [f"{flag(key)}={json.dumps(value, default=str) if isinstance(value, dict) else value}"]
+        words += [] if flag(key) in given or flag(f"no-{key}") in given else new
+    return words
+
+
+def _spellings(info: Any) -> Any:
+    """Teaches tyro JSON, whole numbers such as 1e6, and lists of them such as 256,256."""
+
+    def whole(word: str) -> int:
+        if not re.fullmatch(r"[-+]?(\d[\d_]*|\d+\.?\d*[eE]\+?\d\d?)", word) or Fraction(word).denominator > 1:
+            raise ValueError(f"{word!r} is no whole number; write it as 100000 or 1e5")
+        return int(Fraction(word))
+
+    def several(words: list[str]) -> tuple[int, ...]:
+        if re.search(r",0\d", text := " ".join(words)):
+            raise ValueError(f"{text} may be one number or several; part numbers by spaces")
+        return tuple(map(whole, re.findall(r"[^\s,()\[\]]+", text)))
+
+    def json_object(words: list[str]) -> Any:
+        with suppress(ValueError, RecursionError):
+            return json.loads(words[0])
+        raise ValueError("""it is not JSON; write it as '{"g": 3.0}', with both kinds of quotes""")
+
+    spec = partial(tyro.constructors.PrimitiveConstructorSpec, is_instance=lambda value: value is not None)
+    if info.type is int:
+        return spec(1, "INT", lambda words: whole(words[0]), str_from_instance=lambda value: [str(value)])
+    if info.type == tuple[int, ...]:
+        return spec("*", "[INT ...]", several, str_from_instance=lambda values: list(map(str, values)))
+    if info.type == dict[str, Any]:
+        return spec(1, "JSON", json_object, str_from_instance=lambda value: [json.dumps(value)])
+    return None
 
 
 # The command line
 
 
 def parse_args(cls: Any, description: str | None, aliases: Mapping[str, str]) -> Any:
-    """Parse with tyro, accepting other names for some flags and turning its complaints into one line."""
-    words = []
+    """Parse with tyro, adding --config and other names for some flags, and turning its complaints into one line."""
+    defaults = {flag(each.name): each.default for each in fields(cls)}
+    aliases = {old: new for old, new in aliases.items() if old not in defaults and new in defaults}
+    words: list[str] = []
     for word in sys.argv[1:]:
         name, equals, value = word.partition("=")
-        words.append(aliases.get(name.replace("_", "-"), name) + equals + value)
+        name = aliases.get(name.replace("_", "-"), name.replace("_", "-")) if name.startswith("--") else name
+        words += [name, value] if name == "--config" and equals else [name + equals + value]
+    while "--config" in words and "--config" not in defaults:  # From the last file to the first, which gives way.
+        at = len(words) - 1 - words[::-1].index("--config")
+        path, words[at : at + 2] = os.path.expanduser("".join(words[at + 1 : at + 2])), []
+        words += _config_words(path, cls, [word.partition("=")[0] for word in words])
+    for name, value in re.findall(r"(?i)(--[\w-]+)[ =](true|false|yes|no|[01])(?= |$)", " ".join(words)):
+        remedy = f"write {name}, or --no-{name[2:]} to switch it off"
+        require(not isinstance(defaults.get(name), bool), f"{name} takes no value such as {value}; {remedy}.")
+    words = [re.sub(r"^(--[\w-]+=)?(~.*)", lambda m: (m[1] or "") + os.path.expanduser(m[2]), word) for word in words]
+
+    description = f"{description}\n--config FILE.toml reads settings from a file, and flags override them."
     if aliases:
-        description = f"{description}\nAlso accepted: " + ", ".join(f"{old} for {new}" for old, new in aliases.items())
+        description += "\n\nAlso accepted: " + ", ".join(f"{old} for {new}" for old, new in aliases.items())
+    (registry := tyro.constructors.ConstructorRegistry()).primitive_rule(_spellings)
     with redirect_stderr(io.StringIO()) as complaint:
         try:
-            return tyro.cli(cls, args=words, description=description)
+            return tyro.cli(cls, args=words, description=description, registry=registry)
         except SystemExit as stop:
             if not stop.code:
                 raise
@@ -1416,7 +2149,7 @@ def parse_args(cls: Any, description: str | None, aliases: Mapping[str, str]) ->
 
 
 def exit_with(code: int, message: str) -> None:
-    print(" ".join(message.splitlines()), file=sys.stderr)
+    _write(sys.stderr, " ".join(message.splitlines()))
     sys.exit(code)
 
 
@@ -1427,6 +2160,10 @@ def exit_codes() -> Iterator[None]:
         yield
     except UsageError as error:
         exit_with(2, "Error: " + " ".join(str(error).split()))
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        exit_with(1, f"Failed: out of memory ({_fault(error)}); lower the sizes, or give less data.")
     except (TrainingError, OSError) as error:
         exit_with(1, f"Failed: {error}")
     except KeyboardInterrupt:
@@ -1437,6 +2174,9 @@ def exit_codes() -> Iterator[None]:
         if not any(re.match("--run[-_]dir", word) for word in command):
             command += ["--run-dir", str(folder)]
         exit_with(128 + number, f"Stopped. To go on: {shlex.join([*command, '--resume'])}")
+
+
+train = _tidily(train)
 
 
 def main() -> None:

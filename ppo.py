@@ -21,40 +21,17 @@ Schulman et al., "Proximal Policy Optimization Algorithms", arXiv:1707.06347.
 
 from __future__ import annotations
 
-import copy
-import csv
-import importlib
-import importlib.util
-import io
-import json
 import math
-import os
-import platform
-import re
-import shlex
-import shutil
-import signal
-import sys
-import sysconfig
-import threading
-import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, redirect_stderr
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 import torch
-import tyro
 from torch import Tensor, nn
-from torch.backends import mkldnn
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
+
+ALGORITHM = "ppo"  # Names the runs. Give a changed copy a name of its own.
 
 
 @dataclass
@@ -96,6 +73,9 @@ class Args:
     save_freq: int = 100_000  # Steps between checkpoints; 0 saves only the last.
     eval_freq: int = 25_000  # Steps between evaluations; 0 evaluates only the last.
     eval_episodes: int = 20  # Episodes per evaluation.
+    keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # Options of the environment, as in '{"g": 3.0}'.
+    single_env: bool = False  # Make one environment and evaluate on it between episodes, as a real machine needs.
 
 
 def advantages(rollout: Rollout, value: np.ndarray, next_value: np.ndarray, gamma: float, lam: float) -> np.ndarray:
@@ -122,6 +102,27 @@ def gaussian_log_prob(action: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
     """log pi(a | s) of a diagonal Gaussian: [batch, act_dim] -> [batch]."""
     z = (action - mean) * (-log_std).exp()
     return (-0.5 * z.square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+class Rollout(NamedTuple):
+    """What happened, as [steps, envs, ...]."""
+
+    obs: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    next_obs: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+class Samples(NamedTuple):
+    """What the update learns from, as [batch, ...]. The log-probabilities and values are those from before it."""
+
+    obs: Tensor
+    action: Tensor
+    log_prob: Tensor
+    value: Tensor
+    advantage: Tensor
 
 
 def mlp(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:
@@ -204,29 +205,54 @@ class Policy(nn.Module):
         self.head = Categorical(spaces) if spaces.discrete else Gaussian(spaces)
         self.actor = mlp(spaces.obs_dim, self.head.size, args, output_gain=0.01)  # Starts out with no preference.
 
+    def output(self, obs: Tensor) -> Tensor:
+        """What the head turns into a distribution over actions, from a raw observation."""
+        return self.actor(self.standardize(obs))
+
     def forward(self, obs: Tensor) -> Tensor:
-        return self.head.greedy(self.actor(self.standardize(obs)))
+        return self.head.greedy(self.output(obs))
 
 
-class Rollout(NamedTuple):
-    """What happened, as [steps, envs, ...]."""
+class RunningMoments(nn.Module):
+    """The mean and standard deviation of all rows so far."""
 
-    obs: np.ndarray
-    action: np.ndarray
-    reward: np.ndarray
-    next_obs: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.mean, self.var = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.zeros(size))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def add(self, values: np.ndarray) -> tuple[Tensor, Tensor]:
+        rows = torch.as_tensor(values, dtype=torch.float32, device=self.mean.device).reshape(-1, len(self.mean))
+        var, mean = torch.var_mean(rows, dim=0, correction=0)
+        share = len(rows) / self.count.add_(len(rows))
+        self.var.lerp_(var, share).add_(share * (1 - share) * (mean - self.mean).square())
+        self.mean.lerp_(mean, share)
+        return self.mean, self.std()
+
+    def std(self) -> Tensor:
+        """0 where only rounding moves a column."""
+        return torch.where(self.var > (1e-6 * self.mean).square() + 1e-24, self.var.sqrt(), 0.0)
 
 
-class Samples(NamedTuple):
-    """What the update learns from, as [batch, ...]. The log-probabilities and values are those from before it."""
+class RewardScaler(nn.Module):
+    """Divides rewards by the running deviation of the discounted return, so that values stay near 1 in any task."""
 
-    obs: Tensor
-    action: Tensor
-    log_prob: Tensor
-    value: Tensor
-    advantage: Tensor
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        super().__init__()
+        self.gamma, self.moments, self.discounted = gamma, RunningMoments(1), nn.Buffer(torch.zeros(num_envs))
+
+    def forward(self, rollout: Rollout) -> np.ndarray:
+        returns, (carried,) = rollout.reward.astype(np.float32), arrays(self.discounted)
+        for row, going_on in zip(returns, ~(rollout.terminated | rollout.truncated), strict=True):
+            row += self.gamma * carried
+            carried = row * going_on
+        self.discounted.copy_(torch.from_numpy(carried))
+        self.moments.add(returns)
+        return (rollout.reward / self.scale()).clip(-10, 10)
+
+    def scale(self) -> float:
+        """Never far below the mean, or rewards of 20 and 21 would both be clipped to 10."""
+        return max(float(self.moments.std()), abs(float(self.moments.mean)) / 5) or 1.0
 
 
 class Agent(nn.Module):
@@ -242,7 +268,7 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def assess(self, rollout: Rollout) -> Samples:
-        """Work out how much better than expected each action turned out."""
+        """Work out how much better than expected each action turned out. No gradient flows through any of it."""
         args, policy = self.args, self.policy
         if args.norm_reward:
             rollout = rollout._replace(reward=self.reward_scaler(rollout))
@@ -282,12 +308,21 @@ class Agent(nn.Module):
             clipfrac=((ratio - 1).abs() > args.clip_coef).float(),
         )
 
+    # What the tools ask, with raw observations, actions and rewards.
+
+    def state_value(self, obs: Tensor) -> Tensor:
+        return self.value(self.policy.standardize(obs)).squeeze(-1) * self.reward_scaler.scale()
+
+    def sample(self, obs: Tensor) -> Tensor:
+        draw = self.policy.head.sampler(np.random.default_rng(int(torch.randint(2**31, ()))))
+        return torch.from_numpy(draw(*arrays(self.policy.output(obs)))[1]).view_as(self.policy(obs))
+
 
 def play(
     policy: Policy, envs: Any, obs: np.ndarray, steps: int, rng: np.random.Generator
 ) -> tuple[Rollout, np.ndarray]:
     """Collect a rollout from these observations on. Also returns the observations to go on from."""
-    actor, sample, rows = numpy_actor(policy), policy.head.sampler(rng), []
+    actor, sample, rows = numpy_actor(policy, obs), policy.head.sampler(rng), []  # The actor is policy.output.
     for _ in range(steps):
         action, env_action = sample(actor(obs))
         next_obs, reward, terminated, truncated, _ = envs.step(env_action)
@@ -304,15 +339,18 @@ def minibatches(samples: Samples, size: int) -> Iterator[Samples]:
     return map(Samples, *(column[order].split(size) for column in samples))
 
 
-def train(args: Args) -> dict[str, Any]:
-    """Train, write the run folder and return its summary."""
-    args = prepare(args)
-    eval_env = make_env(args.env_id)
+def train(args: Args, env: Callable[..., Any] | None = None) -> dict[str, Any]:
+    """Train, write the run folder and return its summary. `env` makes an environment, in place of args.env_id."""
+    args = prepare(args, env)
+    eval_env = _open_env(args, env)
     agent = Agent(args, eval_env.spaces).to(args.device)
-    update, compiled = compile_update(agent.update, args)
 
-    with Run(args, agent, {"compiled": compiled}) as run, vector_env(args) as envs, closing(eval_env):
-        obs = np.stack(envs.call("resume", run.checkpoint.get("envs")))
+    def judge() -> None:
+        run.log(evaluate(snapshot(agent.policy), eval_env, args.eval_episodes))
+
+    update, compiled = compile_update(agent.update, args)
+    with vector_env(args, env, eval_env) as envs, Run(args, agent, {"compiled": compiled}, judge) as run:
+        obs = _attach(run, envs.envs)  # Checkpoints hold these too.
         for step in run.steps(stride=args.num_envs * args.num_steps):
             length, rng = (step - run.previous_step) // args.num_envs, np.random.default_rng([args.seed, step])
             rollout, obs = play(agent.policy, envs, obs, length, rng)
@@ -322,28 +360,76 @@ def train(args: Args) -> dict[str, Any]:
             agent.optimizer.lr.fill_(lr)
             for _ in range(args.update_epochs):
                 for batch in minibatches(samples, args.batch_size):
-                    metrics = update(batch)
-                if args.target_kl is not None and metrics["approx_kl"] > args.target_kl:
+                    run.metrics = update(batch)
+                if args.target_kl is not None and run.metrics["approx_kl"] > args.target_kl:
                     break
             if args.norm_obs:  # Only now, so that the update saw the observations as the acting policy did.
                 agent.policy.standardize.set(*agent.obs_moments.add(rollout.obs))
 
             if run.due(args.log_freq) or run.due(args.eval_freq):
-                run.log({**metrics, "explained_variance": explained_variance(samples), "learning_rate": lr})
-                run.log(episode_means([episode for env in envs.call("pop_episodes") for episode in env]))
+                run.log(run.metrics | {"explained_variance": explained_variance(samples), "learning_rate": lr})
+                run.log(episode_means([episode for each in envs.call("pop_episodes") for episode in each]))
             if run.due(args.eval_freq):
-                run.log(evaluate(snapshot(agent.policy), eval_env, args.eval_episodes))
+                run.evaluate()
             if run.should_save():
-                run.save(envs=envs.call("state_dict"))
+                run.save()
 
         return run.finish(torch.from_numpy(obs))
 
 
 # ======================================================================================================================
-# The algorithm ends here. Below is plumbing: checks, scaling, speed, environments, data, the run folder, main().
+# The algorithm ends here. Below is plumbing, in this order: checks, scaling, speed, environments, the run
+# folder, main(). It needs Args, and an Agent(args, spaces) with a policy; it assumes nothing else about the part above.
 # ======================================================================================================================
 
-ALGORITHM = "ppo"
+import copy
+import csv
+import difflib
+import hashlib
+import importlib.util
+import io
+import json
+import logging
+import multiprocessing
+import os
+import platform
+import random
+import re
+import shlex
+import shutil
+import signal
+import sys
+import sysconfig
+import threading
+import time
+import tomllib
+import traceback
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stderr, suppress
+from contextvars import ContextVar
+from dataclasses import MISSING, asdict, fields, replace
+from fractions import Fraction
+from functools import partial, wraps
+from pathlib import Path
+from typing import IO
+
+import gymnasium as gym
+import tyro
+from torch.backends import mkldnn
+from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+_OWN_CLASSES = [  # Those above, whose objects checkpoints look into. Named tuples hold data, not state.
+    kind
+    for kind in globals().values()
+    if isinstance(kind, type) and kind.__module__ == __name__ and not issubclass(kind, tuple)
+]
+
+
 ACTION_SPACES: tuple[type[gym.Space], ...] = (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete)
 ALIASES = {
     "--total-timesteps": "--steps",
@@ -354,15 +440,31 @@ ALIASES = {
     "--clip-grad-norm": "--max-grad-norm",
     "--optim-epoch": "--update-epochs",
 }
+# TensorBoard also gets these, so that runs overlay with CleanRL's: a metric and a factor for each.
+_CLEANRL_TAGS = {
+    "charts/SPS": ("steps_per_second", 1),
+    "charts/episodic_return": ("episodic_return", 1),
+    "charts/episodic_length": ("episodic_length", 1),
+    "charts/learning_rate": ("learning_rate", 1),
+    "losses/explained_variance": ("explained_variance", 1),
+    **{f"losses/{name}": (name, 1) for name in ("policy_loss", "value_loss", "entropy", "clipfrac")},
+    **{f"losses/{name}": (name, 1) for name in ("old_approx_kl", "approx_kl")},
+}
 
 
-def prepare(args: Args) -> Args:
+def prepare(args: Args, env: object = None) -> Args:
     """Check the arguments and set up torch."""
-    check_range(args, "(0, inf)", "clip_coef", "target_kl", "num_envs", "num_steps", "update_epochs")
+    check_range(args, "(0, inf)", "clip_coef", "target_kl", "num_steps", "update_epochs")
+    check_range(args, "[1, 100000]", "num_envs")
     check_range(args, "[0, inf)", "ent_coef", "vf_coef", "max_grad_norm")
     check_range(args, "[0, 1]", "gae_lambda")
-    require(args.batch_size != 1 or not args.norm_adv, "one advantage cannot be standardised; raise --batch-size.")
-    args = start_torch(args)
+    single = args.batch_size == 1 and getattr(args, "norm_adv", False)
+    require(not single, "one advantage cannot be standardised; raise --batch-size.")
+    args = start_torch(_without_default_env(args) if env else args)
+    require(not (args.single_env and args.workers), "--single-env runs in this process; drop --workers.")
+    if args.single_env and args.num_envs > 1:
+        say(f"--single-env: each rollout takes its {args.num_envs * args.num_steps:,} steps from one environment.")
+        args = replace(args, num_envs=1, num_steps=args.num_envs * args.num_steps)
     if extra := -args.steps % args.num_envs:
         say(f"The environments step together, so --steps is rounded up to {args.steps + extra:,}.")
     return replace(args, steps=args.steps + extra)
@@ -374,6 +476,11 @@ def explained_variance(samples: Samples) -> Tensor:
 
 
 # Messages and checks
+
+
+_WARNED: set[str] = set()  # By _warn_once, in this run.
+
+_OPENED: ContextVar[ExitStack] = ContextVar("opened")  # Closes this run's environments.
 
 
 class UsageError(Exception):
@@ -388,13 +495,53 @@ class Interrupted(BaseException):
     """A signal stopped the run. The arguments are its number and the run folder."""
 
 
+def _write(stream: IO[str], message: str) -> None:
+    try:
+        tqdm.write(message, file=stream)
+        stream.flush()
+    except OSError:  # Nobody is listening any more, which is no reason to stop.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def say(message: str) -> None:
-    tqdm.write(message)
-    sys.stdout.flush()
+    _write(sys.stdout, message)
 
 
 def warn(message: str) -> None:
-    tqdm.write(f"Warning: {message}", file=sys.stderr)
+    _write(sys.stderr, f"Warning: {message}")
+
+
+def _warn_once(message: str) -> None:
+    if message not in _WARNED:
+        _WARNED.add(message)
+        warn(message)
+
+
+def _place(stack: Sequence[traceback.FrameSummary]) -> str:
+    """The innermost line of a stack that is not a library's, if there is one."""
+    own = [line for line in stack if not re.search(r"(site|dist)-packages|lib/python3", line.filename)] or stack
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else "an unknown place"
+
+
+def _fault(error: BaseException) -> str:
+    """What was raised and where, in one line."""
+    what = (str(error).strip().splitlines() or [""])[0]
+    return f"{type(error).__name__}: {what:.200} at {_place(traceback.extract_tb(error.__traceback__)[1:])}"
+
+
+def _optional(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For what only watches a run: it leaves the random numbers alone, and if an edit breaks it the run goes on."""
+
+    @wraps(function)
+    def attempt(*given: Any, **named: Any) -> Any:
+        try:
+            with torch.no_grad(), _own_randomness(0):
+                return function(*given, **named)
+        except Exception as error:
+            _warn_once(f"going on without {function.__name__}, which does not fit this Agent ({_fault(error)}).")
+            return {}
+
+    return attempt
 
 
 def require(condition: object, message: str) -> None:
@@ -407,10 +554,10 @@ def flag(name: str) -> str:
 
 
 def check_range(args: object, interval: str, *names: str) -> None:
-    """Require each named argument, if set, to lie in an interval such as "(0, 1]". NaN lies in none."""
+    """Require each named argument that is set to lie in an interval such as "(0, 1]". NaN lies in none."""
     low, high = (float(bound) for bound in interval[1:-1].split(","))
     for name in names:
-        given = getattr(args, name)
+        given = getattr(args, name, None)
         for value in given if isinstance(given, Sequence) else [] if given is None else [given]:
             on_edge = (value == low and interval[0] == "[") or (value == high and interval[-1] == "]")
             require(low < value < high or on_edge, f"{flag(name)} is {value}; give a value in {interval}.")
@@ -418,38 +565,99 @@ def check_range(args: object, interval: str, *names: str) -> None:
 
 def start_torch(args: Args) -> Args:
     """Check the arguments that every script has, choose the device, and seed torch."""
-    check_range(args, "(0, inf)", "steps", "lr", "batch_size", "hidden_sizes", "threads", "eval_episodes")
-    check_range(args, "[0, inf)", "log_freq", "save_freq", "eval_freq")
+    check_range(args, "(0, inf)", "steps", "lr", "batch_size", "hidden_sizes", "eval_episodes")
+    check_range(args, "[0, inf)", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
     check_range(args, "[0, 1]", "gamma")
     check_range(args, "[0, 4294967296)", "seed")
+    check_range(args, f"[1, {max(256, os.cpu_count() or 1)}]", "threads")
+    require(isinstance(args.env_kwargs, dict), """--env-kwargs must name its values, as in '{"g": 3.0}'.""")
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     devices = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
     device = ("cuda" if gpus else "cpu") if args.device == "auto" else args.device
     require(device in devices, f"--device {device} is not available here; use one of: {', '.join(devices)}.")
-    widths = [*args.hidden_sizes, 1]  # A lower bound: two networks' activations, weights, gradients and Adam moments.
-    floats = 2 * (args.batch_size * sum(widths) + 4 * sum(a * b for a, b in pairwise(widths)))
+    widths = [*getattr(args, "hidden_sizes", ()), 1]  # At least two networks' activations, weights and Adam moments.
+    floats = 2 * (getattr(args, "batch_size", 1) * sum(widths) + 4 * sum(a * b for a, b in pairwise(widths)))
     check_memory(4 * floats, device, "the update", "lower --batch-size or --hidden-sizes")
+    check_memory(2e7 * args.threads, "cpu", "that number of threads", "lower --threads")
+    if device.startswith("cuda:"):
+        torch.cuda.set_device(device)  # Or whatever names no GPU would touch the first.
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
-    return replace(args, device=device)
+    paths: Any = {name: os.path.expanduser(path) for name in ("run_dir", "dataset") if (path := vars(args).get(name))}
+    return replace(args, device=device, **paths)
 
 
 def check_memory(size: float, device: str, what: str, remedy: str) -> None:
-    """Refuse to allocate more bytes than the device has, or than this process's container may use."""
+    """Refuse to allocate more bytes than the device has, or than a container or ulimit leaves this process."""
     limit = math.inf
     if device != "cpu":
         limit = torch.cuda.mem_get_info(device)[0]
     elif hasattr(os, "sysconf"):
-        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        container = Path("/sys/fs/cgroup/memory.max")
-        if container.exists() and container.read_text().strip().isdigit():
-            limit = min(limit, int(container.read_text()))
+        import resource
+
+        limit, page = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_PAGE_SIZE")
+        with suppress(OSError, ValueError):
+            limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        with suppress(OSError):
+            if (allowed := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+                limit = min(limit, allowed - page * int(Path("/proc/self/statm").read_text().split()[0]))
     require(size < limit, f"{what} needs {size / 1e9:,.1f} GB of memory and {device} has {limit / 1e9:,.1f}; {remedy}.")
 
 
 def optional_package(name: str, install: str) -> Any:
-    require(importlib.util.find_spec(name), f"this needs the {name} package; run: pip install {install}")
+    spec = importlib.util.find_spec(name)  # A mere folder of that name, as wandb leaves behind, has no origin.
+    require(spec and spec.origin, f"this needs the {name} package; run: pip install {install}")
     return importlib.import_module(name)
+
+
+def _random_state() -> dict[str, Any]:
+    """Of the generators that code draws from without naming one: torch's, Python's and NumPy's."""
+    kind, key, *rest = np.random.get_state()
+    state = {"rng": torch.get_rng_state(), "other_rngs": (random.getstate(), (kind, np.array(key).tolist(), *rest))}
+    return state | {"cuda_rng": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None}
+
+
+def _set_random_state(state: Mapping[str, Any]) -> None:
+    torch.set_rng_state(state["rng"])
+    if state["cuda_rng"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda_rng"])
+    if "other_rngs" in state:
+        random.setstate(state["other_rngs"][0])
+        np.random.set_state(state["other_rngs"][1])
+
+
+@contextmanager
+def _own_randomness(seed: int) -> Iterator[None]:
+    """Draw the same numbers every time, and leave those of the caller as they were."""
+    before = _random_state()
+    for start in torch.default_generator.manual_seed, random.seed, np.random.seed:
+        start(int(seed) % 2**32)
+    try:
+        yield
+    finally:
+        _set_random_state(before)
+
+
+def _tidily(train: Callable[..., Any]) -> Callable[..., Any]:
+    """Give each call its own random numbers, and close the environments that it made, however it ends."""
+
+    @wraps(train)
+    def tidy(args: Any, *given: Any, **named: Any) -> Any:
+        _WARNED.clear()
+        token = _OPENED.set(opened := ExitStack())
+        try:
+            with _own_randomness(args.seed):
+                return train(args, *given, **named)
+        except Interrupted as stop:
+            if _in_env(traceback.walk_tb(stop.__traceback__)):  # What hangs in a step may hang on closing too.
+                (closer := threading.Thread(target=opened.pop_all().close, daemon=True)).start()
+                closer.join(_PATIENCE)
+            raise
+        finally:
+            _OPENED.reset(token)
+            opened.close()
+
+    return tidy
 
 
 # Scaling
@@ -510,41 +718,6 @@ class ActionBounds(nn.Module):
         return (self.center + self.radius * action).clamp(self.low, self.high)
 
 
-class RunningMoments(nn.Module):
-    """The mean and standard deviation of all rows so far."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.mean, self.var = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.zeros(size))
-        self.count = nn.Buffer(torch.tensor(0))
-
-    def add(self, values: np.ndarray) -> tuple[Tensor, Tensor]:
-        rows = torch.as_tensor(values, dtype=torch.float32, device=self.mean.device).reshape(-1, len(self.mean))
-        var, mean = torch.var_mean(rows, dim=0, correction=0)
-        share = len(rows) / self.count.add_(len(rows))
-        self.var.lerp_(var, share).add_(share * (1 - share) * (mean - self.mean).square())
-        self.mean.lerp_(mean, share)
-        return self.mean, torch.where(self.var > (1e-6 * self.mean).square() + 1e-24, self.var.sqrt(), 0.0)
-
-
-class RewardScaler(nn.Module):
-    """Divides rewards by the running deviation of the discounted return, so that values stay near 1 in any task."""
-
-    def __init__(self, num_envs: int, gamma: float) -> None:
-        super().__init__()
-        self.gamma, self.moments, self.discounted = gamma, RunningMoments(1), nn.Buffer(torch.zeros(num_envs))
-
-    def forward(self, rollout: Rollout) -> np.ndarray:
-        returns, (carried,) = rollout.reward.astype(np.float32), arrays(self.discounted)
-        for row, going_on in zip(returns, ~(rollout.terminated | rollout.truncated), strict=True):
-            row += self.gamma * carried
-            carried = row * going_on
-        self.discounted.copy_(torch.from_numpy(carried))
-        mean, std = self.moments.add(returns)
-        scale = max(float(std), abs(float(mean)) / 5)  # Or rewards of 20 and 21 would both be clipped to 10.
-        return (rollout.reward / (scale or 1.0)).clip(-10, 10)
-
-
 # Optimisation and speed
 
 
@@ -585,19 +758,33 @@ def tensors(device: str, *values: np.ndarray) -> list[Tensor]:
     return [torch.from_numpy(array).to(device) for array in values]
 
 
-def numpy_actor(policy: Policy) -> Callable[[np.ndarray], np.ndarray]:
-    """policy.actor(policy.standardize(obs)) in NumPy. On a few rows, torch's overhead would outweigh the simulator."""
-    mean, std = arrays(policy.standardize.mean, policy.standardize.std)
-    clip, tanh = policy.standardize.clip, any(isinstance(layer, nn.Tanh) for layer in policy.actor)
-    *hidden, last = (arrays(layer.weight.T, layer.bias) for layer in policy.actor if isinstance(layer, nn.Linear))
+def numpy_actor(policy: Policy, obs: np.ndarray | None = None) -> Callable[[np.ndarray], np.ndarray]:
+    """policy.output on arrays. On a few rows torch's overhead would outweigh the simulator, so where the actor has only
+    layers that NumPy can do, and NumPy's results agree with the module's near these observations, it does the work."""
+    device = next(policy.parameters()).device
+    activations: dict[type, Any] = {nn.Tanh: np.tanh, nn.ReLU: partial(np.maximum, 0)}
+    layers: list[Any] = []
 
-    def actor(obs: np.ndarray) -> np.ndarray:
+    @torch.no_grad()
+    def plain(obs: np.ndarray) -> np.ndarray:
+        return policy.output(torch.from_numpy(obs).to(device)).cpu().numpy()
+
+    def fast(obs: np.ndarray) -> np.ndarray:
         x = ((obs - mean) / std).clip(-clip, clip)
-        for weight, bias in hidden:
-            x = np.tanh(x @ weight + bias) if tanh else np.maximum(x @ weight + bias, 0)
-        return x @ last[0] + last[1]
+        for layer in layers:
+            x = x @ layer[0] + layer[1] if type(layer) is list else layer(x)
+        return x
 
-    return actor
+    with suppress(Exception):  # An edit may have changed anything, and then the plain way is the right one.
+        assert type(policy.actor) is nn.Sequential
+        (mean, std), clip = arrays(policy.standardize.mean, policy.standardize.std), policy.standardize.clip
+        layers += [arrays(f.weight.T, f.bias) if type(f) is nn.Linear else activations[type(f)] for f in policy.actor]
+        spread = np.random.default_rng(0).standard_normal((16, len(mean)), np.float32) * np.array([[1], [10]] * 8, "f")
+        probes = np.concatenate([mean + std * spread, *([] if obs is None else [obs[:16]])])
+        if np.abs(fast(probes) - (wanted := plain(probes))).max() <= 1e-4 * np.abs(wanted).max():
+            return fast
+    _warn_once("the actor is no longer one that numpy_actor can copy, so rollouts call the module, which is slower.")
+    return plain
 
 
 def means(**metrics: Tensor) -> dict[str, Tensor]:
@@ -608,7 +795,11 @@ def means(**metrics: Tensor) -> dict[str, Tensor]:
 def compile_update(
     update: Callable[..., dict[str, Tensor]], args: Args
 ) -> tuple[Callable[..., dict[str, Tensor]], bool]:
-    """Turn the losses, their gradients and the optimiser steps into one graph. Also returns whether it could."""
+    """Turn the losses, their gradients and the optimiser steps into one graph. Also returns whether it will try.
+
+    Each call checks the Python values that the graph was made with, and compiles anew if one has changed. Where torch
+    cannot compile, it fails before it runs anything: the update then goes on eager, and args.compile is switched off.
+    """
     if not args.compile:
         return update, False
     compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
@@ -622,20 +813,42 @@ def compile_update(
         return update, False
     say("The first update compiles: up to a minute, or seconds once cached. --no-compile skips this.")
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
+    logging.getLogger("torch._dynamo").setLevel(logging.CRITICAL)  # _why_eager says it in one line.
+    logging.getLogger("torch._subclasses").setLevel(logging.CRITICAL)
 
     def step(*inputs: object) -> dict[str, Tensor]:
         return update(*inputs)
 
     step.__code__ = step.__code__.replace()  # torch keeps graphs by code object, and these are this agent's alone.
-    if args.device == "cpu":
-        return torch.compile(step, fullgraph=True, dynamic=False, options=cpu_options()), True
-    graph = torch.compile(step, fullgraph=True, dynamic=False, mode="reduce-overhead")
+    how: dict[str, Any] = {"options": cpu_options()} if args.device == "cpu" else {"mode": "reduce-overhead"}
+    how |= {"recompile_limit": 4} if torch.__version__ >= "2.13" else {}
+    graph = torch.compile(step, fullgraph=True, dynamic=False, **how)
 
     def replay(*inputs: object) -> dict[str, Tensor]:
-        torch.compiler.cudagraph_mark_step_begin()
-        return {name: value.clone() for name, value in graph(*inputs).items()}  # The next replay overwrites them.
+        try:
+            if args.compile and args.device == "cpu":
+                return graph(*inputs)
+            if args.compile:
+                torch.compiler.cudagraph_mark_step_begin()
+                return tree_map_only(Tensor, Tensor.clone, graph(*inputs))  # The next replay overwrites them.
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            args.compile = False
+            warn(f"going on eager, which is slower: {_why_eager(error, step)}")
+        return update(*inputs)
 
     return replay, True
+
+
+def _why_eager(error: Exception, step: Callable[..., Any]) -> str:
+    if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
+        reasons = torch._dynamo.utils.guard_failures.get(step.__code__) or [""]
+        value = re.search(r"([\w.]+)\W* == ", re.sub(r".*cell_contents\.|.*__self__\.", "", str(reasons[-1])))
+        remedy = "Keep it in a tensor, as in self.x = nn.Buffer(torch.tensor(1.0)), and change it with x.fill_()."
+        return f"{value[1] if value else 'a value'} keeps changing, and each change compiles anew. {remedy}"
+    what = (str(getattr(error, "inner_exception", error)).strip().splitlines() or [""])[0]
+    if stack := getattr(error, "real_stack", None):
+        return f"{_place(stack)} cannot be compiled ({what:.200})."
+    return f"the compiler failed ({what:.200})."
 
 
 def cpu_options() -> dict[str, Any]:
@@ -644,8 +857,6 @@ def cpu_options() -> dict[str, Any]:
     return {
         "cpp_wrapper": True,  # Call the kernels from C++, not from Python.
         "size_asserts": False,
-        # Check only step's inputs before each call. The agent's layers and settings stay as they are during a run.
-        "guard_filter_fn": lambda guards: [not guard.name or "inputs" in guard.name for guard in guards],
         "fallback_random": True,  # The same random numbers as in eager mode.
         "reorder_for_locality": may_reorder,
         "reorder_for_peak_memory": may_reorder,
@@ -737,7 +948,7 @@ def action_limits(space: Any) -> tuple[list[float], list[float]]:
 
 
 class FlatEnv(gym.Wrapper):
-    """Gives flat float32 observations, takes flat actions, and keeps the episode's score."""
+    """Gives flat float32 observations, takes flat actions, checks both, and keeps the episode's score."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -747,7 +958,9 @@ class FlatEnv(gym.Wrapper):
         self.flat_shape = self.observation_space.shape if isinstance(env.observation_space, gym.spaces.Box) else None
         self.action_type = env.action_space.dtype, env.action_space.shape
         self.time_limit = env.spec.max_episode_steps if env.spec else None
-        self.episode_return, self.episode_length = 0.0, 0
+        with suppress(AttributeError):  # An environment that was never registered has no spec.
+            self.time_limit = self.time_limit or env.get_wrapper_attr("_max_episode_steps")
+        self.episode_return, self.episode_length, self.closed = 0.0, 0, False
 
     def flatten(self, obs: Any) -> np.ndarray:
         if not (isinstance(obs, np.ndarray) and obs.shape == self.flat_shape):
@@ -755,46 +968,87 @@ class FlatEnv(gym.Wrapper):
         return obs.astype(np.float32)  # Always a copy, since some environments reuse their array.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
-        obs, info = self.env.reset(seed=seed, options=options)
+        try:
+            obs, info = self.env.reset(seed=seed, options=options)
+            obs = self.flatten(obs)
+        except Exception as error:
+            raise TrainingError(f"the environment's reset failed ({_fault(error)}); mend it.") from error
+        if not np.isfinite(obs).all():
+            raise TrainingError("the environment's observation is not finite after a reset; mend it.")
         self.episode_return, self.episode_length = 0.0, 0
-        return self.flatten(obs), info
+        return obs, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         dtype, shape = self.action_type
         action = np.array(action, dtype).reshape(shape or ())[()]
         if shape and math.isnan(action.sum()):  # The environment may be a real machine.
             raise TrainingError(f"the policy chose the action {action}; lower --lr, or scale the rewards down.")
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        obs, reward = self.flatten(obs), float(np.asarray(reward).item())
+        try:
+            result = self.env.step(action)
+        except Exception as error:
+            if not str(error).startswith("not enough values to unpack (expected 5"):  # A wrapper met the old API.
+                raise TrainingError(f"the environment's step failed ({_fault(error)}); mend it.") from error
+            result = None
+        try:
+            obs, reward, terminated, truncated, info = result  # type: ignore[misc]
+            reward, terminated, truncated = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
+            obs = self.flatten(obs)
+        except (TypeError, ValueError) as error:
+            wanted = "five values: obs, reward (one number), terminated, truncated (one flag each), info"
+            raise UsageError(f"the environment's step must follow Gymnasium's API and give {wanted}.") from error
         self.episode_return += reward
         self.episode_length += 1
         if not math.isfinite(reward + obs.sum()):
             what = "observation" if math.isfinite(reward) else "reward"
             raise TrainingError(f"the environment's {what} is not finite on step {self.episode_length}; mend it.")
-        return obs, reward, bool(terminated), bool(truncated), info
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.env.close()
 
 
 def make_env(env_id: Any, **options: Any) -> FlatEnv:
+    """From an id, a spec, or a function that makes an environment."""
     if isinstance(env_id, str) and ":" in env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # So that module:Name-v0 finds the user's module wherever this script lies.
-    name = getattr(env_id, "id", env_id)
-    try:
-        env = gym.make(env_id, disable_env_checker=True, **options)
-        first = env.reset(seed=0)
-    except (gym.error.Error, ImportError) as error:
-        raise UsageError(f"cannot make {name}: {error} Check --env-id, and that its package is installed.") from error
-    except Exception as error:
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        raise UsageError(f"cannot start {name}: {error!r} in {where.filename}:{where.lineno}; mend that.") from error
-    require(isinstance(first, tuple) and len(first) == 2, f"{name} must follow Gymnasium's API: reset gives obs, info.")
-    space, wanted = env.action_space, " or ".join(kind.__name__ for kind in ACTION_SPACES)
-    problem = f"the environment has {type(space).__name__} actions and {ALGORITHM} needs {wanted}"
-    require(isinstance(space, ACTION_SPACES), f"{problem}; choose another --env-id or another script.")
-    truncates = isinstance(space, gym.spaces.Box) and space.dtype.kind != "f"
-    require(not truncates, f"{name} has a Box of integers for actions; make it floats, Discrete or MultiDiscrete.")
-    flat = FlatEnv(env)
-    flat.flatten(first[0])  # An observation that does not match its space fails here, before any file is written.
+    require(not isinstance(env_id, gym.Env), "env= takes a function that makes an environment, as in lambda: Arm().")
+    name = "the environment" if callable(env_id) else getattr(env_id, "id", env_id)
+    with ExitStack() as on_failure:
+        try:
+            env = env_id(**options) if callable(env_id) else gym.make(env_id, disable_env_checker=True, **options)
+            on_failure.callback(env.close)
+            first = env.reset(seed=0)
+        except (gym.error.Error, ImportError) as error:
+            remedy = "Check --env-id: its package must be installed, and may need naming, as in ale_py:ALE/Pong-v5."
+            raise UsageError(f"cannot make {name}: {error} {remedy}") from error
+        except Exception as error:
+            remedy = "mend that or --env-kwargs. If it can be opened only once, add --single-env"
+            raise UsageError(f"cannot start {name} ({_fault(error)}); {remedy}.") from error
+        modern = isinstance(env, gym.Env) and isinstance(first, tuple) and len(first) == 2
+        require(modern, f"{name} must follow Gymnasium's API: be a gymnasium.Env, whose reset gives obs, info.")
+        space, wanted = env.action_space, " or ".join(kind.__name__ for kind in ACTION_SPACES)
+        problem = f"the environment has {type(space).__name__} actions and {ALGORITHM} needs {wanted}"
+        require(isinstance(space, ACTION_SPACES), f"{problem}; choose another --env-id or another script.")
+        truncates = isinstance(space, gym.spaces.Box) and space.dtype.kind != "f"
+        require(not truncates, f"{name} has a Box of integers for actions; make it floats, Discrete or MultiDiscrete.")
+        flat = FlatEnv(env)
+        require(np.isfinite(flat.flatten(first[0])).all(), f"{name} resets to a NaN or infinite observation; mend it.")
+        on_failure.pop_all()
+    _OPENED.get(ExitStack()).callback(flat.close)
     return flat
+
+
+def _open_env(args: Args, env: Callable[..., Any] | None) -> FlatEnv:
+    require(env is None or not args.env_id, "give the environment once: as env=, or as env_id.")
+    return make_env(args.env_id if env is None else env, **args.env_kwargs)
+
+
+def _in_env(frames: Iterable[tuple[Any, int]]) -> bool:
+    """Whether a stack is inside an environment or an evaluation, so that no update is half done."""
+    names = "FlatEnv.step", "FlatEnv.reset", "_Worker.receive", "evaluate"
+    return any(frame.f_code.co_qualname in names for frame, _ in frames)
 
 
 def snapshot(policy: nn.Module) -> nn.Module:
@@ -802,28 +1056,49 @@ def snapshot(policy: nn.Module) -> nn.Module:
     return copy.deepcopy(policy).cpu().eval().requires_grad_(False)
 
 
+_LONG_EPISODE = 10_000  # Where there is no time limit and episodes never end, they are scored over this many steps.
+_ENDLESS = 120_000  # An episode that outlasts this shows that they never end. Atari's games stop themselves before.
+
+
+def _play(policy: Callable[[Tensor], Tensor], env: Any, seeds: Iterable[int]) -> list[tuple[float, int, Any]]:
+    """The return and length of an episode for each seed, and its last report of success, if any."""
+    scores, limit = [], env.time_limit or _ENDLESS
+    for seed in seeds:
+        obs, _ = env.reset(seed=seed)
+        ended, success, so_far = False, None, None
+        while not ended and env.episode_length < limit:
+            obs, _, terminated, truncated, info = env.step(policy(torch.from_numpy(obs)[None])[0].numpy())
+            ended = terminated or truncated
+            success = info.get("is_success", info.get("success", success)) if info else success
+            if not so_far and env.episode_length >= _LONG_EPISODE:
+                so_far = env.episode_return, env.episode_length, success
+        if so_far and not (ended or env.time_limit):
+            limit, remedy = _LONG_EPISODE, """Give it one, as in --env-kwargs '{"max_episode_steps": 1000}'."""
+            _warn_once(f"the environment has no time limit, so episodes are scored over {limit:,} steps. {remedy}")
+            scores.append(so_far)
+        else:
+            scores.append((env.episode_return, env.episode_length, success))
+    return scores
+
+
 def evaluate(
     policy: Callable[[Tensor], Tensor], env: Any, episodes: int, reference_returns: Sequence[float] = ()
 ) -> dict[str, float]:
     """Play the same seeded episodes every time, leaving training's random numbers untouched."""
-    limit = env.time_limit or 10_000
-    returns, lengths = [], []
-    with torch.inference_mode(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        for episode in range(episodes):
-            obs, _ = env.reset(seed=1_000_000 + episode)
-            terminated = truncated = False
-            while not (terminated or truncated) and env.episode_length < limit:
-                obs, _, terminated, truncated, _ = env.step(policy(torch.from_numpy(obs)[None])[0].numpy())
-            returns.append(env.episode_return)
-            lengths.append(env.episode_length)
-    if not env.time_limit and max(lengths) >= limit:
-        warn(f"the environment has no time limit, so evaluation stops each episode after {limit:,} steps.")
+    with torch.inference_mode(), _own_randomness(0):
+        returns, lengths, successes = zip(*_play(policy, env, range(1_000_000, 1_000_000 + episodes)), strict=True)
     result = {"eval_return": np.mean(returns), "eval_return_std": np.std(returns), "eval_length": np.mean(lengths)}
+    if any(success is not None for success in successes):
+        result["eval_success"] = np.mean([np.all(success) for success in successes], dtype=float)
     if reference_returns:
         worst, expert = reference_returns
         result["eval_score"] = 100 * (result["eval_return"] - worst) / (expert - worst)
     return {name: float(value) for name, value in result.items()}
+
+
+def _without_default_env(args: Any) -> Any:
+    """With env=, the run must not record an id that the tools would take for its environment."""
+    return replace(args, env_id=None) if args.env_id == type(args).env_id else args
 
 
 class ResumableEnv(gym.Wrapper):
@@ -836,8 +1111,10 @@ class ResumableEnv(gym.Wrapper):
         self.run_seed, self.index, self.episode = seed, index, -1
         self.actions: list[list[float]] = []
         self.finished: list[tuple[float, int]] = []
+        self.between_episodes: Callable[[], object] = lambda: None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        self.between_episodes()
         self.episode, self.actions = self.episode + 1, []
         seed = int(np.random.SeedSequence([self.run_seed, self.index, self.episode]).generate_state(1)[0] >> 1)
         self.obs, _ = self.env.reset(seed=seed)
@@ -847,7 +1124,7 @@ class ResumableEnv(gym.Wrapper):
         self.actions.append(np.ravel(action).tolist())
         self.obs, reward, terminated, truncated, _ = self.env.step(action)
         if terminated or truncated:
-            self.finished.append((self.env.episode_return, self.env.episode_length))
+            self.finished = [*self.finished, (self.env.episode_return, self.env.episode_length)]
         return self.obs, reward, terminated, truncated, {}
 
     def pop_episodes(self) -> list[tuple[float, int]]:
@@ -856,21 +1133,36 @@ class ResumableEnv(gym.Wrapper):
         return finished
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episode": self.episode, "actions": self.actions, "obs": self.obs.tolist(), "finished": self.finished}
+        """Stays true as the episode goes on: later actions join the list, beyond its `length`."""
+        state = {"episode": self.episode, "obs": self.obs.tolist(), "finished": self.finished}
+        return state | {"actions": self.actions, "length": len(self.actions)}
 
-    def resume(self, states: Sequence[dict[str, Any]] | None) -> np.ndarray:
+    def resume(self, states: Sequence[dict[str, Any]] | None, replay: bool = True) -> np.ndarray:
         """Start afresh, or from this environment's member of a list of saved states. Returns the observation."""
         if not states:
             return self.reset()[0]
         state = states[self.index]
-        self.episode = state["episode"] - 1
+        self.episode = state["episode"] - 1 if replay else state["episode"]
         self.reset()
-        ended = any(any(self.step(action)[2:4]) for action in state["actions"])
+        ended = replay and any(any(self.step(action)[2:4]) for action in state["actions"][: state.get("length")])
         self.finished = list(state["finished"])
-        if ended or self.obs.tolist() != state["obs"]:
+        if not replay:
+            say("With --single-env no action is replayed: a new episode starts, and the run goes on, not bit for bit.")
+        elif ended or self.obs.tolist() != state["obs"]:
             warn("the environment did not replay its episode, so a new one starts: the run goes on, not bit for bit.")
             self.reset()
         return self.obs
+
+
+def _attach(run: Run, envs: Sequence[Any], buffer: Any = None) -> np.ndarray:
+    """Restore the environments and the buffer, and have the run save them. Returns the observations to go on from."""
+    if buffer is not None:
+        buffer.resume(run.folder, run.step)
+    obs = np.stack([env.resume(run.checkpoint.get("envs"), not run.args.single_env) for env in envs])
+    run._env_states, run._buffer = lambda: {"envs": [env.state_dict() for env in envs]}, buffer
+    if run.args.single_env and (judge := run.judge):
+        envs[0].between_episodes = lambda: judge() if run.step < run.last_step and run._owes_evaluation() else None
+    return obs
 
 
 def episode_means(episodes: Sequence[tuple[float, int]]) -> dict[str, float]:
@@ -879,10 +1171,94 @@ def episode_means(episodes: Sequence[tuple[float, int]]) -> dict[str, float]:
     return dict(zip(["episodic_return", "episodic_length"], np.mean(episodes, axis=0).tolist(), strict=True))
 
 
-def training_env(args: Args, index: int, parent: int) -> ResumableEnv:
-    if os.getpid() != parent:  # A worker has to outlive Ctrl-C, since the checkpoint needs its state.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return ResumableEnv(make_env(args.env_id), args.seed, index)
+def training_env(args: Args, index: int, parent: int, env: Any = None) -> ResumableEnv:
+    if (worker := os.getpid()) != parent:
+        # A worker has to outlive the signals that stop a run, and so has a simulator that it starts.
+        getattr(os, "setpgrp", lambda: None)()
+        for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+            signal.signal(number, lambda number, _: os.getpid() == worker or os._exit(128 + number))
+        np.random.seed([args.seed, index])
+    return ResumableEnv(make_env(env or args.env_id, **args.env_kwargs), args.seed, index)
+
+
+def _serve(make: Callable[[], ResumableEnv], pipe: Any, parents_end: Any) -> None:
+    """A worker's life: answer each request with a result or an error, until the parent hangs up."""
+    parents_end.close()
+    env = None
+    with suppress(EOFError, ConnectionError), ExitStack() as opened:
+        while request := pipe.recv():
+            try:
+                env = env or opened.enter_context(make())
+                pipe.send((None, getattr(env, request[0])(*request[1:])))
+            except Exception as error:  # As text, since not every error can be pickled.
+                pipe.send((type(error).__name__, str(error)))
+
+
+class _Worker:
+    """Stands for a ResumableEnv in a process of its own."""
+
+    def __init__(self, make: Callable[[], ResumableEnv]) -> None:
+        self.pipe, theirs = multiprocessing.Pipe()
+        given = gym.vector.utils.CloudpickleWrapper(make), theirs, self.pipe
+        self.process, self.busy = multiprocessing.Process(target=_serve, args=given), False
+        self.process.start()
+        theirs.close()
+        self.resume, self.state_dict = partial(self.call, "resume"), partial(self.call, "state_dict")
+
+    def send(self, *request: object) -> None:
+        self.busy = True
+        with suppress(ConnectionError):  # receive() reports it.
+            self.pipe.send(request)
+
+    def receive(self) -> Any:
+        with suppress(EOFError, ConnectionError):
+            while not (ready := self.pipe.poll(1)) and self.process.is_alive():
+                pass
+            if ready:
+                (error, result), self.busy = self.pipe.recv(), False
+                if error:
+                    raise (UsageError if error == "UsageError" else TrainingError)(result)
+                return result
+        raise TrainingError("an environment's process died; run without --workers to see why.")
+
+    def call(self, *request: object) -> Any:
+        self.send(*request)
+        return self.receive()
+
+    def close(self) -> None:
+        """A worker that hangs is killed, with whatever it started."""
+        with suppress(ConnectionError):
+            self.pipe.send(None)
+        self.process.join(1 if self.busy else 60)
+        if self.process.is_alive():
+            with suppress(AttributeError, ProcessLookupError):
+                os.killpg(self.process.pid or 0, signal.SIGKILL)
+            self.process.kill()
+
+
+class _WorkerEnvs:
+    """InProcessEnvs, with the environments stepping side by side."""
+
+    def __init__(self, envs: list[_Worker]) -> None:
+        self.envs, self.obs = envs, np.empty(0)
+
+    def ask(self, requests: Mapping[int, Sequence[object]]) -> list[Any]:
+        for index, request in requests.items():
+            self.envs[index].send(*request)
+        return [self.envs[index].receive() for index in requests]
+
+    def call(self, *request: object) -> list[Any]:
+        return self.ask(dict.fromkeys(range(len(self.envs)), request))
+
+    def step(self, actions: np.ndarray) -> Any:
+        *columns, _ = zip(*self.ask({index: ("step", action) for index, action in enumerate(actions)}), strict=True)
+        self.obs = np.array(columns[0])
+        return *map(np.array, columns), {}
+
+    def reset(self, *, options: Any) -> Any:
+        ended = options["reset_mask"]
+        self.obs[ended] = [obs for obs, _ in self.ask(dict.fromkeys(np.flatnonzero(ended).tolist(), ["reset"]))]
+        return self.obs, {}
 
 
 class InProcessEnvs(gym.vector.SyncVectorEnv):
@@ -901,45 +1277,48 @@ class InProcessEnvs(gym.vector.SyncVectorEnv):
 
 
 @contextmanager
-def vector_env(args: Args) -> Iterator[Any]:
+def vector_env(args: Args, env: Callable[..., Any] | None = None, eval_env: FlatEnv | None = None) -> Iterator[Any]:
     """Environments that are reset only on request, so that a step's observation is always the true next one."""
-    kind: Any = gym.vector.AsyncVectorEnv if args.workers else InProcessEnvs
-    makers = [partial(training_env, args, index, os.getpid()) for index in range(args.num_envs)]
-    envs = kind(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
-    try:
-        yield envs
-    except BaseException as error:
+    if eval_env:
+        size = 16 * args.num_envs * min(args.num_steps, args.steps) * (eval_env.spaces.obs_dim + 16)
+        size += 50_000_000 * args.num_envs * args.workers
+        check_memory(size, "cpu", "a rollout", "lower --num-envs or --num-steps")
+    source = env or gym.registry.get(args.env_id)  # A new process does not know what this one has registered.
+    makers: Any = [partial(training_env, args, index, os.getpid(), source) for index in range(args.num_envs)]
+    if eval_env and args.single_env:
+        makers = [partial(ResumableEnv, eval_env, args.seed)]
+    with ExitStack() as opened:
         if args.workers:
-            for process in envs.processes:  # close() would wait for ever on a step that was cut short.
-                process.kill()
-            envs.closed = True
-            if isinstance(error, EOFError | ConnectionError):
-                raise TrainingError("an environment's process died; run without --workers to see why.") from error
-        raise
-    finally:
-        envs.close()
+            yield _WorkerEnvs([opened.enter_context(closing(_Worker(make))) for make in makers])
+        else:
+            envs = InProcessEnvs(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+            yield envs if _OPENED.get(None) else opened.enter_context(closing(envs))
 
 
 # The run folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAY_CHANGE_ON_RESUME = re.compile(
-    r"steps|resume|run_dir|device|threads|compile|workers|script|versions|track|(log|save|eval|wandb)_.*"
+    "steps|resume|run_dir|device|threads|compile|workers|track|wandb_project_name|wandb_entity|log_freq|save_freq"
+    "|eval_freq|eval_episodes|eval_epsilon|keep_checkpoints|wandb_id|script|script_checksum|versions"
 )
+_SOURCE = Path(__file__).read_bytes() if os.path.isfile(globals().get("__file__", "")) else b""  # As it is running.
+_SEAL = b"\nPlainRL CRC-32 "
+_PATIENCE = 5  # Seconds that a signal waits for an environment.
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """Write a file so that it appears whole or not at all, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.partial")
+    unfinished = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with unfinished.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def write_file(path: Path, content: bytes | str) -> None:
@@ -947,58 +1326,207 @@ def write_file(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def _checksum(file: IO[bytes], size: int) -> bytes:
+    file.seek(checksum := 0)
+    for start in range(0, size, 2**24):
+        checksum = zlib.crc32(file.read(min(2**24, size - start)), checksum)
+    return b"%08x" % checksum
+
+
+def _write_sealed(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """Append a checksum, which torch and NumPy pass over."""
+    with atomic(path) as file:
+        write(file)
+        file.write(_SEAL + _checksum(file, file.tell()))
+
+
+def _intact(path: Path) -> bool:
+    """Whether a checkpoint or a buffer is as it was written. Without a seal, as in format 1, less can be told."""
+    with suppress(Exception), path.open("rb") as file:  # A damaged file fails in as many ways as there are decoders.
+        size = file.seek(-len(_SEAL) - 8, os.SEEK_END)
+        if (end := file.read()).startswith(_SEAL):
+            return end == _SEAL + _checksum(file, size)
+        return zipfile.ZipFile(file).testzip() is None if path.suffix != ".npy" else np.load(path, "r") is not None
+    return False
+
+
 def load_checkpoint(path: Path) -> dict[str, Any]:
     try:
+        require(_intact(Path(path)), "its checksum differs")
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version = checkpoint["format_version"]
     except Exception as error:
-        raise UsageError(f"{path} is damaged or not a checkpoint; move it away to use the one before.") from error
+        raise UsageError(f"{path} is damaged or not a checkpoint; copy it again, or use an earlier one.") from error
     require(version <= FORMAT_VERSION, f"{path} has format version {version}; open it with a newer PlainRL.")
-    return checkpoint
+    return {"loose": {}, "metrics": {}, "probes": {}} | checkpoint  # Format 1 lacks these.
+
+
+def _by_step(folder: Path, pattern: str = "step_*.pt") -> dict[int, Path]:
+    """A run's checkpoints or buffers, oldest first."""
+    found = {path.stem.partition("_")[2]: path for path in folder.glob(f"checkpoints/{pattern}")}
+    return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
+
+
+def _loose_parts(holder: Any, seen: set[int], path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The name, holder and key of each thing in some modules, containers and objects of the algorithm's classes."""
+    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        name = path if key == "_modules" else f"{path}{key}."
+        if _is_plain(value):
+            yield name[:-1], holder, key
+        elif id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, dict | list | tuple | deque):
+                yield from _loose_parts(value, seen, name)
+            elif isinstance(value, (nn.Module, *_OWN_CLASSES)) and not isinstance(value, torch.optim.Optimizer):
+                yield from _loose_parts(getattr(value, "__dict__", {}), seen, name)
+            else:
+                yield name[:-1], holder, key
+
+
+def _is_plain(value: object) -> bool:
+    members = value if type(value) in (list, tuple) else [value]
+    return all(isinstance(member, int | float | str | np.number | None) for member in members)  # type: ignore
+
+
+class _LooseState:
+    """What an edit may add and a state_dict leaves out: torch's optimisers and schedulers, generators, plain tensors
+    and arrays, and any number or setting that has changed since the start."""
+
+    def __init__(self, owners: dict[str, Any], saved_elsewhere: Sequence[object] = ()) -> None:
+        self.owners, self.elsewhere = owners, saved_elsewhere
+        self.start = {name: copy.copy(part[key]) for name, part, key in self.parts() if _is_plain(part[key])}
+
+    def parts(self) -> Iterator[tuple[str, Any, Any]]:
+        registered = self.owners["agent"].state_dict(keep_vars=True).values()
+        return _loose_parts(self.owners, {id(value) for value in (*registered, *self.elsewhere)})
+
+    def state_dict(self) -> dict[str, tuple[str, Any]]:
+        state: dict[str, tuple[str, Any]] = {}
+        for name, holder, key in self.parts():
+            if _is_plain(value := holder[key]):
+                state |= {} if self.start.get(name, ...) == value else {name: ("value", value)}
+            elif isinstance(value, Tensor | np.ndarray):
+                state[name] = "array", torch.as_tensor(value).detach().cpu()
+            elif isinstance(value, np.random.Generator):
+                state[name] = "numpy", value.bit_generator.state
+            elif isinstance(value, torch.Generator):
+                state[name] = "torch", value.get_state()
+            elif hasattr(value, "load_state_dict"):
+                state[name] = "dict", value.state_dict()
+        return tree_map_only(np.generic, np.generic.item, state)  # weights_only=True refuses NumPy's numbers.
+
+    def load_state_dict(self, state: Mapping[str, tuple[str, Any]]) -> None:
+        found = {name: (holder, key) for name, holder, key in self.parts()}
+        for name, (kind, saved) in state.items():
+            try:
+                holder, key = found[name]
+                if kind == "value":
+                    holder[key] = saved
+                elif kind == "array":
+                    torch.as_tensor(holder[key]).data.copy_(saved)
+                elif kind == "numpy":
+                    holder[key].bit_generator.state = saved
+                else:
+                    (holder[key].set_state if kind == "torch" else holder[key].load_state_dict)(saved)
+            except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+                what = re.sub(r"\.\d+\b.*", "", name)
+                _warn_once(f"{what} could not be restored, and starts afresh; give it its full shape in __init__.")
+
+
+@_optional
+def _probe(model: Any, obs: Tensor) -> dict[str, list[float]]:
+    """What a policy or an agent answers, and some outputs of each layer on the way, which no argmax or clip hides.
+    A tool that rebuilds the networks from their weights checks them against this."""
+    model, found = snapshot(model), {}
+
+    def note(name: str, *given: Any) -> None:
+        if isinstance(output := given[-1], Tensor):
+            found[name] = output.flatten()[:: max(1, output.numel() // 16)].double().tolist()
+
+    for name, layer in model.named_modules():
+        if list(layer.parameters(recurse=False)):
+            layer.register_forward_hook(partial(note, f"layer {name}"))
+    note("action", action := model.policy(obs) if hasattr(model, "spaces") and hasattr(model, "policy") else model(obs))
+    for name, inputs in ("q_value", (obs, action)), ("state_value", (obs,)):
+        if hasattr(model, name):
+            note(name, getattr(model, name)(*inputs))
+    return found
+
+
+def _probe_obs(policy: nn.Module, spaces: Spaces) -> Tensor:
+    """A few random observations, spread like the real ones where the policy knows how that is."""
+    shape = getattr(policy, "obs_shape", (spaces.obs_dim,))
+    obs = torch.randn(min(max(2, 1024 // math.prod(shape)), 16), *shape, generator=torch.Generator().manual_seed(0))
+    scaler: Any = getattr(policy, "standardize", None)
+    return scaler.mean.cpu() + scaler.std.cpu() * obs if getattr(scaler, "std", obs).shape == shape[-1:] else obs
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / "args.json").read_text()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return {}
 
 
 def choose_folder(args: Args, settings: dict[str, Any]) -> Path:
     """The folder of a new run, or of the one to resume if its settings agree. Writes nothing."""
+    defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(args)}
+    defaults = json.loads(json.dumps(defaults, default=str))
 
     def changed(folder: Path, *ignored: str) -> list[str]:
-        saved = read_settings(folder)
+        saved = defaults | read_settings(folder)
         fixed = [name for name in settings | saved if name not in ignored and not MAY_CHANGE_ON_RESUME.fullmatch(name)]
         return [name for name in fixed if saved.get(name) != settings.get(name)]
 
     if not args.resume:
-        task = re.sub(r"[^\w.-]+", "-", args.env_id or Path(settings.get("dataset") or "data").stem)
+        task = re.sub(r"[^\w.-]+", "-", args.env_id or Path(settings.get("dataset") or "own").stem)
         name = f"{ALGORITHM}_{task}_seed{args.seed}_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}"
         folder = Path(args.run_dir or Path("runs", name))
-        files = "args.json", "summary.json", "training_log.csv", "checkpoints", "policy.pt2", "policy_best.pt2"
-        taken = any((folder / file).exists() for file in files)
-        require(not taken, f"{folder} already holds a run; add --resume, or choose another --run-dir.")
+        files = ["summary.json", "policy*.pt2", "checkpoints/*step_*.pt", "checkpoints/*.damaged"]
+        if "algorithm" not in read_settings(folder):  # Else these are of a run that failed before it saved anything.
+            files += ["args.json", "training_log.csv", "checkpoints", "script.py"]
+        for path in (path for file in files for path in folder.glob(file)):
+            raise UsageError(f"{folder} already holds a run ({path.name}); add --resume, or choose another --run-dir.")
         return folder
     if args.run_dir:
         folder = Path(args.run_dir)
     else:
         same = [file for file in Path("runs").glob("*/args.json") if not changed(file.parent, "data_checksum")]
         require(same, "no run under runs/ has these arguments; name one with --run-dir, or drop --resume.")
-        folder = max(same, key=lambda file: file.stat().st_mtime_ns).parent
+        folder = max(same, key=lambda file: (not changed(file.parent), file.stat().st_mtime_ns)).parent
     saved = read_settings(folder)
-    require(saved, f"{folder} holds no run to resume; check --run-dir, or drop --resume.")
+    require(saved, f"{folder} holds no run to resume, or its args.json is damaged; check --run-dir, or drop --resume.")
     for name in changed(folder, "dataset"):  # The data may move, as long as it is the same data.
         what = {"data_checksum": "the checksum of the --dataset", "algorithm": "the script"}.get(name, flag(name))
-        raise UsageError(f"{what} was {saved.get(name)}, not {settings.get(name)}; restore it, or start a new run.")
-    require(args.steps >= saved["steps"], f"--steps was {saved['steps']}; give at least that many to resume.")
+        then = saved[name] if name in saved else f"not yet a flag, which counts as {defaults.get(name)}"
+        raise UsageError(f"{what} was {then}, not {settings.get(name, 'absent')}; restore it, or start a new run.")
+    if new := [flag(name) for name in defaults if name not in saved]:
+        say(f"New since this run began, and taken not to change it: {', '.join(new)}")
     return folder
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops this kind of lock when its process dies, and hands it to no child."""
+    with (folder / ".lock").open("a") as file:
+        try:
+            if sys.platform == "win32":
+                importlib.import_module("msvcrt").locking(file.fileno(), 2, 1)  # One byte, without waiting.
+            else:
+                import fcntl
+
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError) as error:
+            raise UsageError(f"another process is still running {folder}; stop it, or wait for it to end.") from error
+        except OSError:
+            warn(f"this file system has no locks: make sure that no other process is running {folder}.")
+        yield
 
 
 @contextmanager
 def start_tracking(folder: Path, settings: dict[str, Any]) -> Iterator[Any]:
     """With --track, a Weights & Biases run. Its id is kept in the settings, so that resuming goes on with it."""
-    settings["wandb_id"] = read_settings(folder).get("wandb_id")
+    settings["wandb_id"] = read_settings(folder).get("wandb_id") if settings.get("resume") else None
     if not settings["track"]:
         yield None
         return
@@ -1018,79 +1546,172 @@ def start_tracking(folder: Path, settings: dict[str, Any]) -> Iterator[Any]:
 
 
 class Run:
-    """Owns the run folder: the step count, logs, checkpoints and exported policies. Writes nothing before steps()."""
+    """Owns the run folder: the step count, logs, checkpoints and exported policies. Writes nothing before steps().
 
-    def __init__(self, args: Args, agent: Agent, facts: dict[str, Any]) -> None:
-        self.args, self.agent, self.facts = args, agent, facts
+    `judge` evaluates the policy and logs the result. The run calls it by itself to make up for one that was cut short.
+    """
+
+    def __init__(
+        self, args: Args, agent: Agent, facts: dict[str, Any], judge: Callable[[], None] | None = None
+    ) -> None:
+        self.args, self.agent, self.facts, self.judge = args, agent, facts, judge
         versions = {"python": platform.python_version(), "torch": torch.__version__, "gymnasium": gym.__version__}
         settings = {"algorithm": ALGORITHM, **asdict(args), "data_checksum": facts.get("data_checksum")}
         settings |= {"script": Path(globals().get("__file__", "")).name, "versions": versions}
+        settings["script_checksum"] = hashlib.sha256(_SOURCE).hexdigest()[:16]
         self.settings = json.loads(json.dumps(settings, default=str))
         self.folder = choose_folder(args, self.settings)
         self.step = self.previous_step = self.signal = 0
         self.last_step = args.steps
         self.rows: list[dict[str, float]] = []
+        self.metrics: dict[str, Any] = {}  # The latest of each, which checkpoints keep for the next row.
         self.best_return, self.best_policy, self.best_is_saved = -math.inf, snapshot(agent.policy), False
         self.checkpoint: dict[str, Any] = {}
         self.cleanup = ExitStack()
-        if saved := [path for path in self.folder.glob("checkpoints/step_*.pt") if path.stem[5:].isdigit()]:
-            self.restore(load_checkpoint(max(saved, key=lambda path: int(path.stem[5:]))))
+        self._caller: Any = sys._getframe(1)
+        self._env_states: Callable[[], dict[str, Any]] = dict  # Online scripts set these two.
+        self._buffer: Any = None
+        self._made, self._over, self._deadline = False, threading.Event(), math.inf
+        self._whole: dict[str, Any] = {}  # The last moment at which no step was under way.
+
+        self._found = _by_step(self.folder)
+        buffers = _by_step(self.folder, "buffer_*.npy")
+        for step, path in reversed(self._found.items()):
+            if _intact(path) and (not buffers or (step in buffers and _intact(buffers[step]))):
+                self.restore(load_checkpoint(path))
+                break
+        if self._found and not self.checkpoint:
+            problem = f"{self._found[max(self._found)]} is damaged, or its replay buffer is, and no earlier one will do"
+            raise UsageError(f"{problem}; restore it from a copy, or move the checkpoints away to start from step 0.")
+        require(args.steps >= self.step, f"--steps is {args.steps}; the run has saved step {self.step}, so give that.")
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         same_spaces = checkpoint["spaces"] == asdict(self.agent.spaces)
         require(same_spaces, "the observations or the action bounds have changed; restore them, or start a new run.")
         self.checkpoint, self.step, self.rows = checkpoint, checkpoint["step"], json.loads(checkpoint["log"])
-        self.agent.load_state_dict(checkpoint["agent"])
-        self.best_return = checkpoint["best_return"]
+        try:
+            self.agent.load_state_dict(checkpoint["agent"])
+        except RuntimeError as error:
+            problem = f"the networks or optimisers have changed ({str(error).splitlines()[1].strip():.200})"
+            raise UsageError(f"{problem}; resume with {self.folder / 'script.py'}, or start a new run.") from error
+        self.best_return, self.metrics = checkpoint["best_return"], dict(checkpoint.get("metrics", {}))
         self.best_policy.load_state_dict(checkpoint["best_policy"])
-        torch.set_rng_state(checkpoint["rng"])
-        if checkpoint["cuda_rng"] is not None and self.args.device != "cpu":
-            torch.cuda.set_rng_state(checkpoint["cuda_rng"], self.args.device)
-        if self.step == self.last_step:  # No evaluation is left, so the score stays that of the old flags.
-            self.settings |= {name: value for name, value in checkpoint["settings"].items() if name.startswith("eval_")}
+        _set_random_state(checkpoint)
+        if self.step == self.last_step and not self._owes_evaluation():  # The score stays that of the old flags.
+            scoring = [name for name in ("eval_episodes", "eval_epsilon") if name in checkpoint["settings"]]
+            self.settings |= {name: checkpoint["settings"][name] for name in scoring}
         for name in "device", "threads", "compile", "versions":
             if checkpoint["settings"][name] != self.settings[name]:
                 warn(f"{name} was {checkpoint['settings'][name]}: the run goes on, but no longer bit for bit.")
 
     def __enter__(self) -> Run:
         if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                self.cleanup.callback(signal.signal, number, signal.signal(number, self.request_stop))
+            for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                    self.cleanup.callback(signal.signal, number, signal.signal(number, self.request_stop))
         return self
 
-    def request_stop(self, number: int, _: object) -> None:
-        if self.signal and number == signal.SIGINT:  # A second Ctrl-C does not wait for the step to finish.
-            raise Interrupted(number, self.folder)
+    def request_stop(self, number: int, _: Any) -> None:
+        """Let the step finish. A second Ctrl-C does not wait, and the other signals wait only so long."""
+        urgent = (self.signal and number == signal.SIGINT) or time.monotonic() > self._deadline
         self.signal = self.signal or number
+        if urgent and self._whole and _in_env(traceback.walk_stack(_)):
+            self._save_last_whole_step()
+            raise Interrupted(self.signal, self.folder)
+        if urgent and number == signal.SIGINT:
+            raise Interrupted(self.signal, self.folder)
+        if number != signal.SIGINT and self._deadline == math.inf:
+            self._deadline = time.monotonic() + _PATIENCE
+            threading.Thread(target=self._insist, args=[number], daemon=True).start()
+
+    def _insist(self, number: int) -> None:
+        while not self._over.wait(max(0.1, self._deadline - time.monotonic())):
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+    def _mark(self, step: int) -> None:
+        self._whole = {"step": step, "random": _random_state(), "envs": self._env_states()}
+
+    def _save_last_whole_step(self) -> None:
+        """From inside an environment or an evaluation: no weight has changed since the mark, so undo only the rest."""
+        whole, self._whole = self._whole, {}
+        if whole.get("step") and whole["step"] not in _by_step(self.folder):
+            self.step, self._env_states = whole["step"], lambda: whole["envs"]
+            self.rows = [row for row in self.rows if row["step"] <= self.step]
+            _set_random_state(whole["random"])
+            with suppress(TrainingError), torch.inference_mode(False):  # The weights may be what is wrong.
+                self.save()
+                say(f"Saved step {self.step:,}, from which --resume goes on.")
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        self.cleanup.__exit__(kind, error, trace)
+        try:
+            if _in_env(traceback.walk_tb(trace)):
+                self._save_last_whole_step()
+        finally:
+            self._over.set()
+            self.cleanup.__exit__(kind, error, trace)
         if self.signal and isinstance(error, Exception):  # Ctrl-C also reaches child processes, such as the compiler.
             raise Interrupted(self.signal, self.folder) from error
+        if isinstance(error, UsageError) and self._made and not _by_step(self.folder):
+            shutil.rmtree(self.folder)  # As after a step that does not follow the API: wrong input leaves no folder.
+
+    def _open(self) -> None:
+        """Take the folder, and bring it into line with the checkpoint."""
+        folder, stack = self.folder, self.cleanup
+        try:
+            new = not folder.exists()
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_locked(folder))
+            self._made = new
+            require(_by_step(folder) == self._found, f"another process has just written to {folder}; try again.")
+            self.tracker = stack.enter_context(start_tracking(folder, self.settings))
+            write_file(folder / "args.json", json.dumps(self.settings, indent=2))
+            (folder / "checkpoints").mkdir(exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot write to {folder} ({error.strerror}); choose another --run-dir.") from error
+        say(f"{'Resuming' if self.args.resume else 'Starting'} {folder} at step {self.step:,} on {self.args.device}")
+        for path in (path for step, path in self._found.items() if step > self.step):
+            warn(f"{path} or its replay buffer is damaged, and is set aside as {path.name}.damaged.")
+            path.replace(f"{path}.damaged")
+        loose = dict(self.checkpoint.get("loose", {}))
+        if self.checkpoint.get("settings", {}).get("script_checksum") not in (None, self.settings["script_checksum"]):
+            old = folder / f"script_until_{self.step}.py"
+            warn(f"the script has changed since step {self.step:,}, and the run goes on with the new one.")
+            if not old.exists() and (folder / "script.py").exists():
+                (folder / "script.py").rename(old)
+            loose.pop("agent.args.compile", None)  # Whatever kept the old one from compiling may be gone.
+        if _SOURCE:
+            write_file(folder / "script.py", _SOURCE)
+
+        stateful = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, *_OWN_CLASSES)
+        stateful += (torch.Generator, np.random.Generator)
+        variables, self._caller = self._caller.f_locals.items(), None
+        owners = {name: v for name, v in variables if isinstance(v, stateful) or getattr(v, "requires_grad", 0) is True}
+        self._loose = _LooseState({"agent": self.agent} | owners, [getattr(self._buffer, "rows", None)])
+        self._loose.load_state_dict(loose)
+        if self.checkpoint:
+            _set_random_state(self.checkpoint)  # Replaying an episode may have drawn from them.
 
     def steps(self, stride: int = 1) -> Iterator[int]:
         """Count the steps that are left. After each, write its log row, and stop if a signal came."""
-        self.tracker = self.cleanup.enter_context(start_tracking(self.folder, self.settings))
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            write_file(self.folder / "args.json", json.dumps(self.settings, indent=2))
-            (self.folder / "checkpoints").mkdir(exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"cannot write to {self.folder} ({error.strerror}); choose another --run-dir.") from error
-        verb = "Resuming" if self.args.resume else "Starting"
-        say(f"{verb} {self.folder} at step {self.step:,} on {self.args.device}")
+        self._open()
         # The checkpoint holds the log up to its step, so writing that afresh leaves no step repeated or missing.
         for stale in self.folder.glob("events.out.tfevents.*.plainrl"):
             stale.unlink()
         self.board = self.cleanup.enter_context(SummaryWriter(self.folder, filename_suffix=".plainrl"))
         self.columns: list[str] = []
-        self.started = time.time() - self.latest().get("seconds", 0.0)
+        self.started, self.lap = time.time() - self.latest().get("seconds", 0.0), (self.step, time.time())
+        if self.step == self.last_step and self.latest().get("step") != self.step:
+            self.log(self.metrics)
+        self._evaluate_if_owed()
         self.write_rows(self.rows)
         self.lap = self.step, time.time()
         self.bar = self.cleanup.enter_context(tqdm(total=self.last_step, initial=self.step, unit="step", disable=None))
         while self.step < self.last_step:
+            if self._env_states is not dict:
+                self._mark(self.step)
             self.previous_step, self.step = self.step, min(self.step + stride, self.last_step)
             yield self.step
+            self._whole = {}
             self.bar.update(self.step - self.previous_step)
             if self.rows and self.rows[-1]["step"] == self.step:
                 self.write_rows(self.rows[-1:])
@@ -1108,6 +1729,21 @@ class Run:
     def should_save(self) -> bool:
         return bool(self.signal) or self.due(self.args.save_freq)
 
+    def _owes_evaluation(self) -> bool:
+        judged, every = next((row["step"] for row in self.rows[::-1] if "eval_return" in row), 0), self.args.eval_freq
+        due = self.step == self.last_step or (every > 0 and self.step // every > judged // every)
+        return self.judge is not None and judged < self.step and due
+
+    def _evaluate_if_owed(self) -> None:
+        if self._owes_evaluation():
+            self.evaluate()
+
+    def evaluate(self) -> None:
+        """Call `judge` after a whole step. With --single-env that waits for the episode's end, or for the run's."""
+        if self.judge and (self.step == self.last_step or not getattr(self.args, "single_env", False)):
+            self._mark(self.step)
+            self.judge()
+
     def log(self, metrics: Mapping[str, Tensor | float]) -> None:
         """Add metrics to this step's row."""
         values = {name: float(value) for name, value in metrics.items()}
@@ -1116,6 +1752,7 @@ class Run:
                 raise TrainingError(f"{name} is {value} at step {self.step:,}; lower --lr, or scale the rewards down.")
         if not self.rows or self.rows[-1]["step"] != self.step:
             rate = (self.step - self.lap[0]) / max(time.time() - self.lap[1], 1e-9)
+            rate = rate or self.latest().get("steps_per_second", 0.0)
             self.rows.append({"step": self.step, **values, "steps_per_second": rate})
         self.rows[-1] |= values | {"seconds": time.time() - self.started}
         if values.get("eval_return", -math.inf) > self.best_return:
@@ -1135,14 +1772,19 @@ class Run:
                 table.writeheader()
             table.writerows(self.rows if new else rows)
         for row in rows:
-            for name in row.keys() - {"step"}:
-                self.board.add_scalar(name, row[name], row["step"], walltime=self.started + row["seconds"])
-            if self.tracker and row["step"] >= self.tracker.step:  # It keeps what it got before a resume.
-                self.tracker.log(dict(row), step=row["step"], commit=True)
+            scalars = {name: value for name, value in row.items() if name != "step"}
+            scalars |= {tag: row[name] * factor for tag, (name, factor) in _CLEANRL_TAGS.items() if name in row}
+            for tag, value in scalars.items():
+                self.board.add_scalar(tag, value, row["step"], walltime=self.started + row["seconds"])
+            if self.tracker:  # It keeps what it got before a resume, but offline it cannot say how far that was.
+                sent = self.folder / f".wandb_{self.tracker.id}"
+                if row["step"] >= max(self.tracker.step, int(sent.read_text()) + 1 if sent.exists() else 0):
+                    self.tracker.log(dict(row), step=row["step"], commit=True)
+                    write_file(sent, str(row["step"]))
         self.board.flush()
 
     def show_progress(self, row: dict[str, float]) -> None:
-        shown = ("eval_return", "episodic_return", "held_out_td_error", "held_out_action_error")
+        shown = ("eval_return", "eval_success", "episodic_return", "held_out_td_error", "held_out_action_error")
         latest = {name: value for old in self.rows[-100:] for name, value in old.items() if name in shown}
         scores = [f"{name} {value:.5g}" for name, value in latest.items()]
         self.bar.set_postfix_str(", ".join(scores))
@@ -1151,34 +1793,63 @@ class Run:
             left = tqdm.format_interval((self.last_step - self.step) / rate)
             say(", ".join([f"step {self.step:,}/{self.last_step:,}", f"{rate:,.0f} steps/s", f"{left} left", *scores]))
 
+    def _current_facts(self) -> dict[str, Any]:
+        return self.facts | ({} if self.args.compile else {"compiled": False})
+
+    def _export_best(self) -> None:
+        if self.best_return > -math.inf and not self.best_is_saved:
+            try:
+                self.export(self.best_policy, "policy_best.pt2")
+            except TrainingError as error:  # No reason to lose the checkpoint as well.
+                _warn_once(str(error))
+            self.best_is_saved = True
+
     def save(self, **extra: object) -> None:
         state = self.agent.state_dict()
-        if any(tensor.isnan().any() for tensor in state.values()):
+        if any(tensor.isnan().any() for tensor in state.values() if isinstance(tensor, Tensor)):
             raise TrainingError(f"the weights are not finite at step {self.step:,}; lower --lr.")
-        if self.best_return > -math.inf and not self.best_is_saved:
-            self.export(self.best_policy, "policy_best.pt2")
-            self.best_is_saved = True
+        self._export_best()
+        obs = _probe_obs(self.agent.policy, self.agent.spaces)
         checkpoint = {
             "format_version": FORMAT_VERSION,
             "step": self.step,
             "settings": self.settings,
-            "facts": self.facts,
+            "facts": self._current_facts(),
             "spaces": asdict(self.agent.spaces),
-            "agent": {name: tensor.cpu() for name, tensor in state.items()},
-            "rng": torch.get_rng_state(),
-            "cuda_rng": None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device),
+            "agent": tree_map_only(Tensor, Tensor.cpu, dict(state)),
+            "loose": self._loose.state_dict(),
+            "probes": {"obs": obs, "policy": _probe(self.agent.policy, obs), "agent": _probe(self.agent, obs)},
             "best_return": self.best_return,
             "best_policy": self.best_policy.state_dict(),
             "log": json.dumps(self.rows),
+            "metrics": {name: float(value) for name, value in self.metrics.items()},
         }
-        torch.save(checkpoint | extra, content := io.BytesIO())
-        write_file(self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
+        torch.save(checkpoint | _random_state() | self._env_states() | extra, content := io.BytesIO())
+        with nullcontext() if self._buffer is None else self._buffer.saved(self.folder, self.step):
+            _write_sealed(self.folder / "checkpoints" / f"step_{self.step}.pt", lambda f: f.write(content.getbuffer()))
+        for path in list(_by_step(self.folder).values())[: -self.args.keep_checkpoints or 0]:
+            path.unlink()
+        newest = list(_by_step(self.folder))[-2:]  # Two keep their buffers, in case one of them is damaged.
+        buffers = [path for step, path in _by_step(self.folder, "buffer_*.npy").items() if step not in newest]
+        for path in *buffers, *self.folder.glob("checkpoints/.*.partial"):
+            path.unlink()
 
     def export(self, policy: nn.Module, name: str) -> None:
-        example = torch.zeros(2, *getattr(policy, "obs_shape", [self.agent.spaces.obs_dim]))  # A 1 would be baked in.
-        with torch.random.fork_rng(devices=[]):
-            program = torch.export.export(policy, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
-        about = {"format_version": FORMAT_VERSION, "settings": self.settings, "spaces": asdict(self.agent.spaces)}
+        obs = _probe_obs(policy, self.agent.spaces)
+        try:
+            with _own_randomness(0), redirect_stderr(io.StringIO()):  # A batch of 1 would be baked in.
+                program = torch.export.export(
+                    policy, (obs[:2].clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+                )
+        except Exception as error:
+            remedy = "Policy.forward may not read a tensor's values, as `if` and .item() do. Mend it, and add --resume"
+            raise TrainingError(f"{name} cannot be exported ({_fault(error)}). {remedy}.") from error
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # These, and whole paths, would tell of this machine's folders.
+        paths = {key: Path(path).name for key in ("dataset", "run_dir", "run") if (path := self.settings.get(key))}
+        about = {"format_version": FORMAT_VERSION, "settings": self.settings | paths}
+        about |= {"spaces": asdict(self.agent.spaces), "probes": {"obs": obs.tolist(), "policy": _probe(policy, obs)}}
+        about |= self.facts.get("about", {})
         torch.export.save(program, content := io.BytesIO(), extra_files={"policy.json": json.dumps(about)})
         write_file(self.folder / name, content.getvalue())
 
@@ -1186,39 +1857,106 @@ class Run:
         """Export the policy, check the file against the live policy on some observations, and write the summary."""
         live = snapshot(self.agent.policy)
         self.export(live, "policy.pt2")
+        self._export_best()
         actions = []
         for policy in live, torch.export.load(self.folder / "policy.pt2").module():
-            with torch.random.fork_rng(devices=[]):
-                actions.append(policy(obs[:7].cpu()).double())
+            with _own_randomness(0):
+                actions.append(torch.cat([policy(rows.cpu()).double() for rows in (obs[:7], obs[:1])]))
         if not torch.allclose(actions[0], actions[1], atol=1e-5):
             raise TrainingError("policy.pt2 does not give the live policy's actions; do not deploy it.")
         best = self.best_return if self.best_return > -math.inf else None
-        summary = {"steps": self.step, "eval_return": None, "best_eval_return": best, **self.facts, **self.latest()}
-        summary["observations"] = self.agent.spaces.obs_parts
+        summary = {"steps": self.step, "eval_return": None, "best_eval_return": best, **self._current_facts()}
+        summary |= summary.pop("about", {}) | self.latest()  # type: ignore[operator]
+        summary |= {"observations": self.agent.spaces.obs_parts, "run_dir": str(self.folder)}
         write_file(self.folder / "summary.json", json.dumps(summary, indent=2))
         say("policy.pt2 was reloaded and gives the live policy's actions.")
+        lines = [f"The policy, checkpoints, logs and summary are in {self.folder}"]
         if best is not None:
             score = f", normalised score {summary['eval_score']:.1f}" if "eval_score" in summary else ""
             episodes = self.settings["eval_episodes"]
-            say(f"Return {summary['eval_return']:.2f} over {episodes} episodes{score}; best {best:.2f}")
-        say(f"The policy, checkpoints, logs and summary are in {self.folder}")
+            lines.insert(0, f"Return {summary['eval_return']:.2f} over {episodes} episodes{score}; best {best:.2f}")
+        self.cleanup.callback(say, "\n".join(lines))  # After any diagnostics.
         return summary
+
+
+def _config_words(path: str, cls: Any, given: Sequence[str]) -> list[str]:
+    """A TOML file's settings as flags, without those that the command line gives."""
+    try:
+        table = tomllib.loads(Path(path).read_text("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"cannot read --config {path} ({error}); give a TOML file, with lines such as lr = 1e-3."
+        ) from error
+    known, words = {flag(each.name): each.name for each in fields(cls)}, []
+    for key, value in table.items():
+        close = " or ".join(difflib.get_close_matches(key, list(known.values()), 2)) or "a field of Args"
+        require(flag(key) in known, f"{path} has the unknown key {key}; remove it, or write {close}.")
+        if isinstance(value, bool):
+            new = [flag(key if value else f"no-{key}")]
+        elif isinstance(value, list):
+            new = [flag(key), *map(str, value)]
+        else:
+            new = [f"{flag(key)}={json.dumps(value, default=str) if isinstance(value, dict) else value}"]
+        words += [] if flag(key) in given or flag(f"no-{key}") in given else new
+    return words
+
+
+def _spellings(info: Any) -> Any:
+    """Teaches tyro JSON, whole numbers such as 1e6, and lists of them such as 256,256."""
+
+    def whole(word: str) -> int:
+        if not re.fullmatch(r"[-+]?(\d[\d_]*|\d+\.?\d*[eE]\+?\d\d?)", word) or Fraction(word).denominator > 1:
+            raise ValueError(f"{word!r} is no whole number; write it as 100000 or 1e5")
+        return int(Fraction(word))
+
+    def several(words: list[str]) -> tuple[int, ...]:
+        if re.search(r",0\d", text := " ".join(words)):
+            raise ValueError(f"{text} may be one number or several; part numbers by spaces")
+        return tuple(map(whole, re.findall(r"[^\s,()\[\]]+", text)))
+
+    def json_object(words: list[str]) -> Any:
+        with suppress(ValueError, RecursionError):
+            return json.loads(words[0])
+        raise ValueError("""it is not JSON; write it as '{"g": 3.0}', with both kinds of quotes""")
+
+    spec = partial(tyro.constructors.PrimitiveConstructorSpec, is_instance=lambda value: value is not None)
+    if info.type is int:
+        return spec(1, "INT", lambda words: whole(words[0]), str_from_instance=lambda value: [str(value)])
+    if info.type == tuple[int, ...]:
+        return spec("*", "[INT ...]", several, str_from_instance=lambda values: list(map(str, values)))
+    if info.type == dict[str, Any]:
+        return spec(1, "JSON", json_object, str_from_instance=lambda value: [json.dumps(value)])
+    return None
 
 
 # The command line
 
 
 def parse_args(cls: Any, description: str | None, aliases: Mapping[str, str]) -> Any:
-    """Parse with tyro, accepting other names for some flags and turning its complaints into one line."""
-    words = []
+    """Parse with tyro, adding --config and other names for some flags, and turning its complaints into one line."""
+    defaults = {flag(each.name): each.default for each in fields(cls)}
+    aliases = {old: new for old, new in aliases.items() if old not in defaults and new in defaults}
+    words: list[str] = []
     for word in sys.argv[1:]:
         name, equals, value = word.partition("=")
-        words.append(aliases.get(name.replace("_", "-"), name) + equals + value)
+        name = aliases.get(name.replace("_", "-"), name.replace("_", "-")) if name.startswith("--") else name
+        words += [name, value] if name == "--config" and equals else [name + equals + value]
+    while "--config" in words and "--config" not in defaults:  # From the last file to the first, which gives way.
+        at = len(words) - 1 - words[::-1].index("--config")
+        path, words[at : at + 2] = os.path.expanduser("".join(words[at + 1 : at + 2])), []
+        words += _config_words(path, cls, [word.partition("=")[0] for word in words])
+    for name, value in re.findall(r"(?i)(--[\w-]+)[ =](true|false|yes|no|[01])(?= |$)", " ".join(words)):
+        remedy = f"write {name}, or --no-{name[2:]} to switch it off"
+        require(not isinstance(defaults.get(name), bool), f"{name} takes no value such as {value}; {remedy}.")
+    words = [re.sub(r"^(--[\w-]+=)?(~.*)", lambda m: (m[1] or "") + os.path.expanduser(m[2]), word) for word in words]
+
+    description = f"{description}\n--config FILE.toml reads settings from a file, and flags override them."
     if aliases:
-        description = f"{description}\nAlso accepted: " + ", ".join(f"{old} for {new}" for old, new in aliases.items())
+        description += "\n\nAlso accepted: " + ", ".join(f"{old} for {new}" for old, new in aliases.items())
+    (registry := tyro.constructors.ConstructorRegistry()).primitive_rule(_spellings)
     with redirect_stderr(io.StringIO()) as complaint:
         try:
-            return tyro.cli(cls, args=words, description=description)
+            return tyro.cli(cls, args=words, description=description, registry=registry)
         except SystemExit as stop:
             if not stop.code:
                 raise
@@ -1226,7 +1964,7 @@ def parse_args(cls: Any, description: str | None, aliases: Mapping[str, str]) ->
 
 
 def exit_with(code: int, message: str) -> None:
-    print(" ".join(message.splitlines()), file=sys.stderr)
+    _write(sys.stderr, " ".join(message.splitlines()))
     sys.exit(code)
 
 
@@ -1237,6 +1975,10 @@ def exit_codes() -> Iterator[None]:
         yield
     except UsageError as error:
         exit_with(2, "Error: " + " ".join(str(error).split()))
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        exit_with(1, f"Failed: out of memory ({_fault(error)}); lower the sizes, or give less data.")
     except (TrainingError, OSError) as error:
         exit_with(1, f"Failed: {error}")
     except KeyboardInterrupt:
@@ -1247,6 +1989,9 @@ def exit_codes() -> Iterator[None]:
         if not any(re.match("--run[-_]dir", word) for word in command):
             command += ["--run-dir", str(folder)]
         exit_with(128 + number, f"Stopped. To go on: {shlex.join([*command, '--resume'])}")
+
+
+train = _tidily(train)
 
 
 def main() -> None:

@@ -53,7 +53,7 @@ def test_a_lone_copy_writes_a_whole_run_folder(name):
     if name in OFFLINE:
         assert (summary["transitions"], summary["episodes"]) == (120, 6)
     assert sorted(path.name for path in run.glob("checkpoints/step_*")) == ["step_20.pt", "step_40.pt"]
-    assert checkpoint(run)["format_version"] == 1
+    assert checkpoint(run)["format_version"] == 2
 
     live = trained_agent(name, run).policy
     for batch in 1, 7:

@@ -23,9 +23,20 @@ import tyro
 from gymnasium.vector.utils import concatenate, create_empty_array
 from tqdm import tqdm
 
-import iql
 import ppo
 
+from .common import (
+    Dataset,
+    build_dataset,
+    check_memory,
+    check_range,
+    flatten_obs,
+    leaves,
+    optional_package,
+    parse_args,
+    require,
+    say,
+)
 from .npz import write_npz
 from .policies import choose_env_id, load_policy, make_env, play_episode
 from .scripts import check_output, exit_codes
@@ -104,7 +115,7 @@ class Recorder(gym.Wrapper):
         return obs, reward, terminated, truncated, info
 
 
-def collect(args: Args) -> iql.Dataset:
+def collect(args: Args) -> Dataset:
     """Play the policies, print what the data holds, and write it."""
     check_args(args)
     torch.set_num_threads(args.threads)
@@ -123,57 +134,57 @@ def collect(args: Args) -> iql.Dataset:
                 returns = []
                 while recorder.steps_left:
                     returns.append(play_episode(policy, noisy, int(rng.integers(2**31))))
-                iql.say(f"{name}: {steps:,} steps, {len(returns):,} episodes, mean return {np.mean(returns):,.1f}")
+                say(f"{name}: {steps:,} steps, {len(returns):,} episodes, mean return {np.mean(returns):,.1f}")
 
         data = as_dataset(recorder.episodes, env.spaces)
         if args.out:
             write_npz(args.out, data)
-            iql.say(f"Wrote {args.out}")
+            say(f"Wrote {args.out}")
         if args.minari_id:
             write_minari(args, recorder.episodes, env.env)
     return data
 
 
 def check_args(args: Args) -> None:
-    iql.require(args.policies, "no policy was given; name a run folder, a .pt2 file, a checkpoint, or the word random.")
-    iql.require(args.out or args.minari_id, "there is nowhere to write; give --out FILE.npz or --minari-id NAME-v0.")
-    iql.check_range(args, f"[{len(args.policies)}, inf)", "steps")
-    iql.check_range(args, "(0, inf)", "time_limit", "threads")
-    iql.check_range(args, "[0, 1]", "epsilon")
-    iql.check_range(args, "[0, inf)", "noise")
-    iql.check_range(args, "[0, 4294967296)", "seed")
+    require(args.policies, "no policy was given; name a run folder, a .pt2 file, a checkpoint, or the word random.")
+    require(args.out or args.minari_id, "there is nowhere to write; give --out FILE.npz or --minari-id NAME-v0.")
+    check_range(args, f"[{len(args.policies)}, inf)", "steps")
+    check_range(args, "(0, inf)", "time_limit", "threads")
+    check_range(args, "[0, 1]", "epsilon")
+    check_range(args, "[0, inf)", "noise")
+    check_range(args, "[0, 4294967296)", "seed")
     if args.out:
         check_output(args.out, ".npz", args.overwrite)
     if args.minari_id:
         valid = re.fullmatch(r"([-\w]{2,}/)*[-\w]+-v\d+", args.minari_id)
-        iql.require(valid, f"--minari-id is {args.minari_id}; give one such as me/pendulum/mixed-v0.")
+        require(valid, f"--minari-id is {args.minari_id}; give one such as me/pendulum/mixed-v0.")
         for package in "minari", "h5py", "PIL":
-            iql.optional_package(package, "'minari[hdf5,arrow]' pillow")
+            optional_package(package, "'minari[hdf5,arrow]' pillow")
         folder = minari_folder(args.minari_id)
-        iql.require(not folder.exists(), f"{folder} already exists; raise the version at the end of --minari-id.")
+        require(not folder.exists(), f"{folder} already exists; raise the version at the end of --minari-id.")
 
 
 def check_env(args: Args, env: ppo.FlatEnv) -> None:
     spaces = env.spaces
-    iql.require(not (args.noise and spaces.discrete), "--noise is for continuous actions; use --epsilon.")
+    require(not (args.noise and spaces.discrete), "--noise is for continuous actions; use --epsilon.")
     if args.noise or args.epsilon or "random" in args.policies:
         unbounded = np.flatnonzero(~np.isfinite(np.subtract(spaces.high, spaces.low))).tolist()
         problem = f"random actions and noise need finite bounds, which the action dimensions {unbounded} lack"
-        iql.require(not unbounded, f"{problem}; bound the environment's action space.")
+        require(not unbounded, f"{problem}; bound the environment's action space.")
     flat_actions = not isinstance(env.action_space, gym.spaces.MultiDiscrete)
-    iql.require(flat_actions or not args.minari_id, "the scripts read no MultiDiscrete Minari data; use --out alone.")
-    iql.check_memory(24 * args.steps * (spaces.obs_dim + spaces.act_dim), "cpu", "the dataset", "lower --steps")
+    require(flat_actions or not args.minari_id, "the scripts read no MultiDiscrete Minari data; use --out alone.")
+    check_memory(24 * args.steps * (spaces.obs_dim + spaces.act_dim), "cpu", "the dataset", "lower --steps")
 
 
-def as_dataset(episodes: Sequence[Episode], spaces: ppo.Spaces) -> iql.Dataset:
-    flat = [iql.flatten_obs(iql.leaves(e.observations), spaces.obs_parts, len(e.rewards) + 1) for e in episodes]
+def as_dataset(episodes: Sequence[Episode], spaces: ppo.Spaces) -> Dataset:
+    flat = [flatten_obs(leaves(e.observations), spaces.obs_parts, len(e.rewards) + 1) for e in episodes]
     columns = {
         "observations": [obs[:-1] for obs in flat],
         "next_observations": [obs[1:] for obs in flat],
         **{name: [getattr(episode, name) for episode in episodes] for name in Episode._fields[1:]},
     }
     arrays = {name: np.concatenate(pieces) for name, pieces in columns.items()}
-    data = iql.build_dataset(arrays, spaces.obs_parts, None, "auto")
+    data = build_dataset(arrays, spaces.obs_parts, None, "auto")
     data.discrete = spaces.discrete
     return data
 
@@ -190,7 +201,7 @@ def write_minari(args: Args, episodes: Sequence[Episode], env: gym.Env) -> None:
 
     dataset_id = str(args.minari_id)
     folder = minari_folder(dataset_id)
-    iql.require(not folder.exists(), f"{folder} appeared meanwhile; raise the version at the end of --minari-id.")
+    require(not folder.exists(), f"{folder} appeared meanwhile; raise the version at the end of --minari-id.")
     buffers = [EpisodeBuffer(id=number, infos={}, **episode._asdict()) for number, episode in enumerate(episodes)]
     about = f"{', '.join(args.policies)} with epsilon {args.epsilon:g}, noise {args.noise:g} and seed {args.seed}"
     try:
@@ -200,12 +211,12 @@ def write_minari(args: Args, episodes: Sequence[Episode], env: gym.Env) -> None:
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)  # Half a dataset would pass for a whole one.
         raise
-    iql.say(f"Wrote the Minari dataset {dataset_id} in {folder}")
+    say(f"Wrote the Minari dataset {dataset_id} in {folder}")
 
 
 def main() -> None:
     with exit_codes():
-        collect(iql.parse_args(Args, __doc__, {}))
+        collect(parse_args(Args, __doc__, {}))
 
 
 if __name__ == "__main__":

@@ -18,8 +18,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-import iql
-
+from .common import KEYS, Dataset, UsageError, build_dataset, check_range, exit_codes, parse_args, require, say
 from .npz import write_npz
 from .readers import read_source
 from .readers.options import Options
@@ -37,32 +36,32 @@ class Args(Options):
     action_type: Literal["auto", "discrete", "continuous"] = "auto"  # auto takes one column of integers as ids.
 
 
-def convert(args: Args) -> iql.Dataset:
+def convert(args: Args) -> Dataset:
     """Read the source, print what it holds, and write it to `args.out`."""
-    iql.check_range(args, "(0, inf)", "time_limit", "max_gap")
+    check_range(args, "(0, inf)", "time_limit", "max_gap")
     inputs = [Path(path) for path in (args.source, args.rewards_file, args.normalization) if path]
     is_input = args.out.exists() and any(path.exists() and path.samefile(args.out) for path in inputs)
-    iql.require(not is_input, f"{args.out} is also an input, which would be lost; choose another OUT.")
+    require(not is_input, f"{args.out} is also an input, which would be lost; choose another OUT.")
     check_output(args.out, ".npz", args.overwrite)
     limit = step_limit(args.env_id) if args.env_id else None
     args = replace(args, time_limit=args.time_limit or limit)
 
     arrays, parts = read_source(args.source, args)
-    integers = any(arrays[name].dtype.kind in "biu" for name in iql.KEYS["action"] if name in arrays)
+    integers = any(arrays[name].dtype.kind in "biu" for name in KEYS["action"] if name in arrays)
     stated = "discrete_action" in arrays
-    data = iql.build_dataset(arrays, parts, args.time_limit, args.episode_ends)
+    data = build_dataset(arrays, parts, args.time_limit, args.episode_ends)
     if args.action_type != "auto":
         data.discrete = args.action_type == "discrete"
     elif not stated and integers and data.action.shape[1] == 1 and data.action.min() >= 0:
-        iql.say("The actions are whole numbers: taking them as discrete (--action-type continuous overrules this).")
+        say("The actions are whole numbers: taking them as discrete (--action-type continuous overrules this).")
         data.discrete = True
     if data.discrete and len(odd := np.argwhere(data.action % 1 != 0)):
-        raise iql.UsageError(f"action {data.action[tuple(odd[0])]:g} is no whole number; use --action-type continuous.")
+        raise UsageError(f"action {data.action[tuple(odd[0])]:g} is no whole number; use --action-type continuous.")
 
     write_npz(args.out, data)
     script = "bcq_discrete.py" if data.discrete else "iql.py or dql.py"
     sizes = f"observations of size {data.obs.shape[1]}, actions of size {data.action.shape[1]}"
-    iql.say(f"Wrote {args.out}: {sizes}. Give it as --dataset to {script}.")
+    say(f"Wrote {args.out}: {sizes}. Give it as --dataset to {script}.")
     return data
 
 
@@ -76,12 +75,12 @@ def step_limit(env_id: str) -> int | None:
             importlib.import_module(module)
         return gym.spec(name).max_episode_steps
     except (gym.error.Error, ImportError) as error:
-        raise iql.UsageError(f"cannot find {env_id}: {error} Check --env-id, or give --time-limit instead.") from error
+        raise UsageError(f"cannot find {env_id}: {error} Check --env-id, or give --time-limit instead.") from error
 
 
 def main() -> None:
-    with iql.exit_codes():
-        convert(iql.parse_args(Args, __doc__, {}))
+    with exit_codes():
+        convert(parse_args(Args, __doc__, {}))
 
 
 if __name__ == "__main__":

@@ -22,9 +22,24 @@ import torch
 import tyro
 from tqdm import tqdm
 
-import iql
 import ppo
 
+from .common import (
+    Dataset,
+    TrainingError,
+    UsageError,
+    build_dataset,
+    check_range,
+    optional_package,
+    parse_args,
+    read_file,
+    read_minari,
+    require,
+    say,
+    space_parts,
+    warn,
+    write_file,
+)
 from .fqe import TARGET_UPDATE_RATE, Log, Settings, discounted_returns
 from .policies import SavedPolicy, check_fit, choose_env_id, load_policy, make_env, play_episode
 from .scripts import check_output, exit_codes
@@ -87,26 +102,26 @@ def evaluate(args: Args) -> dict[str, Any]:
         print_estimates(results, args.fqe)
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
-        iql.write_file(args.json, json.dumps(results, indent=2))
+        write_file(args.json, json.dumps(results, indent=2))
     return results
 
 
 def check_args(args: Args) -> None:
-    iql.require(args.policies, "no policy was given; name a run folder, a .pt2 file or a checkpoint.")
-    iql.check_range(args, "(0, inf)", "episodes", "show_episodes", "time_limit", "threads")
-    iql.check_range(args, "[0, 4294967296)", "seed")
-    iql.check_range(args, "(-inf, inf)", "reference_returns")
+    require(args.policies, "no policy was given; name a run folder, a .pt2 file or a checkpoint.")
+    check_range(args, "(0, inf)", "episodes", "show_episodes", "time_limit", "threads")
+    check_range(args, "[0, 4294967296)", "seed")
+    check_range(args, "(-inf, inf)", "reference_returns")
     nested = SimpleNamespace(**{f"fqe.{name}": value for name, value in vars(args.fqe).items()})
-    iql.check_range(nested, "(0, inf)", "fqe.steps", "fqe.seeds", "fqe.hidden_sizes", "fqe.batch_size", "fqe.lr")
-    iql.check_range(nested, "[0, 0.9999]", "fqe.gamma")
+    check_range(nested, "(0, inf)", "fqe.steps", "fqe.seeds", "fqe.hidden_sizes", "fqe.batch_size", "fqe.lr")
+    check_range(nested, "[0, 0.9999]", "fqe.gamma")
     if args.reference_returns:
         worst, expert = args.reference_returns
-        iql.require(worst < expert, "--reference-returns needs a random policy's return, then an expert's higher one.")
-    iql.require(not (args.video and args.window), "an environment renders in one way; give --video or --window.")
+        require(worst < expert, "--reference-returns needs a random policy's return, then an expert's higher one.")
+    require(not (args.video and args.window), "an environment renders in one way; give --video or --window.")
     if args.video:
         check_output(args.video, ".mp4", args.overwrite)
         for package in "imageio", "imageio_ffmpeg":
-            iql.optional_package(package, "imageio imageio-ffmpeg")
+            optional_package(package, "imageio imageio-ffmpeg")
     if args.json:
         check_output(args.json, ".json", args.overwrite)
 
@@ -115,7 +130,7 @@ def print_table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> None:
     """The last column is the policy's name, which may be long."""
     widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
     for *cells, name in [header, *lines]:
-        iql.say("  ".join([*map(str.rjust, cells, widths), name]))
+        say("  ".join([*map(str.rjust, cells, widths), name]))
 
 
 # In an environment
@@ -125,7 +140,7 @@ def limited_env(env_id: str, policies: Sequence[SavedPolicy], time_limit: int | 
     env = make_env(env_id, policies, time_limit)
     if env.time_limit:
         return env
-    iql.warn(f"{env_id} has no time limit, so episodes stop after {FALLBACK_TIME_LIMIT:,} steps; see --time-limit.")
+    warn(f"{env_id} has no time limit, so episodes stop after {FALLBACK_TIME_LIMIT:,} steps; see --time-limit.")
     return ppo.FlatEnv(gym.wrappers.TimeLimit(env.env, FALLBACK_TIME_LIMIT))
 
 
@@ -134,7 +149,7 @@ def play(policy: SavedPolicy, env: ppo.FlatEnv, episodes: int, seed: int) -> np.
     numbers = tqdm(range(episodes), f"Playing {policy.name}", leave=False, unit="episode", disable=None)
     returns = np.array([play_episode(policy.module, env, 1_000_000 * (seed + 1) + number) for number in numbers])
     if not np.isfinite(returns).all():
-        raise iql.TrainingError(f"an episode of {policy.name} has no finite return; check the environment's rewards.")
+        raise TrainingError(f"an episode of {policy.name} has no finite return; check the environment's rewards.")
     return returns
 
 
@@ -170,10 +185,10 @@ def print_returns(results: dict[str, Any]) -> None:
         lines.append(
             [f"{row['return']:.5g}", interval, *([f"{row['score']:.1f}"] if references else []), row["policy"]]
         )
-    iql.say(f"Mean return in {results['env_id']} over {results['episodes']:,} episodes:")
+    say(f"Mean return in {results['env_id']} over {results['episodes']:,} episodes:")
     print_table(["return", "95% interval", *(["score"] if references else []), "policy"], lines)
     if references:
-        iql.say("The score is 0 at a return of {:g} and 100 at {:g}.".format(*references))
+        say("The score is 0 at a return of {:g} and 100 at {:g}.".format(*references))
 
 
 # Watching
@@ -208,7 +223,7 @@ def video_writer(path: Path, fps: float) -> Iterator[Callable[[Any], None]]:
         with imageio.get_writer(partial, fps=fps, macro_block_size=2) as writer:  # H.264 needs even sides.
             yield writer.append_data  # type: ignore[attr-defined]
         partial.replace(path)
-    iql.say(f"Wrote {path}")
+    say(f"Wrote {path}")
 
 
 def show(args: Args, env_id: str, policies: Sequence[SavedPolicy], time_limit: int | None) -> None:
@@ -217,16 +232,16 @@ def show(args: Args, env_id: str, policies: Sequence[SavedPolicy], time_limit: i
     with ExitStack() as stack:
         try:
             env = stack.enter_context(closing(make_env(env_id, [], time_limit, render_mode=mode)))
-            iql.require(mode in env.metadata.get("render_modes", ()), f"it has no render mode {mode}")
+            require(mode in env.metadata.get("render_modes", ()), f"it has no render mode {mode}")
             env.render()
         except Exception as error:  # Each renderer has errors of its own.
             remedy = f"Install its renderer (MuJoCo without a display needs MUJOCO_GL=egl or osmesa), or drop {option}."
-            raise iql.UsageError(f"cannot render {env_id} ({error}). {remedy}") from error
+            raise UsageError(f"cannot render {env_id} ({error}). {remedy}") from error
         if args.video:
             add_frame = stack.enter_context(video_writer(args.video, env.metadata.get("render_fps", 30)))
             env = ppo.FlatEnv(Filmed(env.env, add_frame))
         for policy in policies:
-            iql.say(f"{'Recording' if args.video else 'Showing'} {policy.name}")
+            say(f"{'Recording' if args.video else 'Showing'} {policy.name}")
             play(policy, env, args.show_episodes, args.seed)
 
 
@@ -235,23 +250,23 @@ def show(args: Args, env_id: str, policies: Sequence[SavedPolicy], time_limit: i
 
 def read_dataset(
     args: Args, policies: Sequence[SavedPolicy], time_limit: int | None
-) -> tuple[iql.Dataset | None, dict[str, Any]]:
+) -> tuple[Dataset | None, dict[str, Any]]:
     """The transitions, checked against every policy; and a Minari dataset's metadata."""
     source, spaces = str(args.dataset), policies[0].spaces
-    arrays, minari = (iql.read_file(Path(source)), None) if Path(source).is_file() else iql.read_minari(source)
+    arrays, minari = (read_file(Path(source)), None) if Path(source).is_file() else read_minari(source)
     one_hot = any(part["one_hot_start"] is not None for part in spaces.obs_parts)  # A file may hold the bare ids.
-    parts = iql.space_parts(minari.observation_space) if minari else spaces.obs_parts if one_hot else None
-    data = iql.build_dataset(arrays, parts, time_limit, args.episode_ends)
+    parts = space_parts(minari.observation_space) if minari else spaces.obs_parts if one_hot else None
+    data = build_dataset(arrays, parts, time_limit, args.episode_ends)
     stated = data.discrete or (minari and isinstance(minari.action_space, gym.spaces.Discrete))
     data.discrete = bool(stated or (spaces.discrete and (data.action % 1 == 0).all()))
     for policy in policies:
         check_fit(policy, data.obs_parts, data.action.shape[1], source, "check --dataset")
         kinds = ["discrete" if discrete else "continuous" for discrete in (policy.spaces.discrete, data.discrete)]
         problem = f"{policy.name} gives {kinds[0]} actions and {source} holds {kinds[1]} ones"
-        iql.require(policy.spaces.discrete == data.discrete, f"{problem}; check --dataset.")
+        require(policy.spaces.discrete == data.discrete, f"{problem}; check --dataset.")
         needs_order = policy.act_steps > 1 or len(policy.obs_shape) > 1
         problem = f"{policy.name} uses chunks or a history, which need rows in time order"
-        iql.require(data.returns is not None or not needs_order, f"{problem}; give a --dataset that is not shuffled.")
+        require(data.returns is not None or not needs_order, f"{problem}; give a --dataset that is not shuffled.")
     return data, minari.storage.metadata if minari else {}
 
 
@@ -260,17 +275,17 @@ def spread(values: np.ndarray) -> Row:
     return {"value": float(values.mean()), "value_std": std, "values": values.tolist()}
 
 
-def estimate(args: Args, data: iql.Dataset, policies: Sequence[SavedPolicy], rows: list[Row]) -> Row | None:
+def estimate(args: Args, data: Dataset, policies: Sequence[SavedPolicy], rows: list[Row]) -> Row | None:
     """Add each policy's estimate to its row, and return the log's own."""
     if data.returns is None:
-        iql.say("Shuffled rows show no episode starts: values are means over all rows, and the log's own is left out.")
+        say("Shuffled rows show no episode starts: values are means over all rows, and the log's own is left out.")
     if args.fqe.gamma ** (args.fqe.steps * TARGET_UPDATE_RATE) > 0.1:
-        iql.warn("the fit ends before distant rewards have reached Q; raise --fqe.steps, or lower --fqe.gamma.")
+        warn("the fit ends before distant rewards have reached Q; raise --fqe.steps, or lower --fqe.gamma.")
     log = Log(data, args.fqe, args.seed)
     for number, (row, policy) in enumerate(zip(rows, policies, strict=True), 1):
         values, stray = log.policy_value(policy)
         row |= spread(values) | {"stray": stray}
-        iql.say(f"Fitted {number} of {len(policies)}: {policy.name}")
+        say(f"Fitted {number} of {len(policies)}: {policy.name}")
     own = log.logged_value()
     if own is None:
         return None
@@ -285,16 +300,16 @@ def print_estimates(results: dict[str, Any], settings: Settings) -> None:
     lines = [[str(rank), *cells(row), f"{row['stray']:.2f}", row["policy"]] for rank, row in enumerate(ranked, 1)]
     if own:
         lines.append(["", *cells(own), "", "(the logged policy)"])
-    iql.say(f"Estimated return, discounted by {settings.gamma:g}, with its deviation over {settings.seeds} seeds:")
+    say(f"Estimated return, discounted by {settings.gamma:g}, with its deviation over {settings.seeds} seeds:")
     print_table(["rank", "value", "std", "stray", "policy"], lines)
     if own:
-        iql.say(f"The logged episodes earned {own['discounted_return']:.4g}, discounted likewise.")
-    iql.say("Trust the order more than the values, and both less the further a policy strays from the logged actions.")
+        say(f"The logged episodes earned {own['discounted_return']:.4g}, discounted likewise.")
+    say("Trust the order more than the values, and both less the further a policy strays from the logged actions.")
 
 
 def main() -> None:
     with exit_codes():
-        evaluate(iql.parse_args(Args, __doc__, {}))
+        evaluate(parse_args(Args, __doc__, {}))
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ import tyro
 from torch import Tensor, nn
 
 import dql
-import iql
 
+from .common import TrainingError, optional_package, parse_args, say, write_file
 from .policies import SavedPolicy, load_policy
 from .scripts import check_output, exit_codes
 
@@ -50,24 +50,24 @@ class NoiseAsInput(nn.Module):
 def export(args: Args) -> Path:
     """Write the model, provided that it gives torch's actions, and return its path."""
     for package in "onnx", "onnxscript", "onnxruntime":
-        iql.optional_package(package, "onnx onnxscript onnxruntime")
+        optional_package(package, "onnx onnxscript onnxruntime")
     policy = load_policy(args.policy)
     folder = policy.file.absolute().parent
     out = args.out or (folder.parent if folder.name == "checkpoints" else folder) / "policy.onnx"
     check_output(out, ".onnx", args.overwrite)
 
-    iql.say(f"Exporting {policy.file}")
+    say(f"Exporting {policy.file}")
     torch.manual_seed(0)
     module = NoiseAsInput(policy.module).eval() if isinstance(policy.module, dql.Policy) else policy.module
     model = to_onnx(module, policy)
     error = check(model, module, policy)
     out.parent.mkdir(parents=True, exist_ok=True)
-    iql.write_file(out, model)
+    write_file(out, model)
 
     inputs = example_inputs(policy, 1)
     for name, value in (inputs | {"action": module(*inputs.values())}).items():
-        iql.say(f"  {name}: {value.numpy().dtype} [{', '.join(['batch', *map(str, value.shape[1:])])}]")
-    iql.say(f"Wrote {out}; in onnxruntime its actions are within {error:.1g} of torch's.")
+        say(f"  {name}: {value.numpy().dtype} [{', '.join(['batch', *map(str, value.shape[1:])])}]")
+    say(f"Wrote {out}; in onnxruntime its actions are within {error:.1g} of torch's.")
     return out
 
 
@@ -128,14 +128,14 @@ def check(model: bytes, module: nn.Module, policy: SavedPolicy) -> float:
         (found,) = session.run(None, {name: value.numpy() for name, value in inputs.items()})
         if found.shape != wanted.shape or not (np.abs(found - wanted) <= TOLERANCE * scale).all():
             problem = f"onnxruntime gives {found.tolist()!s:.100} where torch gives {wanted.tolist()!s:.100}"
-            raise iql.TrainingError(f"{problem}, so nothing was written; deploy policy.pt2 instead.")
+            raise TrainingError(f"{problem}, so nothing was written; deploy policy.pt2 instead.")
         largest = max(largest, float(np.abs(found - wanted).max()))
     return largest
 
 
 def main() -> None:
     with exit_codes():
-        export(iql.parse_args(Args, __doc__, {}))
+        export(parse_args(Args, __doc__, {}))
 
 
 if __name__ == "__main__":

@@ -24,8 +24,9 @@ from torch import Tensor
 import dql
 import iql
 import td3
-from iql import check_range, require
+from iql import Batch, take
 
+from .common import UsageError, check_memory, check_range, evaluate, load_checkpoint, parse_args, require, say, snapshot
 from .scripts import exit_codes, load_agent, newest_checkpoint
 
 
@@ -60,10 +61,10 @@ class Experience(td3.ReplayBuffer):
     """Every online step in time order, with each row's episode, since chunks and histories must not leave it."""
 
     def __init__(self, steps: int, spaces: Any, device: str) -> None:
-        iql.check_memory(8 * steps * (spaces.obs_dim + spaces.act_dim), device, "the new experience", "lower --steps")
+        check_memory(8 * steps * (spaces.obs_dim + spaces.act_dim), device, "the new experience", "lower --steps")
         super().__init__(steps, spaces.obs_dim, spaces.act_dim, device)
         obs, action, reward, next_obs, terminated = self.rows.split(self.widths, dim=1)
-        self.log = iql.Batch(obs, action, reward.squeeze(1), next_obs, terminated.squeeze(1))
+        self.log = Batch(obs, action, reward.squeeze(1), next_obs, terminated.squeeze(1))
         self.first, self.last = torch.zeros(2, steps, dtype=torch.long, device=device)
         self.starts = [0]
 
@@ -102,7 +103,7 @@ def mixed_batch(agent: Any, sources: list[tuple[Any, Tensor, Tensor, int, int]])
     for log, first, last, filled, count in sources:
         rows = torch.randint(filled, (count,), device=first.device)
         chunked = isinstance(agent, dql.Agent)
-        parts.append(dql.windows(log, first, last, rows, agent.args) if chunked else iql.take(log, rows))
+        parts.append(dql.windows(log, first, last, rows, agent.args) if chunked else take(log, rows))
     return parts[0]._make(torch.cat(columns) for columns in zip(*parts, strict=True))
 
 
@@ -118,7 +119,7 @@ def open_source(args: Args) -> tuple[ModuleType, Any, dict[str, Any], Any]:
     """The offline run's script, agent and checkpoint, and the new run's settings: the script's, with ours on top."""
     path = Path(args.run)
     require(path.suffix != ".pt2", f"{path} holds only a policy; give its run folder.")
-    checkpoint = iql.load_checkpoint(path := path if path.is_file() else newest_checkpoint(path))
+    checkpoint = load_checkpoint(path := path if path.is_file() else newest_checkpoint(path))
     script, agent = load_agent(checkpoint)
     require(script in (iql, dql), f"{args.run} is a run of {script.ALGORITHM}; give one of iql.py or dql.py.")
     ours = {name: value for name, value in asdict(args).items() if value is not None or name == "run_dir"}
@@ -142,7 +143,7 @@ def finetune(args: Args) -> dict[str, Any]:
     try:
         data, offline_env = script.load_data(offline_args)
     except script.UsageError as error:
-        raise iql.UsageError(f"{error} If the offline run's data has moved, give it with --dataset.") from error
+        raise UsageError(f"{error} If the offline run's data has moved, give it with --dataset.") from error
     same_data = data.facts()["data_checksum"] == source["facts"]["data_checksum"]
     require(same_data, f"this is not the data that {args.run} was trained on; give that with --dataset.")
     require(settings.env_id or offline_env, f"{args.run} has no environment; give one with --env-id.")
@@ -176,7 +177,7 @@ def finetune(args: Args) -> dict[str, Any]:
             new.end_episode()
             plan = []
         if returns := [row["eval_return"] for row in json.loads(source["log"]) if "eval_return" in row]:
-            iql.say(f"The return to beat, from the offline run's latest evaluation: {returns[-1]:.2f}")
+            say(f"The return to beat, from the offline run's latest evaluation: {returns[-1]:.2f}")
         metrics: dict[str, Tensor] = {}
         for step in run.steps():
             action, *plan = plan or explore(agent, new, obs, args.exploration_std)
@@ -198,7 +199,7 @@ def finetune(args: Args) -> dict[str, Any]:
                     rewards = torch.cat([log.reward, new.log.reward[:step]])
                     dql.warn_if_diverged(float(metrics["q_mean"]), rewards, settings.gamma)
             if run.due(args.eval_freq):
-                run.log(iql.evaluate(iql.snapshot(agent.policy), eval_env, args.eval_episodes, data.reference_returns))
+                run.log(evaluate(snapshot(agent.policy), eval_env, args.eval_episodes, data.reference_returns))
             if run.should_save():
                 with new.saved(run.folder):
                     run.save(envs=[env.state_dict()], starts=new.starts, plan=plan)
@@ -209,7 +210,7 @@ def finetune(args: Args) -> dict[str, Any]:
 
 def main() -> None:
     with exit_codes():
-        finetune(iql.parse_args(Args, __doc__, {}))
+        finetune(parse_args(Args, __doc__, {}))
 
 
 if __name__ == "__main__":

@@ -21,8 +21,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import dql
-import iql
+from iql import cosine_decay, soft_update, take
 
+from .common import Dataset, Standardizer, TrainingError, check_memory, episode_starts, obs_statistics, to_device
 from .policies import SavedPolicy
 
 TARGET_UPDATE_RATE = 0.1  # Far faster than in training: a reward travels back one step in about 1 / rate updates.
@@ -85,27 +86,27 @@ def fit(problem: Problem, start_pairs: Tensor, settings: Settings, name: str) ->
     shape = settings.seeds, settings.batch_size
 
     for step in tqdm(range(settings.steps), f"Fitting {name}", leave=False, disable=None):
-        optimizer.param_groups[0]["lr"] = settings.lr * iql.cosine_decay(step / settings.steps)
-        batch = iql.take(problem, torch.randint(len(problem.pair), (math.prod(shape),)))
+        optimizer.param_groups[0]["lr"] = settings.lr * cosine_decay(step / settings.steps)
+        batch = take(problem, torch.randint(len(problem.pair), (math.prod(shape),)))
         pair, reward, discount, next_pair = (column.unflatten(0, shape) for column in batch)
         # The clamp keeps a wild guess about an action that nobody took from feeding on itself.
         target = reward + discount * target_q(next_pair).clamp(low, high)
         optimizer.zero_grad()
         (q(pair) - target).square().mean(1).sum().backward()
         optimizer.step()
-        iql.soft_update(target_q, q, TARGET_UPDATE_RATE)
+        soft_update(target_q, q, TARGET_UPDATE_RATE)
 
     with torch.no_grad():
         values = [q(part.expand(settings.seeds, -1, -1)).clamp(low, high) for part in start_pairs.split(4096)]
     result = unit * torch.cat(values, dim=1).double().mean(1).numpy()
     if not np.isfinite(result).all():
-        raise iql.TrainingError(f"the estimate for {name} is not finite; lower --fqe.lr.")
+        raise TrainingError(f"the estimate for {name} is not finite; lower --fqe.lr.")
     return result
 
 
-def discounted_returns(data: iql.Dataset, gamma: float) -> np.ndarray:
+def discounted_returns(data: Dataset, gamma: float) -> np.ndarray:
     """What each logged episode earned, discounted from its first step."""
-    starts = iql.episode_starts(data.terminated | data.truncated)
+    starts = episode_starts(data.terminated | data.truncated)
     age = np.arange(len(data.reward)) - np.repeat(starts, np.diff(starts, append=len(data.reward)))
     return np.add.reduceat(gamma**age * data.reward, starts)
 
@@ -113,13 +114,13 @@ def discounted_returns(data: iql.Dataset, gamma: float) -> np.ndarray:
 class Log:
     """A dataset, prepared once for all the policies that are judged on it."""
 
-    def __init__(self, data: iql.Dataset, settings: Settings, seed: int) -> None:
+    def __init__(self, data: Dataset, settings: Settings, seed: int) -> None:
         self.data, self.settings, self.seed = data, settings, seed
-        self.table = iql.to_device(data, "cpu", reward_scale=1.0, reward_shift=0.0)
+        self.table = to_device(data, "cpu", reward_scale=1.0, reward_shift=0.0)
         self.first, self.last = dql.episode_rows(data, "cpu")  # type: ignore[arg-type]
         self.starts = self.first.unique()  # Every row, if they are shuffled.
-        self.standardize = iql.Standardizer(data.obs.shape[1])
-        self.standardize.set(*iql.obs_statistics(data))
+        self.standardize = Standardizer(data.obs.shape[1])
+        self.standardize.set(*obs_statistics(data))
         low, high = self.table.action.aminmax(dim=0)
         self.center, self.radius = (high + low) / 2, torch.where(high > low, (high - low) / 2, 1.0)
         self.ids = [column.unique() for column in self.table.action.T] if data.discrete else []
@@ -135,7 +136,7 @@ class Log:
 
     def windows(self, rows: Tensor, cond_steps: int = 1, act_steps: int = 1) -> dql.Windows:
         size = 4 * len(rows) * 4 * (cond_steps * self.data.obs.shape[1] + act_steps * self.data.action.shape[1])
-        iql.check_memory(size, "cpu", "fitted Q evaluation", "give a part of the --dataset")
+        check_memory(size, "cpu", "fitted Q evaluation", "give a part of the --dataset")
         args = dql.Args(gamma=self.settings.gamma, cond_steps=cond_steps, horizon_steps=act_steps)
         return dql.windows(dql.Batch(*self.table), self.first, self.last, rows, args)
 
@@ -144,7 +145,7 @@ class Log:
         torch.manual_seed(self.seed)
         steps = math.prod(policy.obs_shape[:-1]), policy.act_steps
         all_rows = self.windows(torch.arange(len(self.first)), *steps)
-        starts, sample = iql.take(all_rows, self.starts), iql.take(all_rows, torch.randperm(len(self.first))[:4096])
+        starts, sample = take(all_rows, self.starts), take(all_rows, torch.randperm(len(self.first))[:4096])
         stray = self.distance(actions(policy, sample.obs), sample.action, sample.real)
         next_pair = self.pair(all_rows.next_obs, actions(policy, all_rows.next_obs))
         problem = Problem(self.pair(all_rows.obs, all_rows.action), all_rows.reward, all_rows.discount, next_pair)
@@ -160,7 +161,7 @@ class Log:
         steps = self.windows(rows)
         pair = self.pair(steps.obs, steps.action)
         problem = Problem(pair, steps.reward, steps.discount, pair[torch.minimum(rows + 1, self.last)])
-        return fit(iql.take(problem, known), pair[self.starts], self.settings, "the log")
+        return fit(take(problem, known), pair[self.starts], self.settings, "the log")
 
     def distance(self, chosen: Tensor, logged: Tensor, real: Tensor) -> float:
         """The share of differing ids, or the root mean square difference in halves of the logged range."""

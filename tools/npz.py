@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-import iql
+from .common import Dataset, atomic
 
 
-def write_npz(path: Path, data: iql.Dataset) -> None:
+def write_npz(path: Path, data: Dataset) -> None:
     """Save transitions so that the file appears whole or not at all. Replaces a file that is already there."""
     arrays: dict[str, Any] = {
         "observations": data.obs,
@@ -24,5 +24,5 @@ def write_npz(path: Path, data: iql.Dataset) -> None:
     if data.statistics is not None:
         arrays["state_mean"], arrays["state_std"] = data.statistics
     path.parent.mkdir(parents=True, exist_ok=True)
-    with iql.atomic(path) as file:
+    with atomic(path) as file:
         np.savez(file, **arrays)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 import dql
-import iql
 import ppo
 
+from .common import FORMAT_VERSION, Spaces, UsageError, load_checkpoint, require, say, snapshot, warn
 from .scripts import load_agent, newest_checkpoint, saved_args
 
 
@@ -24,7 +24,7 @@ class SavedPolicy:
     file: Path  # The .pt2 file or checkpoint that was read.
     module: nn.Module  # The script's Policy: frozen, on the CPU.
     settings: dict[str, Any]
-    spaces: iql.Spaces
+    spaces: Spaces
 
     @property
     def obs_shape(self) -> tuple[int, ...]:
@@ -39,18 +39,18 @@ class SavedPolicy:
 
 def load_policy(path: Path) -> SavedPolicy:
     """The policy in a run folder, a .pt2 file or a checkpoint."""
-    iql.require(path.exists(), f"{path} does not exist; name a run folder, a .pt2 file or a checkpoint.")
+    require(path.exists(), f"{path} does not exist; name a run folder, a .pt2 file or a checkpoint.")
     file = path / "policy.pt2" if path.is_dir() else path
     if not file.exists():
         file = newest_checkpoint(path)
-        iql.say(f"{path} has not finished: using {file}.")
+        say(f"{path} has not finished: using {file}.")
     if file.suffix == ".pt2":
         module, about = read_pt2(file)
     else:
-        iql.require(file.suffix == ".pt", f"{file} is no policy; name a run folder, a .pt2 file or a .pt checkpoint.")
-        about = iql.load_checkpoint(file)
+        require(file.suffix == ".pt", f"{file} is no policy; name a run folder, a .pt2 file or a .pt checkpoint.")
+        about = load_checkpoint(file)
         module = load_agent(about)[1].policy
-    return SavedPolicy(str(path), file, iql.snapshot(module), about["settings"], iql.Spaces(**about["spaces"]))
+    return SavedPolicy(str(path), file, snapshot(module), about["settings"], Spaces(**about["spaces"]))
 
 
 def read_pt2(file: Path) -> tuple[nn.Module, dict[str, Any]]:
@@ -63,7 +63,7 @@ def read_pt2(file: Path) -> tuple[nn.Module, dict[str, Any]]:
             members = {name.partition("/")[2]: name for name in archive.namelist()}
             about = json.loads(archive.read(members["extra/policy.json"]))
             version = about["format_version"]
-            iql.require(version <= iql.FORMAT_VERSION, f"{file} has format version {version}; use a newer PlainRL.")
+            require(version <= FORMAT_VERSION, f"{file} has format version {version}; use a newer PlainRL.")
             script, args = saved_args(about["settings"])
             policy = script.Policy(args, script.Spaces(**about["spaces"]))
             wanted, weights = policy.state_dict(), {}
@@ -76,11 +76,11 @@ def read_pt2(file: Path) -> tuple[nn.Module, dict[str, Any]]:
                 weights[name] = storage.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
             policy.load_state_dict(weights)
             return policy, about
-    except iql.UsageError:
+    except UsageError:
         raise
     except Exception as error:  # A damaged file fails in as many ways as there are decoders.
         problem = f"{file} is damaged, or was not written by these scripts ({error!r:.200})"
-        raise iql.UsageError(f"{problem}; copy it again, or name one of the run's checkpoints.") from error
+        raise UsageError(f"{problem}; copy it again, or name one of the run's checkpoints.") from error
 
 
 def check_fit(policy: SavedPolicy, obs_parts: list[dict[str, Any]], act_dim: int, what: str, remedy: str) -> None:
@@ -89,9 +89,9 @@ def check_fit(policy: SavedPolicy, obs_parts: list[dict[str, Any]], act_dim: int
     flat = [("obs", policy.spaces.obs_dim)]  # Once flattened, a Dict observation has lost its keys.
     same = ours == theirs or (flat in (ours, theirs) and sum(size for _, size in theirs) == policy.spaces.obs_dim)
     takes, has = (", ".join(f"{key}[{size}]" for key, size in parts) for parts in (ours, theirs))
-    iql.require(same, f"{policy.name} observes {takes} and {what} has {has}; {remedy}.")
+    require(same, f"{policy.name} observes {takes} and {what} has {has}; {remedy}.")
     gives = policy.spaces.act_dim
-    iql.require(gives == act_dim, f"{policy.name} gives {gives} action values and {what} has {act_dim}; {remedy}.")
+    require(gives == act_dim, f"{policy.name} gives {gives} action values and {what} has {act_dim}; {remedy}.")
 
 
 def choose_env_id(given: str | None, policies: Sequence[SavedPolicy]) -> str:
@@ -99,8 +99,8 @@ def choose_env_id(given: str | None, policies: Sequence[SavedPolicy]) -> str:
     if given:
         return given
     own = sorted({policy.settings["env_id"] for policy in policies if policy.settings.get("env_id")})
-    iql.require(own, "no environment is known; name one with --env-id.")
-    iql.require(len(own) == 1, f"the policies were trained for {' and '.join(own)}; choose one with --env-id.")
+    require(own, "no environment is known; name one with --env-id.")
+    require(len(own) == 1, f"the policies were trained for {' and '.join(own)}; choose one with --env-id.")
     return own[0]
 
 
@@ -112,11 +112,11 @@ def make_env(env_id: str, policies: Sequence[SavedPolicy], time_limit: int | Non
         check_fit(policy, theirs.obs_parts, theirs.act_dim, env_id, "check --env-id")
         kinds = ["discrete" if spaces.discrete else "continuous" for spaces in (ours, theirs)]
         problem = f"{policy.name} gives {kinds[0]} actions and {env_id} takes {kinds[1]} ones"
-        iql.require(ours.discrete == theirs.discrete, f"{problem}; check --env-id.")
+        require(ours.discrete == theirs.discrete, f"{problem}; check --env-id.")
         if (np.less(ours.low, theirs.low) | np.greater(ours.high, theirs.high)).any():
             problem = f"{policy.name} acts from {ours.low} to {ours.high}, {env_id} from {theirs.low} to {theirs.high}"
-            iql.require(not ours.discrete, f"{problem}; check --env-id.")
-            iql.warn(f"{problem}.")
+            require(not ours.discrete, f"{problem}; check --env-id.")
+            warn(f"{problem}.")
     return env
 
 

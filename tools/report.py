@@ -19,9 +19,7 @@ from typing import Any
 import numpy as np
 import tyro
 
-import iql
-from iql import require, say
-
+from .common import optional_package, parse_args, require, say, warn, write_file
 from .runs import Record, find_runs, group_runs
 from .scripts import exit_codes
 
@@ -153,7 +151,7 @@ def as_markdown(title: str, sections: list[Section], notes: list[str]) -> str:
 
 def report(args: Args) -> list[Section]:
     for package in "matplotlib", "scipy":
-        iql.optional_package(package, "matplotlib scipy")
+        optional_package(package, "matplotlib scipy")
     require(args.folder.is_dir(), f"{args.folder} is not a folder; name the one that holds the runs.")
     records, notes = find_runs(args.folder)
     require(records, f"{args.folder} holds no run with a log. {' '.join(notes[:1])} Name the --out of a sweep.")
@@ -166,20 +164,20 @@ def report(args: Args) -> list[Section]:
     title = f"Runs in {args.folder.resolve().name}"
     files = {"png": png(sections), "html": as_html(title, sections, notes), "md": as_markdown(title, sections, notes)}
     for suffix, content in files.items():
-        iql.write_file(args.folder / f"report.{suffix}", content)  # type: ignore[arg-type]
+        write_file(args.folder / f"report.{suffix}", content)  # type: ignore[arg-type]
     for section in sections:
         say(f"{section.task}: {section.metric}")
         for name, count, middle, bounds, *_ in section.rows:
             say(f"  {name}: {middle} (interval {bounds}; seeds: {count})")
     for note in notes:
-        iql.warn(note)
+        warn(note)
     say(f"Wrote {args.folder / 'report.html'}, report.png and report.md")
     return sections
 
 
 def main() -> None:
     with exit_codes():
-        report(iql.parse_args(Args, __doc__, {}))
+        report(parse_args(Args, __doc__, {}))
 
 
 if __name__ == "__main__":

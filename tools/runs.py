@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-import iql
+from .common import MAY_CHANGE_ON_RESUME
 
 # Runs that differ in these are still seeds of one experiment, unless one seed was run with several values.
 INCIDENTAL = ("device", "threads", "compile", "workers", "eval_episodes", "run")
@@ -38,7 +38,7 @@ class Record:
         left_out = {"seed", "data_seed", "env_id", "dataset", *INCIDENTAL}
         if not self.settings.get("dataset"):
             left_out.add("data_checksum")  # Random data comes from the seed.
-        left_out |= set(filter(iql.MAY_CHANGE_ON_RESUME.fullmatch, self.settings)) - {"steps", "script", "eval_epsilon"}
+        left_out |= set(filter(MAY_CHANGE_ON_RESUME.fullmatch, self.settings)) - {"steps", "script", "eval_epsilon"}
         recipe = {name: value for name, value in self.settings.items() if name in also or name not in left_out}
         if "run" in self.settings:  # Each seed may fine-tune an offline run of its own.
             recipe["finetuned_from"] = Path(str(self.settings["run"])).stem

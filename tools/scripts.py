@@ -15,6 +15,8 @@ import iql
 import ppo
 import td3
 
+from .common import UsageError, require
+
 SCRIPTS: dict[str, ModuleType] = {script.ALGORITHM: script for script in (iql, dql, bcq_discrete, td3, ddpg, ppo)}
 
 
@@ -29,22 +31,22 @@ def exit_codes() -> Iterator[None]:
 
 def check_output(path: Path, suffix: str, overwrite: bool) -> None:
     """Refuse now, and not after the work, a file that cannot or must not be written."""
-    iql.require(path.suffix.lower() == suffix and not path.is_dir(), f"cannot write {path}; name a {suffix} file.")
-    iql.require(overwrite or not path.exists(), f"{path} already exists; choose another name, or add --overwrite.")
+    require(path.suffix.lower() == suffix and not path.is_dir(), f"cannot write {path}; name a {suffix} file.")
+    require(overwrite or not path.exists(), f"{path} already exists; choose another name, or add --overwrite.")
     folder = next(folder for folder in path.absolute().parents if folder.exists())
-    iql.require(folder.is_dir() and os.access(folder, os.W_OK), f"cannot write in {folder}; choose another place.")
+    require(folder.is_dir() and os.access(folder, os.W_OK), f"cannot write in {folder}; choose another place.")
 
 
 def newest_checkpoint(run: Path) -> Path:
     saved = [path for path in run.glob("checkpoints/step_*.pt") if path.stem[5:].isdigit()]
-    iql.require(saved, f"{run} holds no checkpoints/step_N.pt; name the --run-dir of a run that has saved one.")
+    require(saved, f"{run} holds no checkpoints/step_N.pt; name the --run-dir of a run that has saved one.")
     return max(saved, key=lambda path: int(path.stem[5:]))
 
 
 def saved_args(settings: Mapping[str, Any]) -> tuple[ModuleType, Any]:
     """The script that wrote these settings, and its Args."""
     name = str(settings.get("algorithm"))
-    iql.require(name in SCRIPTS, f"the file was written by {name!r}; give one from {', '.join(SCRIPTS)}.")
+    require(name in SCRIPTS, f"the file was written by {name!r}; give one from {', '.join(SCRIPTS)}.")
     script = SCRIPTS[name]
     given = {field.name: settings[field.name] for field in fields(script.Args) if field.name in settings}
     return script, script.Args(**{key: tuple(v) if isinstance(v, list) else v for key, v in given.items()})
@@ -58,5 +60,5 @@ def load_agent(checkpoint: dict[str, Any]) -> tuple[ModuleType, Any]:
         agent.load_state_dict(checkpoint["agent"])
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         problem = f"the checkpoint does not fit the networks of these scripts ({error!r:.200})"
-        raise iql.UsageError(f"{problem}; open it with the version of the script that wrote it.") from error
+        raise UsageError(f"{problem}; open it with the version of the script that wrote it.") from error
     return script, agent

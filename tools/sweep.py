@@ -30,9 +30,18 @@ import torch
 import tyro
 from tqdm import tqdm
 
-import iql
-from iql import flag, require, say
-
+from .common import (
+    MAY_CHANGE_ON_RESUME,
+    TrainingError,
+    UsageError,
+    check_range,
+    flag,
+    optional_package,
+    parse_args,
+    require,
+    say,
+    warn,
+)
 from .jobs import Job
 from .scripts import SCRIPTS, exit_codes
 
@@ -126,8 +135,8 @@ def name_part(key: str, value: str) -> str:
 def plan(args: Args, command: Sequence[str]) -> list[Job]:
     """Every run, one seed after another, so that a sweep that is cut short has seen each setting."""
     require(command, NO_SCRIPT)
-    iql.check_range(args, "(0, inf)", "jobs", "threads", "slurm_minutes")
-    iql.check_range(args, "[0, 4294967296)", "seeds", "slurm_gpus")
+    check_range(args, "(0, inf)", "jobs", "threads", "slurm_minutes")
+    check_range(args, "[0, 4294967296)", "seeds", "slurm_gpus")
     require(args.seeds and len(set(args.seeds)) == len(args.seeds), "--seeds needs at least one seed, and each once.")
     script, fixed = find_script(command[0]), command[1:]
     grid, jobs = read_grid(list(itertools.chain(*args.grid)), fixed, our_script(script)), []
@@ -162,13 +171,13 @@ def check_flags(jobs: Sequence[Job]) -> None:
         if (job.folder / "args.json").exists() and (before := job.read("command")):
             old, new = (by_flag(words, script) for words in (shlex.split(before)[1:], job.flags))
             for name in old.keys() | new.keys():
-                free = name == "dataset" or iql.MAY_CHANGE_ON_RESUME.fullmatch(name.replace("-", "_"))
+                free = name == "dataset" or MAY_CHANGE_ON_RESUME.fullmatch(name.replace("-", "_"))
                 problem = f"{job.folder} was started with another {flag(name)}"
                 require(free or old.get(name) == new.get(name), f"{problem}; restore it, or choose another --out.")
     faults = {job.name: fault for job in jobs if script and (fault := first_fault(job, script))}
     require(len(faults) < len(jobs), next(iter(faults.values()), ""))
     for name, fault in faults.items():
-        iql.warn(f"{name} will fail: {fault}")
+        warn(f"{name} will fail: {fault}")
 
 
 def worker_environments(args: Args, flags: Sequence[str]) -> list[dict[str, str]]:
@@ -219,10 +228,10 @@ def run_on_slurm(jobs: Sequence[Job], args: Args) -> Generator[tuple[list[Job], 
     try:
         arrays = " ".join(slurm.submit(jobs, args.jobs, args.slurm_minutes, args.slurm_gpus, options))
     except ValueError as error:
-        raise iql.UsageError(f"{error}.") from error
+        raise UsageError(f"{error}.") from error
     except (FailedJobError, subprocess.SubprocessError) as error:
         problem = getattr(error, "stderr", None) or error
-        raise iql.UsageError(f"Slurm refused: {problem}; check the cluster and the --slurm flags.") from error
+        raise UsageError(f"Slurm refused: {problem}; check the cluster and the --slurm flags.") from error
     say(f"Slurm has the runs, and goes on if you stop watching. To cancel them: scancel {arrays}")
     yield from slurm.watch(jobs)
 
@@ -236,7 +245,7 @@ def check_slurm(args: Args) -> None:
         given = args.slurm_options or args.slurm_gpus or args.slurm_minutes != Args.slurm_minutes
         require(not given, "the --slurm-... flags need --slurm; add it, or drop them.")
         return
-    iql.optional_package("submitit", "submitit")
+    optional_package("submitit", "submitit")
     require(shutil.which("sbatch") and shutil.which("srun"), "sbatch was not found; use --slurm on a login node.")
     for option in sbatch_options(args):  # Each becomes a line of a shell script.
         require(re.fullmatch(r"[\w-]+(=[^\r\n]+)?", option), f"cannot read the option {option!r}; write it as mem=8G.")
@@ -266,7 +275,7 @@ def sweep(args: Args, command: Sequence[str]) -> list[Job]:
     try:
         (args.out / "logs").mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise iql.UsageError(f"cannot write to {args.out} ({error.strerror}); choose another --out.") from error
+        raise UsageError(f"cannot write to {args.out} ({error.strerror}); choose another --out.") from error
     todo = [job for job in jobs if not job.finished()]
     say(f"{len(jobs)} runs in {args.out}, of which {len(jobs) - len(todo)} have finished")
     if todo:
@@ -287,7 +296,7 @@ def main() -> None:
         has_script = split < len(sys.argv) or {"-h", "--help"} & set(sys.argv)
         require(has_script, NO_SCRIPT)
         with mock.patch.object(sys, "argv", sys.argv[:split]):
-            args = iql.parse_args(Args, __doc__, {})
+            args = parse_args(Args, __doc__, {})
         previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             failed = sweep(args, sys.argv[split + 1 :])
@@ -299,7 +308,7 @@ def main() -> None:
             if args.slurm:
                 print(f"  Slurm's: {job.out}/logs/slurm/{job.read('slurm')}_0_log.out", file=sys.stderr)
         if failed:
-            raise iql.TrainingError(f"{len(failed)} of the runs did not finish; mend the cause and run this again.")
+            raise TrainingError(f"{len(failed)} of the runs did not finish; mend the cause and run this again.")
         say(f"All finished. For curves and scores: python -m {__package__}.report {shlex.quote(str(args.out))}")
 
 

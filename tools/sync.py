@@ -74,7 +74,7 @@ def synced(source: str, target: str) -> str:
             target = splice(target, old.start, old.stop, theirs[name].lines)
 
     order = list(theirs)
-    while missing := [name for name in order if name in global_names(target) - definitions(target).keys()]:
+    while missing := sorted(global_names(target) & theirs.keys() - definitions(target).keys(), key=order.index):
         ours, new = definitions(target), theirs[missing[0]]
         earlier = [name for name in order[: order.index(missing[0])] if name in ours]
         later = [name for name in order[order.index(missing[0]) :] if name in ours]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-import iql
+from ..common import UsageError, check_memory, leaves, npy_header, optional_package, require
 
 Arrays = dict[str, np.ndarray]
 
@@ -29,27 +29,27 @@ class Archive:
 
     def header(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
         """An array's shape and type, without loading it."""
-        iql.require(name in self, f"{self.path} lacks {name}; if it is incomplete, save it again.")
+        require(name in self, f"{self.path} lacks {name}; if it is incomplete, save it again.")
         if isinstance(self.file, np.lib.npyio.NpzFile):
-            return iql.npy_header(self.file.zip, name)  # type: ignore[arg-type]
+            return npy_header(self.file.zip, name)  # type: ignore[arg-type]
         item = self.file[name]
-        iql.require(hasattr(item, "dtype"), f"{name} in {self.path} is a group; save one array instead.")
+        require(hasattr(item, "dtype"), f"{name} in {self.path} is a group; save one array instead.")
         pickled = item.attrs.get("__data_type__", "ndarray") not in ("ndarray", "Tensor")  # Tianshou stores it as int8.
         return item.shape, np.dtype(object) if pickled else item.dtype
 
     def array(self, name: str) -> np.ndarray:
         shape, dtype = self.header(name)
         problem = "pickled objects, which are never loaded" if dtype.kind == "O" else f"{dtype} values"
-        iql.require(dtype.kind in "biuf", f"{name} in {self.path} holds {problem}; save it as an array of numbers.")
+        require(dtype.kind in "biuf", f"{name} in {self.path} holds {problem}; save it as an array of numbers.")
         self.bytes_read += math.prod(shape) * max(8, dtype.itemsize)
         if self.bytes_read > 1e8:  # Not worth asking the system for each of a small file's many arrays.
-            iql.check_memory(self.bytes_read, "cpu", f"loading {self.path}", "convert a part of it")
+            check_memory(self.bytes_read, "cpu", f"loading {self.path}", "convert a part of it")
         return np.asarray(self.file[name][()])
 
     def tree(self, name: str, role: str) -> Arrays:
         """An array under the name `role`, or a group's arrays under names such as role/arm/angle."""
         item = self.file.get(name)
-        keys = iql.leaves(item, "") if isinstance(item, Mapping) else [""]
+        keys = leaves(item, "") if isinstance(item, Mapping) else [""]
         return {role + key: self.array(name + key) for key in keys}
 
     def same_rows(self, arrays: Arrays, where: str = "") -> int:
@@ -57,7 +57,7 @@ class Archive:
         rows = {name: len(np.atleast_1d(array)) for name, array in arrays.items()}
         counts = ", ".join(f"{name} {count:,}" for name, count in rows.items())
         problem = f"the arrays of {where or 'the data'} in {self.path} differ in length ({counts})"
-        iql.require(len(set(rows.values())) == 1, f"{problem}; save it again with one row per step.")
+        require(len(set(rows.values())) == 1, f"{problem}; save it again with one row per step.")
         return max(rows.values())
 
 
@@ -66,8 +66,8 @@ def first_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             start = file.read(4)
     except OSError as error:
-        raise iql.UsageError(f"cannot read {path} ({error.strerror}); check the path and its permissions.") from error
-    iql.require(start, f"{path} is empty; save or copy it again.")
+        raise UsageError(f"cannot read {path} ({error.strerror}); check the path and its permissions.") from error
+    require(start, f"{path} is empty; save or copy it again.")
     return start
 
 
@@ -81,7 +81,7 @@ def refuse_pickle(path: Path) -> None:
     if start.startswith(b"PK"):  # torch.save puts its pickle in a zip file.
         with damage_reported(path), zipfile.ZipFile(path) as file:
             pickled |= any(name.endswith("/data.pkl") for name in file.namelist())
-    iql.require(
+    require(
         not pickled,
         f"{path} is a pickle, which can run any code and is never loaded. If you trust it, load it in your own Python "
         "and save HDF5 instead: buffer.save_hdf5('data.hdf5') for a Tianshou buffer, or for a dict of observations, "
@@ -93,16 +93,16 @@ def refuse_pickle(path: Path) -> None:
 def damage_reported(path: Path) -> Iterator[None]:
     try:
         yield
-    except iql.UsageError:
+    except UsageError:
         raise
     except Exception as error:  # A damaged file fails in as many ways as there are decoders.
-        raise iql.UsageError(f"cannot read {path} ({error}); if it is cut off or damaged, copy it again.") from error
+        raise UsageError(f"cannot read {path} ({error}); if it is cut off or damaged, copy it again.") from error
 
 
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
-    iql.require(is_archive(path), f"{path} is neither NPZ nor HDF5; save it with numpy.savez.")
+    require(is_archive(path), f"{path} is neither NPZ nor HDF5; save it with numpy.savez.")
     with damage_reported(path), path.open("rb") as stream:
         zipped = first_bytes(path).startswith(b"PK")
-        with np.load(stream, allow_pickle=False) if zipped else iql.optional_package("h5py", "h5py").File(path) as file:
+        with np.load(stream, allow_pickle=False) if zipped else optional_package("h5py", "h5py").File(path) as file:
             yield Archive(path, file)

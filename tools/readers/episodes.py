@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import iql
-
+from ..common import require
 from .archive import Archive, Arrays, open_archive
 from .options import Options
 
@@ -18,10 +17,10 @@ def last_rows(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
 
 
 def join_episodes(archive: Archive, episodes: list[Arrays]) -> Arrays:
-    iql.require(episodes, f"{archive.path} holds no episodes; record some first.")
+    require(episodes, f"{archive.path} holds no episodes; record some first.")
     for number, episode in enumerate(episodes):
         problem = f"episode {number} in {archive.path} holds {', '.join(episode)}, unlike the first"
-        iql.require(episode.keys() == episodes[0].keys(), f"{problem}; save them all alike.")
+        require(episode.keys() == episodes[0].keys(), f"{problem}; save them all alike.")
     return {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
 
 
@@ -35,5 +34,5 @@ def read_rewards(archive: Archive, name: str, options: Options, layout: str) -> 
         with open_archive(options.rewards_file) as second:
             return rewards_in(second, "rewards")
     remedy = "save one per row with numpy.savez('rewards.npz', rewards=...) and add --rewards-file rewards.npz"
-    iql.require(name in archive, f"{archive.path} has {layout}'s layout and no rewards; {remedy}.")
+    require(name in archive, f"{archive.path} has {layout}'s layout and no rewards; {remedy}.")
     return rewards_in(archive, name)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-import iql
-
+from ..common import require
 from .archive import Archive, Arrays
 from .episodes import last_rows, read_rewards
 from .options import Options
@@ -19,7 +18,7 @@ def read(archive: Archive, options: Options) -> Arrays:
     obs, action, complete = archive.array("obs"), archive.array("acts"), archive.array("terminal") != 0
     lengths = np.diff(archive.array("indices").astype(int), prepend=0, append=len(action))
     sound = (lengths > 0).all() and len(obs) == len(action) + len(lengths) and complete.shape == lengths.shape
-    iql.require(sound, f"indices, terminal, obs and acts in {archive.path} do not fit together; save it again.")
+    require(sound, f"indices, terminal, obs and acts in {archive.path} do not fit together; save it again.")
     final, last = last_rows(lengths + 1), last_rows(lengths)
     arrays = {"obs": obs[~final], "next_obs": obs[~np.roll(final, 1)], "actions": action}
     arrays["episode_starts"] = np.roll(last, 1)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-import iql
-
+from ..common import KEYS, require
 from .archive import Archive, Arrays
 from .episodes import read_rewards
 from .options import Options
@@ -13,7 +12,7 @@ FLAGS = ("rewards_file",)
 
 def matches(archive: Archive) -> bool:
     other_layout = any(name in archive for name in ("episode_terminals", "timeouts"))
-    has_rewards = any(name in archive for name in iql.KEYS["reward"])
+    has_rewards = any(name in archive for name in KEYS["reward"])
     usual = archive.holds("observations", "actions", "terminals") and not other_layout
     return usual and (not has_rewards or "valids" in archive)
 
@@ -32,7 +31,7 @@ def read(archive: Archive, options: Options) -> Arrays:
             arrays[name] = given
             continue
         counts = f"{name} has {given.size:,} values for {rows:,} rows and {np.sum(~last):,} transitions"
-        iql.require(given.size == np.sum(~last), f"{counts}; give --rewards-file one for each of either.")
+        require(given.size == np.sum(~last), f"{counts}; give --rewards-file one for each of either.")
         arrays.setdefault(name, np.zeros(rows))[~last] = given.ravel()  # OGBench's own loader drops the last rows.
     if "next_observations" not in arrays:  # A last row is only a final observation, even at the goal.
         arrays["masks"] = np.where(last, 1, arrays["masks"].reshape(rows))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
 
-import iql
+from ..common import flag, require
 
 
 @dataclass(kw_only=True)
@@ -37,4 +37,4 @@ class Options:
         """Refuse a flag that the source's reader would ignore."""
         for field in fields(Options):
             applies = field.name in (*names, "time_limit") or getattr(self, field.name) == field.default
-            iql.require(applies, f"{iql.flag(field.name)} does not apply to the format of {source}; leave it out.")
+            require(applies, f"{flag(field.name)} does not apply to the format of {source}; leave it out.")

@@ -3,8 +3,7 @@
 import numpy as np
 from tqdm import tqdm
 
-import iql
-
+from ..common import require, say
 from .archive import Archive, Arrays
 from .episodes import join_episodes, last_rows
 from .names import matching, natural_order
@@ -20,11 +19,11 @@ def matches(archive: Archive) -> bool:
 
 def read(archive: Archive, options: Options) -> Arrays:
     demos = [f"data/{name}" for name in sorted(demo_names(archive, options.split), key=natural_order)]
-    iql.require(demos, f"{archive.path} lists no demos under --split {options.split}; choose another.")
+    require(demos, f"{archive.path} lists no demos under --split {options.split}; choose another.")
     keys = observation_keys(archive, demos[0], options.obs)
-    iql.say(f"Observations: {', '.join(keys)}")
+    say(f"Observations: {', '.join(keys)}")
     # `dones` can mean success, the last row, or either, and recording goes on after a success.
-    iql.say("robomimic's dones mark no true ends: taking each demo's end as a cut-off (--episode-ends overrules this).")
+    say("robomimic's dones mark no true ends: taking each demo's end as a cut-off (--episode-ends overrules this).")
     return join_episodes(archive, [read_demo(archive, demo, keys) for demo in tqdm(demos, leave=False, disable=None)])
 
 
@@ -32,21 +31,21 @@ def demo_names(archive: Archive, split: str | None) -> list[str]:
     if split is None:
         return [name for name in archive.members("data") if name.startswith("demo_")]
     splits = archive.members("mask") if "mask" in archive else []
-    iql.require(split in splits, f"{archive.path} has no split {split}; its splits are: {', '.join(splits) or 'none'}.")
+    require(split in splits, f"{archive.path} has no split {split}; its splits are: {', '.join(splits) or 'none'}.")
     return list(archive.file[f"mask/{split}"].asstr()[()])
 
 
 def observation_keys(archive: Archive, demo: str, patterns: tuple[str, ...]) -> list[str]:
     """The keys that the patterns choose, else all but the images, in alphabetical order."""
     remedy = "extract them with robomimic's dataset_states_to_obs.py"
-    iql.require(f"{demo}/obs" in archive, f"{archive.path} holds simulator states but no observations; {remedy}.")
+    require(f"{demo}/obs" in archive, f"{archive.path} holds simulator states but no observations; {remedy}.")
     names = archive.members(f"{demo}/obs")
     listed = f"choose with --obs from: {', '.join(names)}."
     for pattern in patterns:
-        iql.require(matching(pattern, names), f"no observation in {archive.path} matches {pattern}; {listed}")
+        require(matching(pattern, names), f"no observation in {archive.path} matches {pattern}; {listed}")
     keys = list(dict.fromkeys(name for pattern in patterns for name in matching(pattern, names)))
     keys = keys or [name for name in names if len(archive.header(f"{demo}/obs/{name}")[0]) <= 2]
-    iql.require(keys, f"{archive.path} holds only images; {listed}")
+    require(keys, f"{archive.path} holds only images; {listed}")
     return keys
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-import iql
-
+from ..common import KEYS, UsageError, require, say, warn
 from .archive import Arrays
 from .names import plain
 from .options import Options
@@ -37,13 +36,13 @@ def read(paths: list[Path], options: Options) -> Arrays:
     rows.values.pop("time", None)
     rows.refuse_holes(*rows.values)
 
-    arrays = {iql.KEYS[role][0]: values for role, values in rows.values.items() if role in iql.KEYS}
+    arrays = {KEYS[role][0]: values for role, values in rows.values.items() if role in KEYS}
     if start[1:].any():
         arrays["episode_starts"] = start
-    if "end" in flags:  # iql.find_ends takes this flag as the whole truth.
+    if "end" in flags:  # find_ends takes this flag as the whole truth.
         rows.values["end"][np.roll(start, -1)] = 1
     if breaks.any() and not (flags or options.time_limit):
-        iql.say("No column flags terminals: taking every end as a cut-off (--episode-ends overrules this).")
+        say("No column flags terminals: taking every end as a cut-off (--episode-ends overrules this).")
         arrays["truncations"] = np.roll(start, -1)
     if (arrays["actions"] % 1 == 0).all() and np.abs(arrays["actions"]).max() < 2**24:
         arrays["actions"] = arrays["actions"].astype(np.int64)  # Text has no types; these may be ids.
@@ -52,10 +51,10 @@ def read(paths: list[Path], options: Options) -> Arrays:
 
 def check_widths(rows: Rows) -> None:
     sizes = {role: values.shape[1] for role, values in rows.values.items()}
-    iql.require(sizes["reward"] == 1, f"column {rows.labels['reward'][0]} holds vectors; give one reward per row.")
+    require(sizes["reward"] == 1, f"column {rows.labels['reward'][0]} holds vectors; give one reward per row.")
     problem = f"the next observations have {sizes.get('next_obs')} values and the observations {sizes['obs']}"
     remedy = "choose them with --next-obs, or ignore them with --next-obs none"
-    iql.require(sizes.get("next_obs", sizes["obs"]) == sizes["obs"], f"{problem}; {remedy}.")
+    require(sizes.get("next_obs", sizes["obs"]) == sizes["obs"], f"{problem}; {remedy}.")
 
 
 def episode_numbers(rows: Rows) -> np.ndarray:
@@ -65,8 +64,8 @@ def episode_numbers(rows: Rows) -> np.ndarray:
 
 
 def sort_rows(rows: Rows, options: Options) -> Rows:
-    iql.require({"episode", "time"} & rows.values.keys(), "--sort has nothing to sort by; add --episode or --time.")
-    iql.require(not options.split_on_empty_rows, "--sort moves rows past the empty ones; drop --split-on-empty-rows.")
+    require({"episode", "time"} & rows.values.keys(), "--sort has nothing to sort by; add --episode or --time.")
+    require(not options.split_on_empty_rows, "--sort moves rows past the empty ones; drop --split-on-empty-rows.")
     rows.refuse_holes("time", problem=UNREADABLE_CLOCK)
     clock = rows.values["time"][:, 0] if "time" in rows.values else rows.number
     return rows.take(np.lexsort((clock, episode_numbers(rows))))
@@ -76,7 +75,7 @@ def labelled_starts(rows: Rows) -> np.ndarray:
     """The rows at which a new file, a new id or a start flag begins an episode."""
     change = np.diff(episode_numbers(rows), prepend=-1)
     if (change < 0).any():
-        raise iql.UsageError(
+        raise UsageError(
             f"{rows.where((change < 0).argmax())} returns to an earlier episode; add --sort to gather each episode's "
             "rows, or if ids are reused, give --episode more columns, or none."
         )
@@ -94,13 +93,13 @@ def empty_row_breaks(rows: Rows, marked: bool, options: Options) -> np.ndarray:
     after_empty = np.append(False, (np.diff(rows.number) > 1) & (np.diff(rows.file) == 0))
     if after_empty.any() and not (options.split_on_empty_rows or options.sort or marked):
         place = rows.where(after_empty.argmax())
-        iql.warn(f"ignoring empty rows, as above {place}. If they end episodes, add --split-on-empty-rows.")
+        warn(f"ignoring empty rows, as above {place}. If they end episodes, add --split-on-empty-rows.")
     return after_empty & options.split_on_empty_rows
 
 
 def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) -> np.ndarray:
     """The rows, other than known starts, before which the clock goes back or pauses."""
-    iql.require("time" in rows.values or not options.max_gap, "--max-gap needs a clock; name its column with --time.")
+    require("time" in rows.values or not options.max_gap, "--max-gap needs a clock; name its column with --time.")
     asked = bool(options.time or options.max_gap)
     if "time" not in rows.values or ("next_obs" in rows.values and not asked):  # Next observations show the breaks.
         return np.zeros_like(known)
@@ -111,18 +110,18 @@ def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) 
     back, forward = gap < 0, gap > 0
     if back.any() and ("episode" in rows.values or back.sum() > forward.sum() / (1 if asked else 2)):
         remedy = "add --sort to order the rows by it, or ignore it with --time none"
-        raise iql.UsageError(f"{name} goes back within an episode at {rows.where(back.argmax())}; {remedy}.")
+        raise UsageError(f"{name} goes back within an episode at {rows.where(back.argmax())}; {remedy}.")
 
     factor = 1.5 if plain(name) in COUNTERS else PAUSE  # A counter does not jitter, so one skipped step shows.
     longest = options.max_gap or (factor * np.median(gap[forward]) if forward.any() else np.inf)
     pause = gap > longest
     if pause.any() and (marked or len(rows.paths) > 1) and not options.max_gap:
         place = f"{name} jumps by {gap[pause.argmax()]:g} within an episode at {rows.where(pause.argmax())}"
-        iql.warn(f"{place}. If rows are missing there, --max-gap cuts the episode.")
+        warn(f"{place}. If rows are missing there, --max-gap cuts the episode.")
         pause[:] = False
     if (breaks := back | pause).any():
         how = f"goes back{f' or pauses for over {longest:g}' if pause.any() else ''}"
-        iql.say(f"Starting {breaks.sum():,} episodes where {name} {how} (--max-gap or --time none overrules this).")
+        say(f"Starting {breaks.sum():,} episodes where {name} {how} (--max-gap or --time none overrules this).")
     return breaks
 
 
@@ -141,7 +140,7 @@ def fold_final_rows(rows: Rows, start: np.ndarray) -> tuple[Rows, np.ndarray]:
         other = rows.where((last & ~final).argmax())
         remedy = f"fill it in, or if it is a final observation, add one after {other} too"
         rows.refuse_holes("action", problem=f"is empty or NaN; {remedy}")
-    iql.require(not final.all(), f"no row of {rows.paths[0]} has an action and a reward; check the columns.")
+    require(not final.all(), f"no row of {rows.paths[0]} has an action and a reward; check the columns.")
 
     for role in END_FLAGS.keys() & rows.values.keys():
         flags = rows.values[role][:, 0]
@@ -149,5 +148,5 @@ def fold_final_rows(rows: Rows, start: np.ndarray) -> tuple[Rows, np.ndarray]:
     steps = rows.take(~final)
     if "next_obs" not in steps.values:
         steps.values["next_obs"] = rows.values["obs"][np.flatnonzero(~final) + 1]
-    iql.say(f"Taking the {final.sum():,} rows without an action or reward as their episodes' final observations.")
+    say(f"Taking the {final.sum():,} rows without an action or reward as their episodes' final observations.")
     return steps, (start | np.roll(final, 1))[~final]

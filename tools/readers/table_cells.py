@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-import iql
+from ..common import UsageError
 
 MISSING = ("", "nan", "-nan", "na", "n/a", "#n/a", "none", "null")
 TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
@@ -33,7 +33,7 @@ class Column:
             row, cell = self.cells.index[bad.argmax()], str(self.cells.iloc[bad.argmax()])
             shown = repr(cell if len(cell) <= 60 else f"{cell[:60]}...")
             why = problem if isinstance(problem, str) else problem(cell)
-            raise iql.UsageError(f"row {row}, column {self.name} of {self.path} holds {shown}, {why}.")
+            raise UsageError(f"row {row}, column {self.name} of {self.path} holds {shown}, {why}.")
 
     def text(self) -> pd.Series:
         text = self.cells.astype("string[pyarrow]").fillna("").str.strip().str.lower()

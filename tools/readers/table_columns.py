@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import iql
-
+from ..common import KEYS, flag, require
 from .names import by_number, matching, plain
 from .options import Options
 
@@ -27,7 +26,7 @@ MORE_NAMES = {
     ),
     "time": ("time", "timestamp", "time_s", "time_sec", "time_ms", "time_ns", "stamp", "datetime", "t", *COUNTERS),
 }
-USUAL = {role: iql.KEYS.get(role, ()) + MORE_NAMES.get(role, ()) for role in (*iql.KEYS, "episode", "time")}
+USUAL = {role: KEYS.get(role, ()) + MORE_NAMES.get(role, ()) for role in (*KEYS, "episode", "time")}
 USUAL["end"] = tuple(name for name in USUAL["end"] if name not in USUAL["done"])  # A column plays one role.
 VECTORS = ("obs", "action", "next_obs")
 REQUIRED = ("obs", "action", "reward")
@@ -70,8 +69,8 @@ def choose_columns(path: Path, names: Sequence[str], options: Options) -> Roles:
     roles: Roles = {}
     for role in flagged:
         for pattern in patterns(role, options):
-            problem = f"no column of {path} matches {iql.flag(role)} {pattern}"
-            iql.require(matching(pattern, names), f"{problem}; check the pattern, as {listed}.")
+            problem = f"no column of {path} matches {flag(role)} {pattern}"
+            require(matching(pattern, names), f"{problem}; check the pattern, as {listed}.")
         roles[role] = candidates(role, names, options)[0]
     free = [name for name in names if not any(name in chosen for chosen in roles.values())]
     for role in (role for role in USUAL if role not in flagged):
@@ -80,13 +79,13 @@ def choose_columns(path: Path, names: Sequence[str], options: Options) -> Roles:
             groups = [groups[0][:1]]
         rivals = [name for group in groups for name in group]
         whole_and_parts = len(rivals) > 1 and any(plain(name) in USUAL[role] for name in rivals)
-        remedy = f"choose with {iql.flag(role)}" if hasattr(options, role) else "remove all but one"
+        remedy = f"choose with {flag(role)}" if hasattr(options, role) else "remove all but one"
         problem = f"in {path}, {shorten(rivals)} could each be the {role} column"
-        iql.require(len(groups) <= 1 and not whole_and_parts, f"{problem}; {remedy}.")
+        require(len(groups) <= 1 and not whole_and_parts, f"{problem}; {remedy}.")
         if rivals:
             roles[role] = rivals
     for role in REQUIRED:
-        iql.require(role in roles, f"{path} has no {role} column; choose with {iql.flag(role)}, as {listed}.")
+        require(role in roles, f"{path} has no {role} column; choose with {flag(role)}, as {listed}.")
     check_roles(path, names, roles)
 
     if "next_obs" in roles:  # Pair next_x with x, whatever their order in the file.
@@ -99,12 +98,12 @@ def choose_columns(path: Path, names: Sequence[str], options: Options) -> Roles:
 def check_roles(path: Path, names: Sequence[str], roles: Roles) -> None:
     for role, chosen in roles.items():
         several = len(chosen) > 1 and role not in (*VECTORS, "episode")
-        iql.require(not several, f"{iql.flag(role)} matches {shorten(chosen)} in {path}; name one column.")
+        require(not several, f"{flag(role)} matches {shorten(chosen)} in {path}; name one column.")
         for name in chosen:
-            iql.require(names.count(name) == 1, f"{path} has several columns named {name}; rename all but one.")
+            require(names.count(name) == 1, f"{path} has several columns named {name}; rename all but one.")
     for role in "action", "next_obs":
         shared = [name for name in roles.get(role, []) if name in roles["obs"]]
-        iql.require(not shared, f"--obs and {iql.flag(role)} both match {shorten(shared)}; narrow the patterns.")
+        require(not shared, f"--obs and {flag(role)} both match {shorten(shared)}; narrow the patterns.")
 
 
 def shorten(names: Sequence[str], most: int = 12) -> str:

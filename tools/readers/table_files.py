@@ -13,8 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-import iql
-
+from ..common import UsageError, optional_package, require
 from .options import Options
 from .table_columns import REQUIRED, Roles, choose_columns, likeness
 
@@ -52,17 +51,17 @@ def open_parquet(path: Path, options: Options) -> Table:
 
 def open_workbook(path: Path, options: Options) -> Table:
     # Called directly, since pandas.read_excel visits every cell in Python, which doubles the time.
-    calamine = iql.optional_package("python_calamine", "python-calamine")
+    calamine = optional_package("python_calamine", "python-calamine")
     with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
         titles = book.sheet_names
         known = options.sheet is None or options.sheet in titles
-        iql.require(known, f"{path} has no sheet {options.sheet}; give --sheet one of: {', '.join(titles)}.")
+        require(known, f"{path} has no sheet {options.sheet}; give --sheet one of: {', '.join(titles)}.")
         wanted = [options.sheet] if options.sheet else titles
         sheets = {title: book.get_sheet_by_name(title).to_python(skip_empty_area=False) for title in wanted}
     tops = {title: [list(map(str, cells)) for cells in rows[:HEADER_ROWS]] for title, rows in sheets.items()}
     found = {title: find_header(top, options) for title, top in tops.items()}
     full = [title for title, (score, _) in found.items() if score[0] == len(REQUIRED)]
-    iql.require(len(full) <= 1, f"the sheets {', '.join(full)} of {path} all hold data; choose one with --sheet.")
+    require(len(full) <= 1, f"the sheets {', '.join(full)} of {path} all hold data; choose one with --sheet.")
     title = max(found, key=lambda title: found[title][0])
     header, rows = found[title][1], sheets[title]
     names = column_names(path, tops[title], header)
@@ -81,7 +80,7 @@ def open_text(path: Path, options: Options) -> Table:
     try:
         codecs.lookup(options.encoding)
     except LookupError as error:
-        raise iql.UsageError(f"--encoding {options.encoding} is unknown; try utf-8, utf-16 or cp1252.") from error
+        raise UsageError(f"--encoding {options.encoding} is unknown; try utf-8, utf-16 or cp1252.") from error
 
     def text() -> IO[str]:
         return path.open(encoding=options.encoding, errors="backslashreplace")
@@ -112,7 +111,7 @@ def open_text(path: Path, options: Options) -> Table:
     def blocks() -> Iterator[pd.DataFrame]:
         with text() as file:  # A crash leaves runs of zero bytes, and pandas would read a number up to the first.
             zeroed = any("\0" * 8 in part for part in iter(lambda: file.read(2**20), ""))
-        iql.require(not zeroed, f"{path} is damaged by a run of zero bytes; copy it again, or remove those rows.")
+        require(not zeroed, f"{path} is damaged by a run of zero bytes; copy it again, or remove those rows.")
         with text() as file:
             width = check_widths(path, skip_header(file), separator, header + 2, len(names))
         with text() as file:
@@ -150,9 +149,9 @@ def column_names(path: Path, rows: Sequence[Sequence[str]], header: int) -> list
     names = [cell.strip() for cell in rows[header]] if rows else []
     while names and not names[-1]:
         names.pop()
-    iql.require(names, f"{path} has no header; put a row of column names above the data.")
+    require(names, f"{path} has no header; put a row of column names above the data.")
     problem = f"{path} is not text in the expected encoding"
-    iql.require("\0" not in "".join(names), f"{problem}; save it as UTF-8, or give --encoding (such as utf-16).")
+    require("\0" not in "".join(names), f"{problem}; save it as UTF-8, or give --encoding (such as utf-16).")
     return names
 
 
@@ -177,10 +176,10 @@ def check_widths(path: Path, body: IO[str], separator: str, first_row: int, widt
             if "".join(cells[width:] if len(cells) > width else cells).strip():
                 cause = "the file may be cut off" if len(cells) < width else "a comma within a cell needs quotes"
                 problem = f"row {number} of {path} has {len(cells)} cells and the header {width}"
-                raise iql.UsageError(f"{problem} ({cause}); mend or remove that row, which starts {cells[0][:40]!r}.")
+                raise UsageError(f"{problem} ({cause}); mend or remove that row, which starts {cells[0][:40]!r}.")
     except csv.Error as error:  # Left alone, a stray quote would swallow the rows up to the next one.
         problem = f"row {number + 1} of {path} has a quote that does not close its cell (the file may be cut off)"
-        raise iql.UsageError(f"{problem}; mend or remove that row.") from error
+        raise UsageError(f"{problem}; mend or remove that row.") from error
     return widest
 
 
@@ -196,5 +195,5 @@ def data_rows(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFra
         block = block.drop(empty.index)
         labels = [*labels, *(str(row.dropna().iloc[0]).strip() for _, row in block.tail(2).iterrows())][-2:]
         totals = labels[0] != labels[-1] and SUMMARY.fullmatch(labels[-1])
-        iql.require(not totals, f"row {block.index[-1]} of {path} sums up the others and is no step; remove it.")
+        require(not totals, f"row {block.index[-1]} of {path} sums up the others and is no step; remove it.")
         yield block

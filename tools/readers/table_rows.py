@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-import iql
-
+from ..common import UsageError, require, say
 from .archive import Arrays, damage_reported, first_bytes
 from .names import plain
 from .options import Options
@@ -40,7 +39,7 @@ class Rows:
         if firsts:
             (row, column), role = min(firsts, key=lambda first: first[0][0])
             place = f"row {self.number[row]}, column {self.labels[role][column]} of {self.paths[self.file[row]]}"
-            raise iql.UsageError(f"{place} {problem}.")
+            raise UsageError(f"{place} {problem}.")
 
 
 def load_rows(paths: list[Path], options: Options) -> Rows:
@@ -63,7 +62,7 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
                     for key, values in columns.items():
                         pieces.setdefault(key, []).append(values)
                     bar.update(len(number))
-            iql.require(len(numbers) > before, f"{path} has no rows below its header; record some, or remove the file.")
+            require(len(numbers) > before, f"{path} has no rows below its header; record some, or remove the file.")
 
     rows = Rows({}, {}, paths, np.concatenate(files), np.concatenate(numbers))
     for role, names in roles.items():
@@ -74,9 +73,9 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
 
 
 def announce(table: Table) -> None:
-    iql.say("Columns: " + "; ".join(f"{role} = {shorten(names)}" for role, names in table.roles.items()))
+    say("Columns: " + "; ".join(f"{role} = {shorten(names)}" for role, names in table.roles.items()))
     if unused := [name for name in table.names if name and not any(name in names for names in table.roles.values())]:
-        iql.say(f"Not used: {shorten(unused)}")
+        say(f"Not used: {shorten(unused)}")
 
 
 def parse_blocks(
@@ -88,7 +87,7 @@ def parse_blocks(
         wanted, own = roles.get(role, []), table.roles.get(role, [])
         problem = f"{path} has {shorten(own) or 'nothing'} as {role} and the first table {shorten(wanted) or 'nothing'}"
         same = sorted(map(plain, wanted)) == sorted(map(plain, own))
-        iql.require(same, f"{problem}; give every table the same columns.")
+        require(same, f"{problem}; give every table the same columns.")
         for name in wanted:
             twin = name if name in own else next(other for other in own if plain(other) == plain(name))
             positions[role, name] = table.names.index(twin)
@@ -104,7 +103,7 @@ def join_blocks(rows: Rows, name: str, blocks: list[np.ndarray]) -> np.ndarray:
     for index, block in enumerate(blocks):
         if block.shape[1] != width:
             problem = f"column {name} holds {block.shape[1]} values from {rows.where(row)} on, and {width} before"
-            iql.require(np.isnan(block).all(), f"{problem}; give each row as many.")
+            require(np.isnan(block).all(), f"{problem}; give each row as many.")
             blocks[index] = np.full((len(block), width), np.nan, dtype=block.dtype)
         row += len(block)
     return np.concatenate(blocks)

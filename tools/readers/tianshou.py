@@ -2,8 +2,7 @@
 
 import numpy as np
 
-import iql
-
+from ..common import require, warn
 from .archive import Archive, Arrays
 from .episodes import last_rows
 from .options import Options
@@ -17,7 +16,7 @@ def matches(archive: Archive) -> bool:
 
 def read(archive: Archive, options: Options) -> Arrays:
     rings = time_order(archive)
-    iql.require(rings, f"the Tianshou buffer in {archive.path} is empty; collect some steps before saving it.")
+    require(rings, f"the Tianshou buffer in {archive.path} is empty; collect some steps before saving it.")
     arrays = archive.tree("_meta/obs", "obs") | {name: archive.array(f"_meta/{name}") for name in ("act", "rew")}
     if "_meta/obs_next" in archive:
         arrays |= archive.tree("_meta/obs_next", "obs_next")
@@ -27,7 +26,7 @@ def read(archive: Archive, options: Options) -> Arrays:
         arrays["truncated"] = archive.array("_meta/info/TimeLimit.truncated")
     archive.same_rows(arrays)
     if arrays["act"].dtype.kind == "f":
-        iql.warn("Tianshou stores actions before it clips and scales them; check that they are in your units.")
+        warn("Tianshou stores actions before it clips and scales them; check that they are in your units.")
 
     rows = np.concatenate(rings)
     starts = np.roll(last_rows([len(ring) for ring in rings]), 1)  # A ring's newest row is a cut, flagged or not.
@@ -46,5 +45,5 @@ def time_order(archive: Archive) -> list[np.ndarray]:
     rings = [ring for ring in zip(offsets, lengths, newest, strict=True) if ring[1] > 0]
     rows = archive.header("_meta/rew")[0][0] if rings else 0
     sound = all(0 <= offset <= last < offset + length <= rows for offset, length, last in rings)
-    iql.require(sound, f"the buffer's indices in {archive.path} point outside its rows; save it again.")
+    require(sound, f"the buffer's indices in {archive.path} point outside its rows; save it again.")
     return [offset + (last - offset + 1 + np.arange(length)) % length for offset, length, last in rings]
