@@ -21,6 +21,7 @@ from iql import (  # noqa: F401
     _probe,
     _recorded_parts,
     _warn_once,
+    _write,
     as_float32,
     atomic,
     build_dataset,
