@@ -145,10 +145,12 @@ class Policy(nn.Module):
         self.standardize = Standardizer(spaces.obs_dim)
         self.q = mlp(spaces.obs_dim, args.hidden_sizes, self.count)
         self.behavior = mlp(spaces.obs_dim, args.hidden_sizes, self.count)  # The logits of p(a | s).
+        unseen = torch.tensor(spaces.unseen).long() - self.first_id  # Nothing is known of an id that was never logged.
+        self.barred = nn.Buffer(torch.zeros(self.count).index_fill(0, unseen, -math.inf), persistent=False)
 
     def choose(self, obs: Tensor) -> Tensor:
         """The index of the best allowed action at a standardised observation."""
-        return constrained_argmax(self.q(obs), self.behavior(obs), self.threshold)
+        return constrained_argmax(self.q(obs) + self.barred, self.behavior(obs) + self.barred, self.threshold)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.first_id + self.choose(self.standardize(obs))
@@ -191,9 +193,10 @@ def train(args: Args, data: Mapping[str, Any] | None = None, env: Callable[..., 
     """Train, write the run folder and return its summary. `data` holds arrays by name; `env` makes an environment."""
     args = prepare(args, data, env)
     dataset, eval_env = load_data(args, data, env)
+    args = _cloning_without_rewards(args, dataset)
     require(eval_env or args.stop_return is None, "--stop-return needs evaluations; give an --env-id, or drop it.")
     args = replace(args, n_step=choose_n_step(args, dataset))
-    agent = Agent(args, Spaces(dataset.obs_parts, *action_ids(args, dataset), discrete=True))
+    agent = Agent(args, _id_spaces(args, dataset))
     agent.policy.standardize.set(*obs_statistics(dataset))
     agent.to(args.device)
     log = to_device(dataset, args.device, args.reward_scale, args.reward_shift)
@@ -282,6 +285,7 @@ _OWN_CLASSES = [  # Those above, whose objects checkpoints look into. Named tupl
 
 
 ACTION_SPACES: tuple[type[gym.Space], ...] = (gym.spaces.Discrete,)
+_CLONING = {"unlikely_action_threshold": 1.0}  # The settings with which this script only imitates.
 ALIASES = {
     "--task": "--env-id",
     "--load-buffer-name": "--dataset",
@@ -311,6 +315,7 @@ def prepare(args: Args, data: object = None, env: object = None) -> Args:
 
 def choose_n_step(args: Args, data: Dataset) -> int:
     if data.returns is not None:
+        check_memory(16 * len(data.obs) * (args.n_step or 3), args.device, "summing the rewards", "lower --n-step")
         return args.n_step or 3
     require(args.n_step in (None, 1), f"--n-step {args.n_step} needs rows in time order, not shuffled; use --n-step 1.")
     say("n-step returns need rows in time order: using one step.")
@@ -324,8 +329,9 @@ def stop_if_reached(run: Run, goal: float | None) -> None:
 
 
 def epsilon_greedy(agent: Agent) -> Callable[[Tensor], Tensor]:
-    greedy, first, last = snapshot(agent.policy), int(agent.spaces.low[0]), int(agent.spaces.high[0])
-    return lambda obs: torch.randint(first, last + 1, (1,)) if torch.rand(()) < agent.args.eval_epsilon else greedy(obs)
+    greedy, spaces = snapshot(agent.policy), agent.spaces
+    ids = torch.from_numpy(np.setdiff1d(np.arange(int(spaces.low[0]), int(spaces.high[0]) + 1), spaces.unseen))
+    return lambda obs: ids[torch.randint(len(ids), (1,))] if torch.rand(()) < agent.args.eval_epsilon else greedy(obs)
 
 
 # Messages and checks
@@ -524,6 +530,8 @@ class Spaces:
     low: list[float]  # Per action dimension; for discrete actions, the first id.
     high: list[float]  # For discrete actions, the last id.
     discrete: bool = False
+    relative: dict[str, list[Any]] | None = None  # For --relative-to: the observations, and the limits of the steps.
+    unseen: list[int] = field(default_factory=list, compare=False)  # Action ids that the data never shows.
 
     @property
     def obs_dim(self) -> int:
@@ -571,9 +579,20 @@ def action_ids(args: Args, data: Dataset) -> tuple[list[float], list[float]]:
     require(first <= ids[row] <= last, f"{problem}; check --num-actions and --env-id.")
     guessed = data.action_space is None and args.num_actions is None
     say(f"Actions: ids {first} to {last}" + (", going by the data (--num-actions overrules this)" if guessed else ""))
-    if unseen := np.setdiff1d(np.arange(first, last + 1), ids).tolist():
-        warn(f"these action ids never occur in the data, so nothing is known of them: {str(unseen[:20])[1:-1]}")
+    floats = (last - first + 1) * (4 * [*args.hidden_sizes, data.obs.shape[1]][0] + args.batch_size)
+    check_memory(8 * floats, args.device, f"a choice of {last - first + 1:,} actions", "lower --num-actions")
     return [first], [last]
+
+
+def _id_spaces(args: Args, data: Dataset) -> Spaces:
+    first, last = action_ids(args, data)
+    seen, rows, counts = np.unique(data.action.astype(int), return_index=True, return_counts=True)
+    if unseen := np.setdiff1d(np.arange(int(first[0]), int(last[0]) + 1), seen).tolist():
+        warn(f"these action ids never occur in the data, and are never chosen: {str(unseen[:20])[1:-1]}")
+    gaps = np.diff(seen, prepend=-1 if seen[0] >= 0 else -math.inf, append=math.inf) > 1
+    for stray in np.flatnonzero(gaps[:-1] & gaps[1:] & (counts <= max(1, len(data.obs) / 1000)))[:3]:
+        warn(f"the action {seen[stray]} in row {rows[stray]} is rare and has no neighbours. If it is a slip, mend it.")
+    return Spaces(data.obs_parts, first, last, discrete=True, unseen=unseen)
 
 
 def obs_statistics(data: Dataset) -> tuple[Tensor, Tensor]:
@@ -942,7 +961,7 @@ KEYS = {  # Each role's usual names, in any letter case; the first one present i
     "bootstrap": ("masks", "not_done"),
 }
 _TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from tools.convert, with these keys:
-_NOTES = ("no_rewards", "categories", "action_table", "image_encoder")
+_NOTES = ("no_rewards", "categories", "action_table", "action_columns")
 _LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
 EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
 CONVERT = "For other formats, run in a PlainRL clone: python -m tools.convert {} data.npz"
@@ -1006,6 +1025,14 @@ def load_data(
     if recorded and "ref_max_score" in (metadata := recorded.storage.metadata) and not (env or args.env_id):
         dataset.reference_returns = (metadata["ref_min_score"], metadata["ref_max_score"])
     return dataset, made
+
+
+def _cloning_without_rewards(args: Args, data: Dataset) -> Args:
+    if not data.about.get("no_rewards"):
+        return args
+    changes: Any = {name: value for name, value in _CLONING.items() if hasattr(args, name)}
+    say(f"The data has no rewards, so this is cloning: {', '.join(f'{flag(k)} {v:g}' for k, v in changes.items())}")
+    return replace(args, **changes)
 
 
 def collect_random(env: FlatEnv, steps: int, seed: int) -> dict[str, np.ndarray]:
@@ -1700,7 +1727,7 @@ class Run:
         require(args.steps >= self.step, f"--steps is {args.steps}; the run has saved step {self.step}, so give that.")
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        same_spaces = checkpoint["spaces"] == asdict(self.agent.spaces)
+        same_spaces = type(self.agent.spaces)(**checkpoint["spaces"]) == self.agent.spaces
         require(same_spaces, "the observations or the action bounds have changed; restore them, or start a new run.")
         self.checkpoint, self.step, self.rows = checkpoint, checkpoint["step"], json.loads(checkpoint["log"])
         try:
@@ -1948,13 +1975,18 @@ class Run:
         for path in *buffers, *self.folder.glob("checkpoints/.*.partial"):
             path.unlink()
 
+    def _deployed(self, policy: nn.Module) -> nn.Module:
+        """Where tools.convert joined several columns into one action id, the file gives the columns again."""
+        if table := self.facts.get("about", {}).get("action_table"):
+            (policy := snapshot(policy)).register_forward_hook(lambda _, obs, ids: torch.tensor(table)[ids])
+        return policy
+
     def export(self, policy: nn.Module, name: str) -> None:
         obs = _probe_obs(policy, self.agent.spaces)
         try:
             with _own_randomness(0), redirect_stderr(io.StringIO()):  # A batch of 1 would be baked in.
-                program = torch.export.export(
-                    policy, (obs[:2].clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-                )
+                any_batch = ({0: torch.export.Dim.DYNAMIC},)
+                program = torch.export.export(self._deployed(policy), (obs[:2].clone(),), dynamic_shapes=any_batch)
         except Exception as error:
             remedy = "Policy.forward may not read a tensor's values, as `if` and .item() do. Mend it, and add --resume"
             raise TrainingError(f"{name} cannot be exported ({_fault(error)}). {remedy}.") from error
@@ -1973,7 +2005,7 @@ class Run:
         self.export(live, "policy.pt2")
         self._export_best()
         actions = []
-        for policy in live, torch.export.load(self.folder / "policy.pt2").module():
+        for policy in self._deployed(live), torch.export.load(self.folder / "policy.pt2").module():
             with _own_randomness(0):
                 actions.append(torch.cat([policy(rows.cpu()).double() for rows in (obs[:7], obs[:1])]))
         if not torch.allclose(actions[0], actions[1], atol=1e-5):

@@ -577,6 +577,8 @@ class Spaces:
     low: list[float]  # Per action dimension; for discrete actions, the first id.
     high: list[float]  # For discrete actions, the last id.
     discrete: bool = False
+    relative: dict[str, list[Any]] | None = None  # For --relative-to: the observations, and the limits of the steps.
+    unseen: list[int] = field(default_factory=list, compare=False)  # Action ids that the data never shows.
 
     @property
     def obs_dim(self) -> int:
@@ -1348,7 +1350,7 @@ class Run:
         require(args.steps >= self.step, f"--steps is {args.steps}; the run has saved step {self.step}, so give that.")
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        same_spaces = checkpoint["spaces"] == asdict(self.agent.spaces)
+        same_spaces = type(self.agent.spaces)(**checkpoint["spaces"]) == self.agent.spaces
         require(same_spaces, "the observations or the action bounds have changed; restore them, or start a new run.")
         self.checkpoint, self.step, self.rows = checkpoint, checkpoint["step"], json.loads(checkpoint["log"])
         try:
@@ -1596,13 +1598,18 @@ class Run:
         for path in *buffers, *self.folder.glob("checkpoints/.*.partial"):
             path.unlink()
 
+    def _deployed(self, policy: nn.Module) -> nn.Module:
+        """Where tools.convert joined several columns into one action id, the file gives the columns again."""
+        if table := self.facts.get("about", {}).get("action_table"):
+            (policy := snapshot(policy)).register_forward_hook(lambda _, obs, ids: torch.tensor(table)[ids])
+        return policy
+
     def export(self, policy: nn.Module, name: str) -> None:
         obs = _probe_obs(policy, self.agent.spaces)
         try:
             with _own_randomness(0), redirect_stderr(io.StringIO()):  # A batch of 1 would be baked in.
-                program = torch.export.export(
-                    policy, (obs[:2].clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-                )
+                any_batch = ({0: torch.export.Dim.DYNAMIC},)
+                program = torch.export.export(self._deployed(policy), (obs[:2].clone(),), dynamic_shapes=any_batch)
         except Exception as error:
             remedy = "Policy.forward may not read a tensor's values, as `if` and .item() do. Mend it, and add --resume"
             raise TrainingError(f"{name} cannot be exported ({_fault(error)}). {remedy}.") from error
@@ -1621,7 +1628,7 @@ class Run:
         self.export(live, "policy.pt2")
         self._export_best()
         actions = []
-        for policy in live, torch.export.load(self.folder / "policy.pt2").module():
+        for policy in self._deployed(live), torch.export.load(self.folder / "policy.pt2").module():
             with _own_randomness(0):
                 actions.append(torch.cat([policy(rows.cpu()).double() for rows in (obs[:7], obs[:1])]))
         if not torch.allclose(actions[0], actions[1], atol=1e-5):

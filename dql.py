@@ -93,6 +93,8 @@ class Args:
     eval_episodes: int = 20  # Episodes per evaluation.
     keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # Options of the environment, as in '{"g": 3.0}'.
+    relative_to: tuple[str, ...] = ()  # Per action, the observation (index or name) that it is a target for, or none.
+    max_step: tuple[float, ...] = ()  # How far such a target may lie from that observation. Else as far as in the log.
 
 
 def noise_schedule(name: str, steps: int) -> np.ndarray:
@@ -224,7 +226,7 @@ class Policy(nn.Module):
         self.obs_shape = (args.cond_steps, spaces.obs_dim) if args.cond_steps > 1 else (spaces.obs_dim,)
         self.act_shape = (self.act_steps, spaces.act_dim) if args.horizon_steps > 1 else (spaces.act_dim,)
         self.standardize = Standardizer(spaces.obs_dim)
-        self.bounds = ActionBounds(spaces.low, spaces.high)
+        self.bounds = _ActionScale(spaces)  # Between the user's units and [-1, 1].
         self.actor = Actor(args, math.prod(self.obs_shape), args.horizon_steps * spaces.act_dim)
         movable = (self.bounds.radius > 0).repeat(self.act_steps)
         self.target_critics = Critics(args, math.prod(self.obs_shape), movable).requires_grad_(False)
@@ -233,13 +235,13 @@ class Policy(nn.Module):
         return self.actor.draw_noise(obs, self.candidates), torch.rand(obs.shape[0], self.candidates, device=obs.device)
 
     def act(self, obs: Tensor, noise: Tensor, uniform: Tensor, min_std: float = 0.0) -> Tensor:
-        obs = repeat_rows(self.standardize(obs).flatten(1), self.candidates)
-        actions = self.actor.sample(obs, noise.flatten(0, 1), min_std)[:, : math.prod(self.act_shape)]
-        q = _lowest(self.target_critics(obs, actions)).view_as(uniform)
+        copies = repeat_rows(self.standardize(obs).flatten(1), self.candidates)
+        actions = self.actor.sample(copies, noise.flatten(0, 1), min_std)[:, : math.prod(self.act_shape)]
+        q = _lowest(self.target_critics(copies, actions)).view_as(uniform)
         choice = (q - (-uniform.log()).log()).argmax(1)  # With Gumbel noise added, argmax is a draw from softmax(q).
         actions = actions.unflatten(0, (-1, self.candidates))
         chosen = actions.gather(1, choice[:, None, None].expand(-1, 1, actions.shape[2]))
-        return self.bounds.from_unit(chosen.reshape(-1, *self.act_shape))
+        return self.bounds.from_unit(chosen.reshape(-1, *self.act_shape), obs)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.act(obs, *self.draw_noise(obs))
@@ -279,7 +281,10 @@ class Agent(nn.Module):
 
     def update(self, batch: Windows) -> dict[str, Tensor]:
         args, policy, actor = self.args, self.policy, self.policy.actor
-        obs, action = policy.standardize(batch.obs).flatten(1), policy.bounds.to_unit(batch.action).flatten(1)
+        obs, action = (
+            policy.standardize(batch.obs).flatten(1),
+            policy.bounds.to_unit(batch.action, batch.obs).flatten(1),
+        )
 
         # (3) The critics learn what the logged action is worth if the averaged actor takes over after it.
         target, qs = self.target(batch), self.critics(obs, action)
@@ -304,7 +309,7 @@ class Agent(nn.Module):
     # What the diagnostics and the tools ask, with raw observations and actions.
 
     def q_value(self, obs: Tensor, action: Tensor) -> Tensor:
-        obs, action = self.policy.standardize(obs), self.policy.bounds.to_unit(action)
+        obs, action = self.policy.standardize(obs), self.policy.bounds.to_unit(action, obs)
         return _lowest(self.critics(obs.flatten(1), action.flatten(1)))
 
     def sample(self, obs: Tensor, min_std: float = 0.0) -> Tensor:
@@ -339,8 +344,9 @@ def train(args: Args, data: Mapping[str, Any] | None = None, env: Callable[..., 
     """Train, write the run folder and return its summary. `data` holds arrays by name; `env` makes an environment."""
     args = prepare(args, data, env)
     dataset, eval_env = load_data(args, data, env)
+    args = _cloning_without_rewards(args, dataset)
     check_order(args, dataset)
-    agent = Agent(args, Spaces(dataset.obs_parts, *action_bounds(args, dataset)))
+    agent = Agent(args, _box_spaces(args, dataset))
     agent.policy.standardize.set(*obs_statistics(dataset))
     agent.to(args.device)
     scale = args.reward_scale * (return_range_scale(dataset) if args.normalize_returns else 1.0)
@@ -426,6 +432,7 @@ _OWN_CLASSES = [  # Those above, whose objects checkpoints look into. Named tupl
 
 
 ACTION_SPACES: tuple[type[gym.Space], ...] = (gym.spaces.Box,)
+_CLONING = {"eta": 0.0, "candidates": 1}  # The settings with which this script only imitates.
 ALIASES = {
     "--tau": "--target-update-rate",
     "--target-ema-rate": "--target-update-rate",
@@ -446,7 +453,7 @@ def prepare(args: Args, data: object = None, env: object = None) -> Args:
     """Check the arguments, fill in the defaults that depend on others, and set up torch."""
     check_range(args, "[0, inf)", "eta", "max_grad_norm", "ema_start", "min_sampling_std")
     check_range(args, "(0, inf)", "denoising_steps", "candidates", "actor_lr", "critic_lr", "noise_clip")
-    check_range(args, "(0, inf)", "horizon_steps", "act_steps", "cond_steps", "reward_scale", "time_limit")
+    check_range(args, "(0, inf)", "horizon_steps", "act_steps", "cond_steps", "reward_scale", "time_limit", "max_step")
     check_range(args, "(0, 1]", "target_update_rate")
     check_range(args, "[0, 1)", "ema_decay")
     check_range(args, "(-inf, inf)", "reward_shift", "action_low", "action_high")
@@ -454,7 +461,10 @@ def prepare(args: Args, data: object = None, env: object = None) -> Args:
     require(fits, f"--act-steps is {args.act_steps}; keep it at or below --horizon-steps ({args.horizon_steps}).")
     if args.dataset is None and data is None:
         args = replace(args, env_id=args.env_id or (None if env else "Pendulum-v1"), steps=args.steps or 5_000)
-    return start_torch(replace(args, steps=args.steps or 100_000))
+    args = start_torch(replace(args, steps=args.steps or 100_000))
+    for name in "denoising_steps", "candidates", "horizon_steps", "cond_steps":  # Each multiplies 256 rows of a layer.
+        check_memory(1024 * 16 * getattr(args, name), args.device, f"{flag(name)} {getattr(args, name):,}", "lower it")
+    return args
 
 
 def check_order(args: Args, data: Dataset) -> None:
@@ -668,6 +678,8 @@ class Spaces:
     low: list[float]  # Per action dimension; for discrete actions, the first id.
     high: list[float]  # For discrete actions, the last id.
     discrete: bool = False
+    relative: dict[str, list[Any]] | None = None  # For --relative-to: the observations, and the limits of the steps.
+    unseen: list[int] = field(default_factory=list, compare=False)  # Action ids that the data never shows.
 
     @property
     def obs_dim(self) -> int:
@@ -715,6 +727,40 @@ class ActionBounds(nn.Module):
         return (self.center + self.radius * action).clamp(self.low, self.high)
 
 
+class _ActionScale(ActionBounds):
+    """With --relative-to, [-1, 1] spans only the short steps around the present position, and so resolves them."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__(spaces.low, spaces.high)
+        relative = spaces.relative or {"low": [], "high": []}
+        self.steps: Any = nn.ModuleList(map(ActionBounds, relative["low"], relative["high"]))  # One per row of a chunk.
+        if self.steps:
+            self.columns = nn.Buffer(torch.tensor([-1 if column is None else column for column in relative["to"]]))
+            self.change = nn.Buffer(torch.tensor(relative["change"]))  # From one target of a chunk to the next.
+
+    def around(self, obs: Tensor | None, action: Tensor) -> tuple[Tensor, Iterable[tuple[ActionBounds, Tensor]]]:
+        """The position in the newest raw observation, and each row of a chunk with its bounds."""
+        assert obs is not None, "with --relative-to, give to_unit and from_unit the raw observation as well"
+        position = (obs if obs.ndim == 2 else obs[:, -1]).index_select(1, self.columns.relu())
+        rows = action.unbind(1) if action.ndim == 3 else [action]
+        return torch.where(self.columns < 0, 0.0, position), zip(self.steps, rows, strict=False)
+
+    def to_unit(self, action: Tensor, obs: Tensor | None = None) -> Tensor:
+        if not self.steps:
+            return super().to_unit(action)
+        position, rows = self.around(obs, action)
+        return torch.stack([bounds.to_unit(target - position) for bounds, target in rows], 1).view_as(action)
+
+    def from_unit(self, action: Tensor, obs: Tensor | None = None) -> Tensor:
+        if not self.steps:
+            return super().from_unit(action)
+        position, rows = self.around(obs, action)
+        targets = [position + bounds.from_unit(unit) for bounds, unit in rows]
+        for k in range(1, len(targets)):
+            targets[k] = targets[k].clamp(targets[k - 1] - self.change, targets[k - 1] + self.change)
+        return torch.stack(targets, 1).clamp(self.low, self.high).view_as(action)
+
+
 def action_bounds(args: Args, data: Dataset) -> tuple[list[float], list[float]]:
     """Each bound comes from its flag, else from the environment, else from the data."""
     require(not data.discrete, "the dataset's actions are discrete; train on it with bcq_discrete.py.")
@@ -733,8 +779,60 @@ def action_bounds(args: Args, data: Dataset) -> tuple[list[float], list[float]]:
     require(inside.all(), f"the action bounds {shown} exceed the environment's; narrow --action-low or --action-high.")
     say(f"Action bounds: {shown}")
     for i in np.flatnonzero((logged[0] < low - slack) | (logged[1] > high + slack)):
-        warn(f"action {i} spans {logged[0, i]:.4g} to {logged[1, i]:.4g} in the data and is clipped to its bounds.")
+        name = data.about.get("action_names", range(size))[i]
+        warn(f"action {name} spans {logged[0, i]:.4g} to {logged[1, i]:.4g} in the data and is clipped to its bounds.")
     return low.tolist(), high.tolist()
+
+
+def _tracked(data: Dataset) -> list[int | None]:
+    """For each action, the observation that it nearly equals, as a target does a joint's angle. Switches have none."""
+    rows, found = np.random.default_rng(0).integers(len(data.obs), size=1000), []
+    for action in data.action[rows].T.astype(float):
+        gaps = np.square(data.obs[rows] - action[:, None]).mean(0)
+        found.append(int(gaps.argmin()) if gaps.min() < action.var() / 16 and len(set(action)) > 4 else None)
+    return found
+
+
+def _box_spaces(args: Args, data: Dataset) -> Spaces:
+    """The action bounds and, with --relative-to, how far the log's targets lie from the position at a chunk's start."""
+    spaces = Spaces(data.obs_parts, *action_bounds(args, data))
+    names, given, limit = data.about.get("obs_names", []), vars(args).get("relative_to"), vars(args).get("max_step")
+    if not given:
+        require(not limit, "--max-step limits relative actions; add --relative-to, or drop it.")
+        if set(columns := _tracked(data)) != {None}:
+            words = shlex.join("none" if i is None else names[i] if names else str(i) for i in columns)
+            problem = "some actions nearly equal an observation, so a small error in them is a large one in the step"
+            warn(f"{problem}. If they are target positions, add: --relative-to {words}")
+        return spaces
+    size, known = spaces.act_dim, {"none": None, "None": None} | {str(i): i for i in range(spaces.obs_dim)}
+    known |= {name: index for index, name in enumerate(names)}
+    require(
+        len(given) == size, f"--relative-to has {len(given)} values; give {size}, with none for an absolute action."
+    )
+    for word in given:
+        choices = f"an index below {spaces.obs_dim}" + (f", or one of {', '.join(names[:40])}" if names else "")
+        require(str(word) in known, f"--relative-to names {word}, which is no observation; give none, {choices}.")
+    require(len(limit or ()) in (0, 1, size), f"--max-step has {len(limit or ())} values; give one, or all {size}.")
+    columns = [known[str(word)] for word in given]
+    moves = np.array([column is not None for column in columns])
+    require(moves.any(), "--relative-to is none throughout; name an observation, or drop it.")
+
+    rows, last = np.arange(len(data.obs)), episode_rows(data, "cpu")[1].numpy()
+    position, low, high = data.obs[:, [column or 0 for column in columns]].astype(float), [], []
+    for ahead in range(getattr(args, "horizon_steps", 1)):
+        step = data.action[np.minimum(rows + ahead, last)] - position
+        low.append(np.where(moves, -(ahead + 1) * np.array(limit) if limit else step.min(0), spaces.low).tolist())
+        high.append(np.where(moves, (ahead + 1) * np.array(limit) if limit else step.max(0), spaces.high).tolist())
+    change = np.where(moves, limit or np.abs(data.action[np.minimum(rows + 1, last)] - data.action).max(0), 1e30)
+    step, labels = np.abs(data.action - position), data.about.get("action_names", range(size))
+    for i in np.flatnonzero(moves):
+        usual, most = np.quantile(step[:, i], [0.99, 1])
+        say(f"Action {labels[i]} steps by {low[0][i]:.4g} to {high[0][i]:.4g} from observation {given[i]}")
+        if not limit and most > 4 * usual:
+            warn(f"row {step[:, i].argmax()} steps by {most:.4g}, and 99% by {usual:.4g} or less. Consider --max-step.")
+        elif step[:, i].mean() > data.action[:, i].std():
+            warn(f"action {labels[i]} lies far from observation {given[i]}; check --relative-to, and their units.")
+    return replace(spaces, relative={"to": columns, "low": low, "high": high, "change": change.tolist()})
 
 
 def obs_statistics(data: Dataset) -> tuple[Tensor, Tensor]:
@@ -1144,7 +1242,7 @@ KEYS = {  # Each role's usual names, in any letter case; the first one present i
     "bootstrap": ("masks", "not_done"),
 }
 _TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from tools.convert, with these keys:
-_NOTES = ("no_rewards", "categories", "action_table", "image_encoder")
+_NOTES = ("no_rewards", "categories", "action_table", "action_columns")
 _LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
 EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
 CONVERT = "For other formats, run in a PlainRL clone: python -m tools.convert {} data.npz"
@@ -1208,6 +1306,14 @@ def load_data(
     if recorded and "ref_max_score" in (metadata := recorded.storage.metadata) and not (env or args.env_id):
         dataset.reference_returns = (metadata["ref_min_score"], metadata["ref_max_score"])
     return dataset, made
+
+
+def _cloning_without_rewards(args: Args, data: Dataset) -> Args:
+    if not data.about.get("no_rewards"):
+        return args
+    changes: Any = {name: value for name, value in _CLONING.items() if hasattr(args, name)}
+    say(f"The data has no rewards, so this is cloning: {', '.join(f'{flag(k)} {v:g}' for k, v in changes.items())}")
+    return replace(args, **changes)
 
 
 def collect_random(env: FlatEnv, steps: int, seed: int) -> dict[str, np.ndarray]:
@@ -1603,7 +1709,7 @@ def print_actions(action: Tensor, spaces: Spaces) -> None:
 def held_out_errors(agent: Agent, batch: Windows) -> dict[str, Tensor]:
     """Mean squared errors on transitions that training never saw. Actions are compared on the [-1, 1] scale."""
     policy = agent.policy
-    obs, action = policy.standardize(batch.obs).flatten(1), policy.bounds.to_unit(batch.action).flatten(1)
+    obs, action = policy.standardize(batch.obs).flatten(1), policy.bounds.to_unit(batch.action, batch.obs).flatten(1)
     td_error = agent.q_value(batch.obs, batch.action) - agent.target(batch)
     action_error = (policy.actor.sample(obs, policy.actor.draw_noise(obs)) - action)[batch.real.flatten(1)]
     return means(held_out_td_error=td_error.square(), held_out_action_error=action_error.square())
@@ -1907,7 +2013,7 @@ class Run:
         require(args.steps >= self.step, f"--steps is {args.steps}; the run has saved step {self.step}, so give that.")
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        same_spaces = checkpoint["spaces"] == asdict(self.agent.spaces)
+        same_spaces = type(self.agent.spaces)(**checkpoint["spaces"]) == self.agent.spaces
         require(same_spaces, "the observations or the action bounds have changed; restore them, or start a new run.")
         self.checkpoint, self.step, self.rows = checkpoint, checkpoint["step"], json.loads(checkpoint["log"])
         try:
@@ -2155,13 +2261,18 @@ class Run:
         for path in *buffers, *self.folder.glob("checkpoints/.*.partial"):
             path.unlink()
 
+    def _deployed(self, policy: nn.Module) -> nn.Module:
+        """Where tools.convert joined several columns into one action id, the file gives the columns again."""
+        if table := self.facts.get("about", {}).get("action_table"):
+            (policy := snapshot(policy)).register_forward_hook(lambda _, obs, ids: torch.tensor(table)[ids])
+        return policy
+
     def export(self, policy: nn.Module, name: str) -> None:
         obs = _probe_obs(policy, self.agent.spaces)
         try:
             with _own_randomness(0), redirect_stderr(io.StringIO()):  # A batch of 1 would be baked in.
-                program = torch.export.export(
-                    policy, (obs[:2].clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-                )
+                any_batch = ({0: torch.export.Dim.DYNAMIC},)
+                program = torch.export.export(self._deployed(policy), (obs[:2].clone(),), dynamic_shapes=any_batch)
         except Exception as error:
             remedy = "Policy.forward may not read a tensor's values, as `if` and .item() do. Mend it, and add --resume"
             raise TrainingError(f"{name} cannot be exported ({_fault(error)}). {remedy}.") from error
@@ -2180,7 +2291,7 @@ class Run:
         self.export(live, "policy.pt2")
         self._export_best()
         actions = []
-        for policy in live, torch.export.load(self.folder / "policy.pt2").module():
+        for policy in self._deployed(live), torch.export.load(self.folder / "policy.pt2").module():
             with _own_randomness(0):
                 actions.append(torch.cat([policy(rows.cpu()).double() for rows in (obs[:7], obs[:1])]))
         if not torch.allclose(actions[0], actions[1], atol=1e-5):
