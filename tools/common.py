@@ -6,6 +6,7 @@ a tool and one raised in the loader are of one class. Nothing here comes from ab
 
 from iql import (  # noqa: F401
     _LIKE_A_FLAG,
+    _LONG_EPISODE,
     EXTRA_KEYS,
     FORMAT_VERSION,
     KEYS,
@@ -20,6 +21,7 @@ from iql import (  # noqa: F401
     _play,
     _probe,
     _recorded_parts,
+    _tidily,
     _warn_once,
     _write,
     as_float32,
