@@ -22,6 +22,7 @@ from iql import (  # noqa: F401
     _probe,
     _recorded_parts,
     _tidily,
+    _tracked,
     _warn_once,
     _write,
     as_float32,
