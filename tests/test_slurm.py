@@ -53,6 +53,24 @@ def test_a_job_that_is_preempted_saves_requeues_and_resumes():
     assert "PREEMPTION" in next(Path("out/logs/slurm").glob("*_log.out")).read_text()
 
 
+def test_a_job_that_is_preempted_with_a_grace_time_gets_only_sigterm_and_is_requeued_too():
+    slurm("scontrol", "update", "PartitionName=main", "GraceTime=300")
+    try:
+        process = start_slow_run()
+        slurm("sbatch", "--partition=urgent", "--cpus-per-task=2", "--output=/dev/null", "--wrap=true")
+        check_it_saves_and_goes_on(process)
+    finally:
+        slurm("scontrol", "update", "PartitionName=main", "GraceTime=0")
+    assert "Requeued job" in next(Path("out/logs/slurm").glob("*_log.out")).read_text()
+
+
+def test_a_cancelled_job_saves_and_is_not_requeued():
+    process = start_slow_run()
+    slurm("scancel", Path("out/logs/td3_seed=1.slurm").read_text())
+    finish(process, 1)
+    assert any(Path("out").glob("*/checkpoints/step_*.pt")) and not slurm("squeue", "--noheader")
+
+
 def test_a_second_sweep_watches_the_queued_job_and_submits_no_other():
     first = start_slow_run()
     submitted = Path("out/logs/td3_seed=1.slurm").read_text()
@@ -66,13 +84,14 @@ def test_a_second_sweep_watches_the_queued_job_and_submits_no_other():
     finish(second)
 
 
-def test_an_array_runs_every_combination_and_reports_the_one_that_fails():
+def test_arrays_run_every_combination_and_the_one_that_fails_is_reported():
+    """The cluster takes arrays of two."""
     words = "--out", "out dir", "--seeds", 1, "--grid", "tau=0.7,7,0.9", "--slurm", "--slurm-options", "comment=a b"
-    _, errors = finish(start_sweep(*words, *script_words("iql")), 1)
+    _, errors = finish(start_sweep(*words, "--jobs", 1, *script_words("iql")), 1)
     assert run_names("out dir") == ["iql_tau=0.7_seed=1", "iql_tau=0.9_seed=1"]
     assert "iql_tau=7_seed=1: Error: --tau is 7.0" in errors
     assert Path(re.search(r"Slurm's: (.*)", errors)[1]).exists()
-    assert sorted(path.read_text().split("_")[1] for path in Path("out dir/logs").glob("*.slurm")) == ["0", "1", "2"]
+    assert sorted(path.read_text().partition("_")[2] for path in Path("out dir/logs").glob("*.slurm")) == ["", "0", "1"]
 
 
 def test_a_refused_submission_is_named():

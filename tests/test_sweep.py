@@ -3,12 +3,13 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import checkpoint, policy, same_weights
+from support import ROOT, checkpoint, policy, same_weights
 from sweep_support import finish, run_names, script_words, start_sweep
 from test_resume import wait_for
 
@@ -79,7 +80,14 @@ def test_a_sweep_killed_half_way_gives_the_same_policies(seeds):
     assert len(biases) == count
 
 
-@pytest.mark.parametrize("number, send", [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)])
+@pytest.mark.parametrize(
+    "number, send",
+    [
+        (signal.SIGINT, os.killpg),
+        (signal.SIGTERM, os.kill),
+        pytest.param(signal.SIGHUP, os.killpg, marks=pytest.mark.long),
+    ],
+)
 def test_a_signal_lets_the_runs_save(number, send):
     process = start_sweep("--out", "out", "--jobs", 1, *script_words("td3", steps=10**6, save_freq=0, eval_freq=0))
     log = Path("out/td3_seed=1/training_log.csv")
@@ -172,6 +180,12 @@ def test_values_reach_the_script_as_text_and_stay_inside_the_folder(run):
         ("-- iql.py --run-dir x", "use --out"),
         ("--seeds 1 1 -- iql.py", "--seeds"),
         ("--jobs 0 -- iql.py", "--jobs"),
+        ("--threads 10000 -- iql.py", "--threads"),
+        ("--grid hidden-sizes=256,256 -- iql.py", "in brackets"),
+        ("--grid hidden-sizes=[8,8 -- iql.py", "cannot read --grid"),
+        ("-- mine.py --config missing.toml", "cannot read --config missing.toml"),
+        ("-- iql.py --device cuda:99", "cuda:99 is not among"),
+        ("--slurm --slurm-gpus 1 -- iql.py --device cuda:1", "write --device cuda"),
         ("--slurm-gpus 1 -- iql.py", "need --slurm"),
         ("--slurm -- iql.py", "sbatch was not found"),
         ("--out mine.py/out -- iql.py", "--out"),
@@ -195,3 +209,125 @@ def test_cores_and_gpus_are_shared_out(monkeypatch):
     assert slots() == [("1", "0"), ("1", "1")]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     assert [gpu for _, gpu in slots(jobs=3)] == ["4", "6", "4"]
+
+
+@pytest.mark.parametrize("words", ["-- mine.py --device cuda:1", "--grid device=cuda:0,cuda:1 -- mine.py"])
+def test_a_gpu_that_is_named_stays_visible_under_its_number(run, words, monkeypatch):
+    Path("mine.py").write_text(STAND_IN + "import os; print('Sees', os.environ['CUDA_VISIBLE_DEVICES'])")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    assert run("--seeds", "1", *words.split())[0] == 0
+    assert {log.read_text().splitlines()[-1] for log in Path("out/logs").glob("*.log")} == {"Sees 4,6"}
+    assert len(sweep.worker_environments(sweep.Args(Path()), ["--device", "cuda:1"])) == 1
+
+
+def test_a_million_runs_are_refused_under_a_memory_limit():
+    values = ",".join(map(str, range(1, 101)))
+    words = ["--out", "out", "--seeds", "1", "--grid", *(f"{name}={values}" for name in ("beta", "lr", "steps"))]
+    command = ["sh", "-c", 'ulimit -v 4000000; exec "$@"', "sh", sys.executable, "-m", "tools.sweep", *words]
+    done = subprocess.run([*command, "--", "iql.py"], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
+    (line,) = done.stderr.decode().splitlines()
+    assert done.returncode == 2 and "1,000,000 runs" in line and "10,000" in line and not list(Path().iterdir())
+
+
+def test_lists_and_json_in_the_grid_reach_the_script_whole():
+    grid = [["hidden-sizes=[8,8], (4, 4),16", 'env-kwargs={"g": 3.0, "x": [1, 2]},{}', "steps=1e3"]]
+    jobs = sweep.plan(sweep.Args(Path("out"), (1,), grid), ["iql.py", "--action-low", "-1"])
+    assert len(jobs) == 6 and [sweep.first_fault(job, sweep.SCRIPTS["iql"]) for job in jobs] == [None] * 6
+    assert jobs[0].flags[2:8] == ("--env-kwargs", '{"g": 3.0, "x": [1, 2]}', "--hidden-sizes", "8", "8", "--steps")
+
+
+def test_another_spelling_is_not_another_setting(run):
+    first = "--batch-size", "1000", "--hidden-sizes", "8", "8", "--env-kwargs", '{"g": 3, "m": 1}'
+    assert run("--seeds", "1", "--", "mine.py", *first)[0] == 0
+    second = "--seeds", "1", "--", "mine.py", "--batch_size=1e3", "--hidden-sizes", "8,8", "--env-kwargs"
+    assert run(*second, '{"m":1,"g":3.0}')[0] == 0
+    code, _, errors = run(*second, '{"m":1,"g":4}')
+    assert code == 2 and "another --env-kwargs" in errors
+
+
+def test_a_config_counts_by_what_it_holds(run):
+    def sweep_with(text, name="a.toml"):
+        Path(name).write_text(text)
+        return run("--seeds", "1", "--", "mine.py", f"--config={name}", "--tau", "0.9")
+
+    assert sweep_with("lr = 1e-3\nsteps = 10\ntau = 0.5")[0] == 0
+    assert sweep_with("# Tidied.\nsteps = 10\ntau = 0.5\nlr = 0.001")[0] == 0 and len(calls("mine_seed=1")) == 1
+    for changed in "lr = 2e-3\nsteps = 10", "steps = 10":
+        code, _, errors = sweep_with(changed)
+        assert code == 2 and "another --lr in the flags or the --config file" in errors
+    assert sweep_with("lr = 1e-3\nsteps = 20\ntau = 0.5")[0] == 0 and calls("mine_seed=1")[1][-1] == "--resume"
+    assert sweep_with("lr = 1e-3\nsteps = 20", "moved.toml")[0] == 0
+
+
+def test_a_config_that_changes_during_the_sweep_starts_no_further_run(run):
+    Path("a.toml").write_text("lr = 1")
+    Path("mine.py").write_text(STAND_IN + "pathlib.Path('a.toml').write_text('lr = 2')")
+    code, _, errors = run("--seeds", "1", "2", "--jobs", "1", "--", "mine.py", "--config", "a.toml")
+    assert code == 1 and "a.toml has changed since the sweep began" in errors and run_names("out") == ["mine_seed=1"]
+
+
+def test_a_config_is_checked_before_anything_starts(run):
+    Path("a.toml").write_text("tua = 0.7")
+    code, _, errors = run("--", "iql.py", "--config", "a.toml")
+    assert code == 2 and "unknown key tua" in errors and not Path("out").exists()
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(run, monkeypatch):
+    Path("home").mkdir()
+    Path("mine.py").rename("home/mine.py")
+    for name in "ab":
+        Path(f"home/{name}.toml").write_text("lr = 1")
+    monkeypatch.setenv("HOME", str(Path("home").resolve()))
+    words = "--seeds", "1", "--out=~/runs", "--grid", "config=~/a.toml", "--", "~/mine.py", "--config", "~/b.toml"
+    assert run(*words)[0] == 0 and len(run_names("home/runs")) == 1
+    assert not sweep.sweep(sweep.Args(Path("~/more"), (1,)), ["~/mine.py"])
+    assert run_names("home/more") == ["mine_seed=1"] and os.listdir() == ["home"]
+
+
+@pytest.mark.parametrize("handler, code", [(signal.SIG_DFL, 129), (signal.SIG_IGN, 0)])
+def test_a_dropped_connection_lets_the_runs_save_and_under_nohup_stops_nothing(run, handler, code):
+    saves = "import os, signal, time; signal.signal(15, lambda *_: (open('saved', 'w'), os._exit(143)))\n"
+    Path("mine.py").write_text(
+        saves + f"os.kill(os.getppid(), signal.SIGHUP); time.sleep({30 if code else 0})" + STAND_IN
+    )
+    before = signal.signal(signal.SIGHUP, handler)
+    try:
+        assert run("--seeds", "1", "--", "mine.py")[0] == code
+        assert Path("saved").exists() == bool(code) and signal.getsignal(signal.SIGHUP) == handler
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def test_a_run_that_someone_resumed_by_hand_is_waited_for(run):
+    Path("out/mine_seed=1").mkdir(parents=True)
+    holds = (
+        "import fcntl; fcntl.lockf(f := open('out/mine_seed=1/.lock', 'a'), fcntl.LOCK_EX); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        (job,) = sweep.plan(sweep.Args(Path("out"), (1,)), ["mine.py"])
+        Path("out/logs").mkdir()
+        assert job.start() is None
+        holder.communicate(b"\n")
+    assert run("--seeds", "1", "--", "mine.py")[0] == 0 and len(calls("mine_seed=1")) == 1
+
+
+def test_an_edited_script_that_failed_before_saving_is_mended_and_run_with_other_flags(run):
+    source = (ROOT / "iql.py").read_text().replace('ALGORITHM = "iql"', 'ALGORITHM = "awac"')
+    Path("awac.py").write_text(source.replace("run.metrics = update()", "run.metrics = update() + 1"))
+    Path("a.toml").write_text("beta = 1.0")
+    words = "--seeds", "1", "--", "awac.py", *script_words("iql", steps="4e1", hidden_sizes="8,8")[2:], "--config"
+    words += "a.toml", "--env-kwargs", '{"g": 3.0}'
+    code, _, errors = run(*words)
+    assert code == 1 and "TypeError" in errors and Path("out/awac_seed=1/args.json").exists()
+
+    Path("awac.py").write_text(source)
+    Path("a.toml").write_text("beta = 2.0")
+    assert run(*words)[::2] == (0, "")
+    settings = checkpoint("out/awac_seed=1")["settings"]
+    assert [settings[key] for key in ("beta", "steps", "hidden_sizes", "env_kwargs")] == [2, 40, [8, 8], {"g": 3}]
+
+    Path("awac.py").write_text(source + "# Edited again.\n")
+    code, _, errors = run(*words)
+    assert code == 0 and "awac.py has changed since 1 of the runs" in errors

@@ -11,6 +11,7 @@ from __future__ import annotations
 import hashlib
 import io
 import itertools
+import math
 import os
 import re
 import shlex
@@ -30,10 +31,12 @@ import torch
 import tyro
 from tqdm import tqdm
 
+from ._grid import OWN_FLAGS, by_flag, configs, flag_words, meaning, name_part, read_grid, usual_name  # noqa: F401
 from .common import (
     MAY_CHANGE_ON_RESUME,
     TrainingError,
     UsageError,
+    _write,
     check_range,
     flag,
     optional_package,
@@ -46,19 +49,14 @@ from .jobs import Job
 from .scripts import SCRIPTS, exit_codes
 
 NO_SCRIPT = "there is no script to run; end the command with two hyphens and the script: -- iql.py --steps 20000"
-OWN_FLAGS = {
-    "--seed": "use --seeds before the --",
-    "--threads": "give it before the --",
-    "--run-dir": "use --out before the --",
-    "--resume": "just run the same sweep again",
-}
+_MAX_RUNS = 10_000  # Also as many jobs as Slurm holds by default.
 
 
 @dataclass
 class Args:
     out: Path  # The folder for the runs and their logs.
     seeds: tuple[int, ...] = (1, 2, 3)  # Each combination is run with each of these.
-    # Flags to vary, as in tau=0.7,0.9 "hidden-sizes=64 64,256 256" normalize-returns=true,false.
+    # Flags to vary, as in tau=0.7,0.9 "hidden-sizes=[64,64],[256,256]" normalize-returns=true,false.
     grid: tyro.conf.UseAppendAction[list[list[str]]] = field(default_factory=list)
     jobs: int | None = None  # Runs at once. By default one per GPU, or as many as the cores allow; on Slurm, all.
     threads: int = 1  # CPU threads of each run.
@@ -71,8 +69,8 @@ class Args:
 
 def find_script(word: str) -> Path:
     """A file, or the name of one of the six scripts wherever they are installed."""
-    if Path(word).is_file():
-        return Path(word).resolve()
+    if (path := Path(os.path.expanduser(word))).is_file():
+        return path.resolve()
     name = word.removesuffix(".py")
     require(name in SCRIPTS, f"{word} is not a script; after the -- give a file, or one of {', '.join(SCRIPTS)}.")
     return Path(str(SCRIPTS[name].__file__)).resolve()
@@ -82,70 +80,24 @@ def our_script(path: Path) -> ModuleType | None:
     return next((script for script in SCRIPTS.values() if path.samefile(str(script.__file__))), None)
 
 
-def usual_name(name: str, script: ModuleType | None) -> str:
-    """One spelling for all of a flag's."""
-    aliases = script.ALIASES if script else {}
-    return aliases.get(flag(name), flag(name))[2:].removeprefix("no-")
-
-
-def by_flag(words: Sequence[str], script: ModuleType | None) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    values: list[str] = []
-    for word in words:
-        if word.startswith("--"):
-            name, *rest = word[2:].split("=", 1)
-            values = found[usual_name(name, script)] = ["no"] if re.match("no[-_]", name) else rest
-        else:
-            values.append(word)
-    return found
-
-
-def read_grid(entries: Sequence[str], fixed: Sequence[str], script: ModuleType | None) -> dict[str, list[str]]:
-    """The values of each varied flag, in the order of their names, which is that of the folders' names."""
-    taken = set(by_flag(fixed, script))
-    grid: dict[str, list[str]] = {}
-    for entry in entries:
-        key, _, text = entry.partition("=")
-        key, values = key.lstrip("-").replace("_", "-"), [value.strip() for value in text.split(",")]
-        require(re.fullmatch(r"[\w-]+", key) and all(values), f"cannot read --grid {entry}; write it as tau=0.7,0.9.")
-        name = usual_name(key, script)
-        require(name not in taken, f"{flag(name)} is given twice; give it once, in --grid.")
-        require(len(set(values)) == len(values), f"--grid {entry} repeats a value; give each once.")
-        grid[key] = values
-        taken.add(name)
-    for name, remedy in OWN_FLAGS.items():
-        require(name[2:] not in taken, f"the sweep sets {name} itself; {remedy}.")
-    return dict(sorted(grid.items()))
-
-
-def flag_words(key: str, value: str) -> list[str]:
-    if value.lower() in ("true", "false"):
-        return [flag(key if value.lower() == "true" else f"no-{key}")]
-    numbers = re.fullmatch(r"[-+\d.e\s]+", value)  # Several are one flag's list; other text stays whole.
-    return [flag(key), *(value.split() if numbers else [value])]
-
-
-def name_part(key: str, value: str) -> str:
-    """Safe in a file name. A value that had to change gets a checksum, so that no two runs share a folder."""
-    plain = re.sub(r"[^\w.+-]+", "-", value, flags=re.ASCII)[-30:]
-    same = plain == value or plain.replace("-", " ") == value
-    return f"{key}={plain}" + ("" if same else f"-{hashlib.sha256(os.fsencode(value)).hexdigest()[:6]}")
-
-
 def plan(args: Args, command: Sequence[str]) -> list[Job]:
     """Every run, one seed after another, so that a sweep that is cut short has seen each setting."""
     require(command, NO_SCRIPT)
-    check_range(args, "(0, inf)", "jobs", "threads", "slurm_minutes")
+    check_range(args, "(0, inf)", "jobs", "slurm_minutes")
+    check_range(args, f"[1, {math.inf if args.slurm else max(256, os.cpu_count() or 1)}]", "threads")
     check_range(args, "[0, 4294967296)", "seeds", "slurm_gpus")
     require(args.seeds and len(set(args.seeds)) == len(args.seeds), "--seeds needs at least one seed, and each once.")
     script, fixed = find_script(command[0]), command[1:]
     grid, jobs = read_grid(list(itertools.chain(*args.grid)), fixed, our_script(script)), []
+    count = len(args.seeds) * math.prod(map(len, grid.values()))
+    require(count <= _MAX_RUNS, f"these are {count:,} runs, and a sweep takes {_MAX_RUNS:,}; vary less, or split it.")
+    out = Path(os.path.expanduser(args.out)).resolve()
     for seed, *values in itertools.product(args.seeds, *grid.values()):
         choice = dict(zip(grid, values, strict=True)) | {"seed": str(seed)}
         name = "_".join([script.stem, *itertools.starmap(name_part, choice.items())])
         require(len(name) < 240, f"the folder name {name} is too long; vary fewer flags.")
         flags = (*fixed, *itertools.chain(*itertools.starmap(flag_words, choice.items())))
-        jobs.append(Job(args.out.resolve(), name, script, flags, args.threads))
+        jobs.append(Job(out, name, script, flags, args.threads, tuple(configs(flags))))
     require(len({job.name for job in jobs}) == len(jobs), "two values in --grid give one folder name; drop one.")
     return jobs
 
@@ -164,30 +116,59 @@ def first_fault(job: Job, script: ModuleType) -> str | None:
     return f"{dataset} does not exist; check --dataset." if missing else None
 
 
+def _check_unchanged(job: Job, script: ModuleType | None) -> None:
+    if not (job._resumes() and (before := job.read("command"))):
+        return
+    old, new = (by_flag(words, script) for words in (shlex.split(before)[1:], job._words))
+    for name in sorted(old.keys() | new.keys()):
+        moves = name == "dataset" or (name == "config" and job.configs)  # It is what these hold that counts.
+        free = moves or MAY_CHANGE_ON_RESUME.fullmatch(name.replace("-", "_"))
+        where = " in the flags or the --config file" if "config" in old | new else ""
+        problem = f"{job.folder} was started with another {flag(name)}{where}"
+        same = old.get(name) == new.get(name) or meaning(old.get(name)) == meaning(new.get(name))
+        require(free or same, f"{problem}; restore it, or choose another --out.")
+
+
 def check_flags(jobs: Sequence[Job]) -> None:
     """Find a mistake now, and not after hours in a queue. A user's own script is left to check its own flags."""
     script = our_script(jobs[0].script)
     for job in jobs:
-        if (job.folder / "args.json").exists() and (before := job.read("command")):
-            old, new = (by_flag(words, script) for words in (shlex.split(before)[1:], job.flags))
-            for name in old.keys() | new.keys():
-                free = name == "dataset" or MAY_CHANGE_ON_RESUME.fullmatch(name.replace("-", "_"))
-                problem = f"{job.folder} was started with another {flag(name)}"
-                require(free or old.get(name) == new.get(name), f"{problem}; restore it, or choose another --out.")
-    faults = {job.name: fault for job in jobs if script and (fault := first_fault(job, script))}
+        _check_unchanged(job, script)
+    settings = {job.name: job.name.rpartition("_seed=")[0] for job in jobs}  # One seed of each is enough to try.
+    tried = {name: script and first_fault(job, script) for name, job in {settings[j.name]: j for j in jobs}.items()}
+    faults = {name: str(tried[setting]) for name, setting in settings.items() if tried[setting]}
     require(len(faults) < len(jobs), next(iter(faults.values()), ""))
     for name, fault in faults.items():
         warn(f"{name} will fail: {fault}")
+    now = hashlib.sha256(jobs[0].script.read_bytes()).hexdigest()[:16]
+    if stale := sum(job._resumes() and job._script_checksum() not in (None, now) for job in jobs):
+        problem = f"{jobs[0].script.name} has changed since {stale} of the runs were made, and these are kept"
+        warn(f"{problem}. To run them with the new script, choose another --out.")
+
+
+def _devices(jobs: Sequence[Job], args: Args) -> list[str]:
+    """The runs' --device flags, each once. A GPU that is named must be there."""
+    devices = sorted({"".join(by_flag(job._words, None).get("device", ["auto"])) for job in jobs})
+    for index in map(int, re.findall(r"cuda:(\d+)", " ".join(devices))):
+        if args.slurm:
+            remedy = "Slurm numbers each job's GPUs from 0, so write --device cuda"
+            require(not 0 < args.slurm_gpus <= index, f"--device cuda:{index} is beyond --slurm-gpus; {remedy}.")
+        else:
+            count = torch.cuda.device_count()
+            require(index < count, f"--device cuda:{index} is not among the {count} GPUs here; choose another.")
+    return [f"--device={device}" for device in devices]
 
 
 def worker_environments(args: Args, flags: Sequence[str]) -> list[dict[str, str]]:
     """One set of environment variables for each run that may go at once, which gives it its threads and its GPU."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = 0 if re.search(r"--device[ =]cpu", " ".join(flags)) else torch.cuda.device_count()
+    devices = set(re.findall(r"--device[ =](\S+)", " ".join(flags)))
+    named = [device for device in devices if device.startswith("cuda:")]  # Hiding any GPU would renumber these.
+    count = 0 if named or devices == {"cpu"} else torch.cuda.device_count()
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
     names = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"
     shared = os.environ | dict.fromkeys(names, str(args.threads))
-    slots = range(args.jobs or len(gpus) or max(1, cores // args.threads))
+    slots = range(min(args.jobs or len(named or gpus) or max(1, cores // args.threads), _MAX_RUNS))
     return [shared | ({"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {}) for slot in slots]
 
 
@@ -224,20 +205,25 @@ def run_on_slurm(jobs: Sequence[Job], args: Args) -> Generator[tuple[list[Job], 
 
     from . import slurm
 
-    options = {key.lstrip("-"): value or True for key, _, value in (o.partition("=") for o in sbatch_options(args))}
     try:
-        arrays = " ".join(slurm.submit(jobs, args.jobs, args.slurm_minutes, args.slurm_gpus, options))
+        slurm.submit(jobs, args.jobs, args.slurm_minutes, args.slurm_gpus, _sbatch_settings(args))
     except ValueError as error:
         raise UsageError(f"{error}.") from error
     except (FailedJobError, subprocess.SubprocessError) as error:
         problem = getattr(error, "stderr", None) or error
         raise UsageError(f"Slurm refused: {problem}; check the cluster and the --slurm flags.") from error
-    say(f"Slurm has the runs, and goes on if you stop watching. To cancel them: scancel {arrays}")
+    say(f"Slurm has the runs, and goes on if you stop watching. To cancel them: {slurm._cancel_command(jobs)}")
     yield from slurm.watch(jobs)
 
 
 def sbatch_options(args: Args) -> list[str]:
     return list(itertools.chain(*args.slurm_options))
+
+
+def _sbatch_settings(args: Args) -> dict[str, str | bool]:
+    """The options under submitit's names, so that they replace its own."""
+    pairs = (option.partition("=") for option in sbatch_options(args))
+    return {key.lstrip("-").replace("-", "_"): os.path.expanduser(value) or True for key, _, value in pairs}
 
 
 def check_slurm(args: Args) -> None:
@@ -250,6 +236,10 @@ def check_slurm(args: Args) -> None:
     for option in sbatch_options(args):  # Each becomes a line of a shell script.
         require(re.fullmatch(r"[\w-]+(=[^\r\n]+)?", option), f"cannot read the option {option!r}; write it as mem=8G.")
     require(not re.search(r"[%\\\r\n]", str(args.out.resolve())), "Slurm rewrites % and \\ in paths; rename --out.")
+    from .slurm import _cluster
+
+    cluster = _cluster(_sbatch_settings(args))
+    require(cluster != "all" and "," not in cluster, f"the sweep cannot watch the clusters {cluster}; name one.")
 
 
 def show_progress(jobs: Sequence[Job], todo: Sequence[Job], events: Iterator[tuple[list[Job], list[Job]]]) -> None:
@@ -269,8 +259,10 @@ def show_progress(jobs: Sequence[Job], todo: Sequence[Job], events: Iterator[tup
 
 def sweep(args: Args, command: Sequence[str]) -> list[Job]:
     """Run what has not finished, and return the runs that failed."""
+    args = replace(args, out=Path(os.path.expanduser(args.out)))
     jobs = plan(args, command)
     check_flags(jobs)
+    devices = _devices(jobs, args)
     check_slurm(args)
     try:
         (args.out / "logs").mkdir(parents=True, exist_ok=True)
@@ -279,14 +271,15 @@ def sweep(args: Args, command: Sequence[str]) -> list[Job]:
     todo = [job for job in jobs if not job.finished()]
     say(f"{len(jobs)} runs in {args.out}, of which {len(jobs) - len(todo)} have finished")
     if todo:
-        events = run_on_slurm(todo, args) if args.slurm else run_here(todo, worker_environments(args, command))
+        events = run_on_slurm(todo, args) if args.slurm else run_here(todo, worker_environments(args, devices))
         with closing(events):
             show_progress(jobs, todo, events)
     return [job for job in todo if not job.finished()]
 
 
 def stop(number: int, _: object) -> None:
-    print("Stopping. Run the same command again to go on.", file=sys.stderr)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A dropped connection may send it twice.
+    _write(sys.stderr, "Stopping. Run the same command again to go on.")
     sys.exit(128 + number)
 
 
@@ -297,16 +290,19 @@ def main() -> None:
         require(has_script, NO_SCRIPT)
         with mock.patch.object(sys, "argv", sys.argv[:split]):
             args = parse_args(Args, __doc__, {})
-        previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+        for number, handler in previous.items():
+            if number != signal.SIGHUP or handler != signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, stop)
         try:
             failed = sweep(args, sys.argv[split + 1 :])
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
         for job in failed:
-            print(f"{job.name}: {job.last_words()}\n  Its log: {job.file('log')}", file=sys.stderr)
+            _write(sys.stderr, f"{job.name}: {job.last_words()}\n  Its log: {job.file('log')}")
             if args.slurm:
-                print(f"  Slurm's: {job.out}/logs/slurm/{job.read('slurm')}_0_log.out", file=sys.stderr)
+                _write(sys.stderr, f"  Slurm's: {job.out}/logs/slurm/{job.read('slurm')}_0_log.out")
         if failed:
             raise TrainingError(f"{len(failed)} of the runs did not finish; mend the cause and run this again.")
         say(f"All finished. For curves and scores: python -m {__package__}.report {shlex.quote(str(args.out))}")
