@@ -5,13 +5,14 @@ import io
 import json
 import re
 import sys
+import zipfile
 from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import small_run
+from support import ROOT, module, small_run
 
 from tools import report
 from tools.curves import Curve, interquartile_mean, interval, middle_curve
@@ -147,3 +148,69 @@ def test_bad_input_exits_2_and_writes_nothing(words, named, monkeypatch, capsys)
     with pytest.raises(SystemExit) as stop:
         report.main()
     assert stop.value.code == 2 and named in capsys.readouterr().err and not list(Path().rglob("report.*"))
+
+
+@pytest.mark.parametrize("name", ["iql", "td3"])
+def test_a_released_run_groups_with_a_new_one_at_the_new_flags_defaults(name):
+    with zipfile.ZipFile(ROOT / "tests" / "released" / "format_1.zip") as archive:
+        archive.extractall("out", [member for member in archive.namelist() if member.startswith(f"{name}/")])
+    old = json.loads(Path("out", name, "run", "args.json").read_text())
+    script = module(name)
+    flags = {key: value for key, value in old.items() if key in script.Args.__dataclass_fields__}
+    flags |= {"dataset": f"out/{name}/data.npz"} if old.get("dataset") else {}
+    Path("out", name, "run", "args.json").write_text(json.dumps(old | flags))
+    script.train(script.Args(**flags | {"seed": old["seed"] + 1, "run_dir": "out/new", "keep_checkpoints": 1}))
+    ((row,),) = [section.rows for section in sections()]
+    assert row[:2] == [name, "2"] and "record no checksum" in Path("out/report.md").read_text()
+
+
+def test_a_new_flag_off_its_default_parts_a_run_from_the_released_ones():
+    write_run("old", [1], algorithm="td3")
+    write_run("same", [2], algorithm="td3", seed=2, single_env=False, env_kwargs={})
+    write_run("other", [9], algorithm="td3", seed=3, single_env=True)
+    assert [row[:2] for row in sections()[0].rows] == [["td3, single_env=False", "2"], ["td3, single_env=True", "1"]]
+
+
+def test_other_options_of_the_environment_are_another_task():
+    for seed, options in enumerate([{}, {"g": 3.0, "m": 1}, {"m": 1, "g": 3.0}]):
+        write_run(str(seed), [seed], seed=seed, env_kwargs=options)
+    found = {section.task: [row[:2] for row in section.rows] for section in sections()}
+    assert found == {"Pendulum-v1": [["iql", "1"]], 'Pendulum-v1 with {"g": 3.0, "m": 1}': [["iql", "2"]]}
+
+
+def test_edits_of_a_script_are_never_averaged_as_seeds():
+    for seed, checksum in enumerate(["aa", "aa", "bb"]):
+        write_run(str(seed), [seed], seed=seed, algorithm="awac", script="awac.py", script_checksum=checksum)
+    write_run("old", [7], seed=7, algorithm="awac", script="awac.py")
+    write_run("stock", [9], script="iql.py", script_checksum="cc")
+    Path("out/2/script_until_5.py").touch()
+    assert [row[:3] for row in sections()[0].rows] == [
+        ["awac, script_checksum=aa", "2", "0.5"],
+        ["awac, script_checksum=bb", "1", "2"],
+        ["awac, script_checksum=unknown", "1", "7"],
+        ["iql", "1", "9"],
+    ]
+    notes = Path("out/report.md").read_text()
+    assert "awac.py was edited between runs" in notes and "out/2 was resumed with an edited script" in notes
+
+
+def test_different_arrays_given_in_python_are_not_seeds_of_one_experiment():
+    for seed, checksum in enumerate("aab"):
+        write_run(str(seed), [seed], seed=seed, env_id=None, data_checksum=checksum)
+    (section,) = sections()
+    assert section.task == "Given in Python"
+    assert [row[:2] for row in section.rows] == [["iql, data_checksum=a", "2"], ["iql, data_checksum=b", "1"]]
+
+
+@pytest.mark.parametrize("file, depth", [("args.json", 100_000), ("args.json", 900), ("summary.json", 100_000)])
+def test_absurd_nesting_is_one_line(file, depth, monkeypatch, capsys):
+    path = write_run("a", [1]) / file
+    path.write_text(path.read_text()[:-1] + f', "x": {"[" * depth}{"]" * depth}}}')
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    monkeypatch.setattr(sys, "argv", ["report", "~/out"])
+    with pytest.raises(SystemExit) as stop:
+        report.main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and f"{file} is nested more than 32 deep" in line
+    write_run("b", [1])
+    assert len(sections()[0].rows) == 1

@@ -10,9 +10,10 @@ from __future__ import annotations
 import base64
 import html
 import io
+import os
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -152,6 +153,7 @@ def as_markdown(title: str, sections: list[Section], notes: list[str]) -> str:
 def report(args: Args) -> list[Section]:
     for package in "matplotlib", "scipy":
         optional_package(package, "matplotlib scipy")
+    args = replace(args, folder=Path(os.path.expanduser(args.folder)))
     require(args.folder.is_dir(), f"{args.folder} is not a folder; name the one that holds the runs.")
     records, notes = find_runs(args.folder)
     require(records, f"{args.folder} holds no run with a log. {' '.join(notes[:1])} Name the --out of a sweep.")
