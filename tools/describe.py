@@ -1,0 +1,141 @@
+"""See what a dataset holds, on one page that needs no other file.
+
+    python -m tools.describe data.npz
+
+Writes data.html: returns and lengths by episode, each column's range and histogram, a few trajectories, what looks
+wrong, and a command that trains on it.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import shlex
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import gymnasium as gym
+import tyro
+
+from ._columns import has_ids, whole_actions
+from ._page import Page
+from .common import (
+    Dataset,
+    _recorded_parts,
+    _tracked,
+    build_dataset,
+    check_range,
+    parse_args,
+    read_file,
+    read_minari,
+    say,
+    warn,
+    write_file,
+)
+from .scripts import check_output, exit_codes
+
+_ROOT = Path(__file__).resolve().parent.parent
+_NARROW = Path("configs", "dql_narrow.toml")
+
+
+@dataclass
+class Args:
+    dataset: tyro.conf.Positional[str]  # An .npz or HDF5 file, or a Minari id or folder.
+    out: Path | None = None  # The page. By default beside a file and named after it; for Minari, in this folder.
+    time_limit: int | None = None  # Steps after which logged episodes were cut off.
+    episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
+    overwrite: bool = False  # Replace the page if it exists.
+
+
+def _load(args: Args) -> Dataset:
+    """As the scripts do, except that no environment is made."""
+    if Path(args.dataset).is_file():
+        return build_dataset(read_file(Path(args.dataset)), None, args.time_limit, args.episode_ends)
+    arrays, recorded = read_minari(args.dataset)
+    data = build_dataset(arrays, _recorded_parts(recorded), args.time_limit, args.episode_ends)
+    return replace(
+        data, action_space=recorded.action_space, discrete=not isinstance(recorded.action_space, gym.spaces.Box)
+    )
+
+
+def _in_clone(path: str | Path) -> str:
+    return str(path if Path.cwd() == _ROOT else _ROOT / path)
+
+
+def _obs_word(index: int | None, names: list[str]) -> str:
+    """An observation for --relative-to: its name, where that is its own and a command line can carry it."""
+    if index is None or not names:
+        return "none" if index is None else str(index)
+    name = names[index]
+    plain = name.isprintable() and 0 < len(name) <= 80 and name[0] not in "-~" and name.lower() != "none"
+    return name if plain and names.count(name) == 1 else str(index)
+
+
+def _commands(args: Args, data: Dataset, tracked: list[int | None]) -> list[tuple[str, str]]:
+    """Each with its reason, the first choice first."""
+    shared = ["--dataset", f"./{args.dataset}" if args.dataset.startswith("-") else args.dataset]
+    shared += ["--time-limit", str(args.time_limit)] if args.time_limit else []
+    shared += ["--episode-ends", args.episode_ends] if args.episode_ends != "auto" else []
+    installed = __package__ != "tools"
+
+    def command(script: str, *flags: str) -> str:
+        start = [f"plainrl-{script.replace('_', '-')}"] if installed else ["python", _in_clone(f"{script}.py")]
+        return shlex.join([*start, *shared, *flags])
+
+    if has_ids(data) and data.action.shape[1] > 1:
+        return [("No script takes discrete actions in several columns. tools.convert joins them into one id.", "")]
+    if has_ids(data):
+        found = [("The actions are ids, so discrete BCQ is the script:", command("bcq_discrete"))]
+        return found + ([] if data.discrete else [("If those whole numbers are amounts, take IQL:", command("iql"))])
+    relative, narrow = [], []
+    if any(index is not None for index in tracked):
+        relative = ["--relative-to", *(_obs_word(index, data.about.get("obs_names", [])) for index in tracked)]
+        narrow = ["--config", str(_NARROW) if installed else _in_clone(_NARROW)]
+    how = ", learning each target as a step from the present position" if relative else ""
+    simulator = " With a simulator, add its --env-id." if data.action_space is None else ""
+    preset = " Its preset is in a PlainRL clone." if narrow and installed else ""
+    found = [
+        (f"Start with IQL{how}.{simulator}", command("iql", *relative)),
+        (
+            f"If the log holds several distinct ways to act, try Diffusion-QL.{preset}",
+            command("dql", *narrow, *relative),
+        ),
+    ]
+    if whole_actions(data) and data.action_space is None:
+        found.append(("If those whole numbers are ids and not amounts, take discrete BCQ:", command("bcq_discrete")))
+    return found
+
+
+def describe(args: Args) -> Path:
+    """Write the page, and return its path."""
+    check_range(args, "(0, inf)", "time_limit")
+    args = replace(args, dataset=os.path.expanduser(args.dataset))
+    source = Path(args.dataset)
+    beside = source.with_suffix(".html") if source.is_file() else Path(f"{source.resolve().name}.html")
+    out = Path(os.path.expanduser(args.out or beside))
+    check_output(out, ".html", args.overwrite)
+
+    with redirect_stdout(io.StringIO()) as said, redirect_stderr(said):
+        data = _load(args)
+    messages = said.getvalue().splitlines()
+    for message in messages:
+        (warn if message.startswith("Warning: ") else say)(message.removeprefix("Warning: "))
+    tracked = [] if has_ids(data) else _tracked(data)
+    page, commands = Page(data, tracked), _commands(args, data, tracked)
+    content = page.html(source.resolve().name if source.exists() else args.dataset, commands, messages)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_file(out, content.encode(errors="replace"))
+    for line in *page.findings(), f"To train: {commands[0][1]}" if commands[0][1] else commands[0][0], f"Wrote {out}":
+        say("".join(letter if letter.isprintable() else "?" for letter in line))  # A name may hold terminal codes.
+    return out
+
+
+def main() -> None:
+    with exit_codes():
+        describe(parse_args(Args, __doc__, {}))
+
+
+if __name__ == "__main__":
+    main()
