@@ -6,20 +6,17 @@ SEEDS = (1, 2, 3)
 
 REPLAY = "--dataset {data}/d3rlpy1-pendulum-replay/pendulum_v1.1.0.h5 --env-id Pendulum-v1"
 PPO_MUJOCO = (
-    "--steps 1000000 --num-envs 1 --num-steps 2048 --lr 3e-4 --gae-lambda 0.95 --clip-vloss"
-    " --log-freq 50000 --eval-freq 50000 --eval-episodes 10 --save-freq 0"
+    "--config configs/ppo_cleanrl_mujoco.toml --log-freq 50000 --eval-freq 50000 --eval-episodes 10 --save-freq 0"
 )
-CHEETAH = (
-    "--env-id HalfCheetah-v5 --steps 100000 --learning-starts 10000 --batch-size 100"
-    " --log-freq 10000 --eval-freq 10000 --eval-episodes 10 --save-freq 25000"
-)
-MIXED = (
+CHEETAH = "--config configs/td3_ddpg_halfcheetah.toml --log-freq 10000 --save-freq 25000"
+IQL_MIXED = "--config configs/iql_halfcheetah_mixed.toml --dataset {out}/mixed.npz"
+DQL_MIXED = "--config configs/dql_halfcheetah_mixed.toml --dataset {out}/mixed.npz"
+D3RLPY_MIXED = (  # The settings of IQL_MIXED. This contender always scales the returns, and has no flag for it.
     "--dataset {out}/mixed.npz --env-id HalfCheetah-v5 --hidden-sizes 128 128 --lr 1e-3 --target-update-rate 0.02"
-    " --eval-freq 5000 --eval-episodes 10"
+    " --eval-freq 5000 --eval-episodes 10 --steps 20000"
 )
-DQL_SHORT = "--steps 15000 --batch-size 128 --no-predict-epsilon"
 PENDULUM = "--eval-freq 2500 --eval-episodes 100"
-CARTPOLE = "--env-id CartPole-v1 --steps 100000 --hidden-sizes 64 64 --batch-size 128"
+CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
 
 # The arguments of tools.collect for mixed.npz: TD3 half-way and a quarter of the way through its run, and random play.
 TEACHER = "{out}/halfcheetah/td3/td3_seed=1/checkpoints"
@@ -31,15 +28,15 @@ TASKS = {
     "hopper-ppo": {"PPO": f"ppo.py --env-id Hopper-v5 {PPO_MUJOCO}"},
     "halfcheetah": {"TD3": f"td3.py {CHEETAH}", "DDPG": f"ddpg.py {CHEETAH}"},
     "halfcheetah-mixed": {
-        "IQL": f"iql.py {MIXED} --steps 20000 --normalize-returns",
-        "IQL cloning": f"iql.py {MIXED} --steps 20000 --normalize-returns --beta 0",
-        "IQL in d3rlpy": f"benchmarks/d3rlpy_iql.py {MIXED} --steps 20000",
-        "DQL": f"dql.py {MIXED} {DQL_SHORT}",
-        "DQL cloning": f"dql.py {MIXED} {DQL_SHORT} --eta 0 --candidates 1",
+        "IQL": f"iql.py {IQL_MIXED}",
+        "IQL cloning": f"iql.py {IQL_MIXED} --beta 0",
+        "IQL in d3rlpy": f"benchmarks/d3rlpy_iql.py {D3RLPY_MIXED}",
+        "DQL": f"dql.py {DQL_MIXED}",
+        "DQL cloning": f"dql.py {DQL_MIXED} --eta 0 --candidates 1",
     },
     "door-human": {
-        "IQL": "iql.py --dataset {data}/minari-door-human/D4RL/door/human-v2 --beta 0.5 --dropout 0.1 --steps 10000"
-        " --eval-freq 2500 --eval-episodes 20"
+        "IQL": "iql.py --config configs/iql_paper_adroit.toml --dataset {data}/minari-door-human/D4RL/door/human-v2"
+        " --steps 10000 --eval-freq 2500 --eval-episodes 20"
     },
     "pendulum-random": {
         "IQL": f"iql.py --tau 0.9 {PENDULUM}",

@@ -1,0 +1,68 @@
+"""The files in configs/, and the published commands that use them."""
+
+import re
+import shlex
+import sys
+
+import pytest
+from support import ROOT, SCRIPTS, module
+
+from benchmarks.experiments import TASKS
+
+CONFIGS = sorted(path.name for path in (ROOT / "configs").glob("*.toml"))
+MIXED = "--env-id HalfCheetah-v5 --hidden-sizes 128 128 --lr 1e-3 --target-update-rate 0.02 --eval-freq 5000"
+# The flags with which the figures in docs/results.md were measured.
+MEASURED = {
+    "ppo_cleanrl_mujoco": "--steps 1000000 --num-envs 1 --num-steps 2048 --lr 3e-4 --gae-lambda 0.95 --clip-vloss",
+    "td3_ddpg_halfcheetah": "--env-id HalfCheetah-v5 --steps 100000 --learning-starts 10000 --batch-size 100"
+    " --eval-freq 10000 --eval-episodes 10",
+    "td3_ddpg_cartpole": "--env-id CartPole-v1 --steps 100000 --hidden-sizes 64 64 --batch-size 128",
+    "td3_ddpg_football": "--env-id tools.football:academy_empty_goal_close-v0 --hidden-sizes 64 64 --batch-size 128"
+    " --gamma 0.9 --epsilon 0.2 --learning-starts 10000 --steps 50000 --eval-freq 10000",
+    "iql_halfcheetah_mixed": f"{MIXED} --eval-episodes 10 --steps 20000 --normalize-returns",
+    "dql_halfcheetah_mixed": f"{MIXED} --eval-episodes 10 --steps 15000 --batch-size 128 --no-predict-epsilon",
+    "iql_paper_adroit": "--beta 0.5 --dropout 0.1 --steps 1000000 --eval-episodes 10",
+}
+
+
+def scripts_of(config):
+    return [name for name in SCRIPTS if f"_{name}_" in f"_{config}"]
+
+
+@pytest.fixture
+def prepared(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+    def prepared(name, words):
+        script = module(name)
+        monkeypatch.setattr(sys, "argv", [name, *shlex.split(words), "--threads", "1", "--device", "cpu"])
+        return script.prepare(script.parse_args(script.Args, None, script.ALIASES))
+
+    return prepared
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_each_config_is_accepted_by_the_scripts_in_its_name(config, prepared, capsys):
+    assert scripts_of(config) and (ROOT / "configs" / config).read_text().startswith("# ")
+    for name in scripts_of(config):
+        assert prepared(name, f"--config configs/{config}") != prepared(name, "")
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("config", MEASURED)
+def test_a_config_behind_a_figure_holds_the_settings_that_it_was_measured_with(config, prepared):
+    for name in scripts_of(config):
+        assert prepared(name, f"--config configs/{config}.toml") == prepared(name, MEASURED[config])
+
+
+def test_every_experiment_is_accepted_and_uses_only_configs_that_are_pinned_here(prepared):
+    commands = [command.split(" ", 1) for runs in TASKS.values() for command in runs.values()]
+    for script, words in commands:
+        assert set(re.findall(r"configs/(\w+)", words)) <= set(MEASURED)
+        assert "/" in script or prepared(script.removesuffix(".py"), words).steps > 0
+
+
+def test_the_docs_name_only_configs_that_exist():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    named = {name for page in pages for name in re.findall(r"configs/(\w+\.toml)", page.read_text())}
+    assert named and named <= set(CONFIGS)
