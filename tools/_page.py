@@ -44,7 +44,8 @@ pre { background: #f2f5f8; padding: 0.7em 1em; margin: 0.4em 0 1em; border-radiu
 .charts.wide { grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)); }
 figure { margin: 0; } figcaption { font-weight: 600; }
 .scroll { overflow-x: auto; }
-table { border-collapse: collapse; width: 100%; min-width: 820px; table-layout: fixed; font-variant-numeric: tabular-nums; }
+table { border-collapse: collapse; width: 100%; min-width: 820px; table-layout: fixed;
+  font-variant-numeric: tabular-nums; }
 th, td { padding: 0.25em 0.6em; text-align: right; border-bottom: 1px solid #eceff3; white-space: nowrap; }
 th { font-weight: 500; } td, figcaption { unicode-bidi: isolate; }
 :is(th, td):is(:nth-child(2), :last-child) { text-align: left; white-space: normal; }
