@@ -2,12 +2,14 @@
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
+from tools._rebuild import import_script
 from tools.scripts import SCRIPTS
 
 
@@ -16,7 +18,8 @@ class Counter(gym.Env):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
 
-    def __init__(self, actions=None, nested=False, ends_at=None, render_mode=None):
+    def __init__(self, actions=None, nested=False, ends_at=None, render_mode=None, bonus=0.0, cut_at=None):
+        self.bonus, self.cut_at = bonus, cut_at
         self.action_space = actions or gym.spaces.Box(np.float32([0, 10]), np.float32([1, 30]))
         count = gym.spaces.Box(0, np.inf, (1,))
         self.observation_space = gym.spaces.Dict(count=count, odd=gym.spaces.Discrete(2)) if nested else count
@@ -34,7 +37,8 @@ class Counter(gym.Env):
     def step(self, action):
         assert self.action_space.contains(action)
         self.count += 1
-        return self.observe(), float(np.ravel(action)[0]), self.count[0] == self.ends_at, False, {}
+        reward, steps = float(np.ravel(action)[0]) + self.bonus, self.count[0]
+        return self.observe(), reward, steps == self.ends_at, steps == self.cut_at, {}
 
     def render(self):
         return np.full((31, 45, 3), 40 * self.count[0], np.uint8)  # Odd sides, which H.264 cannot hold.
@@ -44,6 +48,34 @@ class Unseen(Counter):
     metadata = {"render_modes": []}
 
 
+class Goal(Counter):
+    """Succeeds in the episodes with an even seed."""
+
+    def reset(self, *, seed=None, options=None):
+        self.even = seed % 2 == 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        return *super().step(action)[:4], {"is_success": self.even and self.count[0] == 5}
+
+
+class Port(Counter):
+    """Can be open only once at a time."""
+
+    opened, is_open = 0, False
+
+    def __init__(self):
+        if Port.is_open:
+            raise OSError("the port is busy")
+        super().__init__()
+        Port.opened, Port.is_open = Port.opened + 1, True
+
+    def close(self):
+        Port.is_open = False
+
+
+gym.register("PolicyTestGoal-v0", Goal, max_episode_steps=5)
+gym.register("PolicyTestPort-v0", Port, max_episode_steps=5)
 for name, options in {
     "Counter": {},
     "CounterNested": {"nested": True},
@@ -57,9 +89,19 @@ gym.register("PolicyTestEndless-v0", f"{__name__}:Counter")
 gym.register("PolicyTestUnseen-v0", f"{__name__}:Unseen", max_episode_steps=5)
 
 
-def save_run(folder, algorithm, env_id, prepare=None, pt2=False, **options):
-    """A run folder as the script writes it, with a small untrained policy. Returns that policy."""
-    script = SCRIPTS[algorithm]
+def edited(algorithm, *changes, file="copy.py"):
+    """A copy of a script with pairs of old and new text replaced, as a module."""
+    text = Path(SCRIPTS[algorithm].__file__).read_text()
+    for old, new in zip(changes[::2], changes[1::2], strict=True):
+        assert -1 < text.find(old) < text.index("# The algorithm ends here"), old
+        text = text.replace(old, new, 1)
+    Path(file).write_text(text)
+    return import_script(file)
+
+
+def save_run(folder, algorithm, env_id, prepare=None, pt2=False, facts=None, **options):
+    """A run folder as the script, or an edited one, writes it, with a small untrained policy. Returns that policy."""
+    script = SCRIPTS.get(algorithm, algorithm)
     args = script.Args(env_id=env_id, run_dir=str(folder), steps=1, hidden_sizes=(8,), device="cpu")
     args = replace(args, **options)
     torch.manual_seed(args.seed)
@@ -70,7 +112,7 @@ def save_run(folder, algorithm, env_id, prepare=None, pt2=False, **options):
         if prepare:
             prepare(agent.policy)
     policy = script.snapshot(agent.policy)
-    with script.Run(args, agent, {}) as run:
+    with script.Run(args, agent, facts or {}) as run:
         for _ in run.steps():
             run.save()
         if pt2:

@@ -138,6 +138,8 @@ def test_missing_minari_is_named_at_start_up(tmp_path, monkeypatch, capsys):
         ("random --minari-id ../up-v0", "--minari-id"),
         ("random --minari-id unversioned", "--minari-id"),
         ("random random --out a.npz --steps 1", "--steps"),
+        ("random --out a.npz --env-id CartPole-v1 --threads 10000", "--threads"),
+        ("random --out a.npz --env-id CartPole-v1 --steps 1e99", "--steps"),
         ("random --out a.npz --epsilon nan", "--epsilon"),
         ("random --out a.npz --env-id Nothing-v0", "cannot make Nothing-v0"),
         ("random --out a.npz --env-id CartPole-v1 --noise 0.1", "use --epsilon"),

@@ -93,11 +93,47 @@ def test_references_come_from_d4rl_or_from_the_same_environments_minari_dataset(
     assert evaluate.known_references(gym.make("Pendulum-v1"), recorded) is None
 
 
-def test_an_endless_environment_is_cut_off(monkeypatch, capsys):
+def test_an_endless_environment_is_cut_off_but_not_one_that_truncates_by_itself(monkeypatch, capsys):
     save_run("middle", "td3", "PolicyTestEndless-v0", constant(0.0, 0.0))
-    monkeypatch.setattr(evaluate, "FALLBACK_TIME_LIMIT", 30)
-    assert results("middle", "--episodes", 1)["policies"][0]["return"] == 15
+    monkeypatch.setattr(iql, "_LONG_EPISODE", 30)
+    monkeypatch.setattr(iql, "_ENDLESS", 100)
+    assert results("middle", "--episodes", 2)["policies"][0]["returns"] == [15, 15]
     assert "no time limit" in capsys.readouterr().err
+    assert results("middle", "--episodes", 2, "--env-kwargs", '{"cut_at": 70}')["policies"][0]["returns"] == [35, 35]
+    assert not capsys.readouterr().err
+
+
+def test_an_episode_may_last_beyond_ten_thousand_steps(capsys):
+    save_run("middle", "td3", "PolicyTestEndless-v0", constant(0.0, 0.0), env_kwargs={"cut_at": 10_002})
+    assert results("middle", "--episodes", 1)["policies"][0]["return"] == 5_001
+    assert not capsys.readouterr().err
+
+
+def test_the_runs_env_kwargs_hold_for_its_own_environment_unless_others_are_given(capsys):
+    save_run("run", "td3", COUNTER, constant(0.0, 0.0), env_kwargs={"bonus": 1, "max_episode_steps": 4})
+    for words, wanted in [
+        ([], 6),
+        (["--env-id", COUNTER, "--time-limit", 2], 3),
+        (["--env-kwargs", '{"bonus": 2}'], 12.5),
+        (["--env-kwargs", "{}"], 2.5),
+        (["--env-id", "PolicyTestCounterTerminal-v0"], 1.5),
+    ]:
+        assert results("run", "--episodes", 1, *words)["policies"][0]["return"] == wanted
+    assert "Not using the options" in capsys.readouterr().out
+    run_tool(collect, "run", "--steps", 8, "--out", "log.npz")
+    assert set(np.load("log.npz")["rewards"]) == {1.5} and np.load("log.npz")["truncations"].sum() == 2
+    save_run("plain", "td3", COUNTER)
+    assert "choose with --env-kwargs" in refusal(capsys, evaluate, "run", "plain")
+    assert "--env-kwargs" in refusal(capsys, evaluate, "run", "--env-kwargs", '{"absent": 1}')
+    assert "--env-kwargs" in refusal(capsys, evaluate, "run", "--env-kwargs", "[1]")
+    assert "--env-kwargs" in refusal(capsys, evaluate, "run", "--env-kwargs", "g=1")
+
+
+def test_success_is_reported_where_the_environment_does(capsys):
+    save_run("run", "dql", "PolicyTestGoal-v0", horizon_steps=2, denoising_steps=1, candidates=1)
+    assert results("run", "--episodes", 5)["policies"][0]["success"] == 0.6
+    assert capsys.readouterr().out.split()[-2:] == ["60.0%", "run"]
+    assert "success" not in results("run", "--episodes", 1, "--env-id", COUNTER)["policies"][0]
 
 
 def test_the_video_has_a_frame_for_every_step_of_a_chunk(tmp_path, capsys):
@@ -218,6 +254,12 @@ def test_rank_correlation():
         (f"box --env-id {IDS}", "gives 2 action values"),
         ("box --env-id PolicyTestCounterMulti-v0", "gives continuous actions"),
         ("box --episodes 0", "--episodes"),
+        ("box --episodes 1e12", "--episodes"),
+        ("box --threads 10000", "--threads"),
+        ("box --dataset log.npz --fqe.seeds 1e9", "GB of memory"),
+        ("box --dataset log.npz --fqe.batch-size 1e12", "GB of memory"),
+        ("box --dataset log.npz --fqe.hidden-sizes 1e6 1e6", "GB of memory"),
+        ("box --dataset log.npz --fqe.steps 1e99", "--fqe.steps"),
         ("box --reference-returns 3 3", "--reference-returns"),
         ("box --video a.avi", ".mp4"),
         ("box --video a.mp4 --window", "--video or --window"),

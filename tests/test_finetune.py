@@ -1,9 +1,28 @@
+import itertools
+import json
+import os
+import zipfile
 from dataclasses import replace
+from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from support import checkpoint, files, learn, policy, random_arrays, same_weights, small_run
+import toy_envs
+from policy_fixtures import Port, refusal, save_run
+from support import (
+    ROOT,
+    checkpoint,
+    files,
+    learn,
+    log_rows,
+    policy,
+    random_arrays,
+    same_weights,
+    small_options,
+    small_run,
+)
 from test_resume import Crash, timeless
 
 import dql
@@ -104,3 +123,76 @@ def test_what_cannot_be_fine_tuned_is_named():
     np.savez("data.npz", **random_arrays(seed=1))
     with pytest.raises(iql.UsageError, match="not the data"):
         finetune.finetune(replace(ARGS, env_id="Pendulum-v1"))
+
+
+def test_step_0_is_evaluated_and_the_options_of_the_environment_carry_over():
+    np.savez("data.npz", **one_dimensional_log())
+    offline = small_run("iql", env_id="toy_envs:Target-v0", env_kwargs={"max_episode_steps": 2})
+    summary = finetune.finetune(replace(ARGS, keep_checkpoints=2))
+    rows = log_rows("tuned")
+    assert (rows[0]["step"], float(rows[0]["eval_return"])) == ("0", offline["eval_return"])
+    assert summary["episodic_length"] == summary["eval_length"] == 2
+    assert sorted(path.name for path in Path("tuned/checkpoints").glob("*.pt")) == ["step_39.pt", "step_40.pt"]
+    other = finetune.finetune(replace(ARGS, steps=6, run_dir="other", env_kwargs={"max_episode_steps": 3}))
+    assert other["episodic_length"] == 3 and checkpoint("other")["settings"]["env_kwargs"] == {"max_episode_steps": 3}
+
+
+def test_a_single_environment_is_opened_once_and_closed(monkeypatch):
+    actions = np.random.default_rng(0).uniform([0, 10], [1, 30], (120, 2))
+    np.savez("data.npz", **random_arrays(obs_dim=1) | {"actions": actions})
+    small_run("iql", env_id="PolicyTestPort-v0")
+    with pytest.raises(iql.UsageError, match="--single-env"):
+        finetune.finetune(ARGS)
+    monkeypatch.setattr(Port, "opened", 0)
+    finetune.finetune(replace(ARGS, single_env=True, eval_freq=12))
+    assert (Port.opened, Port.is_open) == (1, False)
+    assert [row["step"] for row in log_rows("tuned") if row["eval_return"]] == ["0", "15", "25", "40"]
+
+
+def test_a_failing_environment_loses_no_step(monkeypatch):
+    np.savez("data.npz", **one_dimensional_log())
+    small_run("dql", env_id="toy_envs:Target-v0", **CHUNKS)
+    finetune.finetune(replace(ARGS, run_dir="whole"))
+    calls, step = itertools.count(), toy_envs.Target.step
+    with monkeypatch.context() as patch, pytest.raises(dql.TrainingError, match="step failed"):
+        patch.setattr(toy_envs.Target, "step", lambda *given: step(*given) if next(calls) < 5 + 18 else 1 / 0)
+        finetune.finetune(ARGS)
+    assert checkpoint("tuned")["step"] == 18
+    finetune.finetune(replace(ARGS, resume=True))
+    assert same_weights("tuned", "whole") and timeless("tuned") == timeless("whole")
+
+
+def test_a_run_from_python_is_asked_for_its_environment_and_its_data():
+    arrays = one_dimensional_log()
+    args = iql.Args(**small_options("iql", dataset=None, env_id=None))
+    iql.train(args, data=arrays, env=lambda: gym.make("toy_envs:Target-v0"))
+    with pytest.raises(iql.UsageError, match="--env-id"):
+        finetune.finetune(ARGS)
+    with pytest.raises(iql.UsageError, match=r"data=.*--dataset"):
+        finetune.finetune(replace(ARGS, env_id="toy_envs:Target-v0"))
+    np.savez("saved.npz", **arrays)
+    assert finetune.finetune(replace(ARGS, env_id="toy_envs:Target-v0", dataset="saved.npz"))["steps"] == 40
+
+
+def test_a_run_of_the_release_resumes():
+    """The archive holds the release's 20 steps on top of format_1.zip's IQL run, and its weights after 40."""
+    for name in "format_1", "finetune_1":
+        with zipfile.ZipFile(ROOT / "tests" / "released" / f"{name}.zip") as archive:
+            archive.extractall()
+    os.chdir("iql")
+    settings = json.loads(Path("tuned/args.json").read_text())
+    settings["run"] = str(Path("run/checkpoints/step_20.pt").resolve())  # Where the source is now.
+    Path("tuned/args.json").write_text(json.dumps(settings))
+    assert finetune.finetune(replace(ARGS, resume=True))["steps"] == 40
+    wanted = torch.load("weights_after_40.pt")
+    torch.testing.assert_close(checkpoint("tuned")["agent"], wanted, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [("--threads 10000", "--threads"), ("--steps 1e12", "GB of memory"), ("--updates-per-step 1e300", "--updates")],
+)
+def test_absurd_sizes_leave_no_folder(words, cause, capsys):
+    save_run("run", "iql", "Pendulum-v1")
+    assert cause in refusal(capsys, finetune, "run", "--run-dir", "tuned", *words.split())
+    assert not Path("tuned").exists()

@@ -27,6 +27,7 @@ import ppo
 
 from .common import (
     Dataset,
+    _tidily,
     build_dataset,
     check_memory,
     check_range,
@@ -38,8 +39,8 @@ from .common import (
     say,
 )
 from .npz import write_npz
-from .policies import choose_env_id, load_policy, make_env, play_episode
-from .scripts import check_output, exit_codes
+from .policies import _acting, _choose_env_kwargs, _EnvKwargs, _load_policies, _make_env, choose_env_id, play_episode
+from .scripts import _use_threads, check_output, exit_codes
 
 
 @dataclass
@@ -55,6 +56,8 @@ class Args:
     seed: int = 0  # Seed of everything random.
     threads: int = 1  # CPU threads.
     overwrite: bool = False  # Replace the .npz file if it exists.
+    script: Path | None = None  # The edited copy of a script that made the run, such as RUN/script.py. It is run.
+    env_kwargs: _EnvKwargs = None  # Options of the environment, as in '{"g": 3.0}'. Else the run's.
 
 
 class Episode(NamedTuple):
@@ -115,20 +118,24 @@ class Recorder(gym.Wrapper):
         return obs, reward, terminated, truncated, info
 
 
+@_tidily
 def collect(args: Args) -> Dataset:
     """Play the policies, print what the data holds, and write it."""
     check_args(args)
-    torch.set_num_threads(args.threads)
-    saved = {name: load_policy(Path(name)) for name in args.policies if name != "random"}
-    env_id = choose_env_id(args.env_id, list(saved.values()))
-    with closing(make_env(env_id, list(saved.values()), args.time_limit)) as env:
+    _use_threads(args)
+    names = [name for name in args.policies if name != "random"]
+    policies = _load_policies([Path(name) for name in names], args.script)
+    env_id = choose_env_id(args.env_id, policies)
+    options = _choose_env_kwargs(args.env_kwargs, env_id, [policy.settings for policy in policies])
+    with closing(_make_env(env_id, policies, args.time_limit, options)) as env:
         check_env(args, env)
+        saved = {name: _acting(policy, env.spaces) for name, policy in zip(names, policies, strict=True)}
         torch.manual_seed(args.seed)
         rng, idle = np.random.default_rng(args.seed), torch.zeros(1, env.spaces.act_dim)
         with tqdm(total=args.steps, unit="step", leave=False, disable=None) as bar:
             recorder = Recorder(env.env, bar.update)
             for index, name in enumerate(args.policies):
-                policy = saved[name].module if name in saved else lambda _: idle  # The Explorer replaces every one.
+                policy = saved.get(name, lambda _: idle)  # The Explorer replaces every one.
                 noisy = ppo.FlatEnv(Explorer(recorder, args.epsilon if name in saved else 1.0, args.noise, rng))
                 recorder.steps_left = steps = len(range(index, args.steps, len(args.policies)))
                 returns = []
@@ -148,8 +155,8 @@ def collect(args: Args) -> Dataset:
 def check_args(args: Args) -> None:
     require(args.policies, "no policy was given; name a run folder, a .pt2 file, a checkpoint, or the word random.")
     require(args.out or args.minari_id, "there is nowhere to write; give --out FILE.npz or --minari-id NAME-v0.")
-    check_range(args, f"[{len(args.policies)}, inf)", "steps")
-    check_range(args, "(0, inf)", "time_limit", "threads")
+    check_range(args, f"[{len(args.policies)}, 1e18)", "steps")
+    check_range(args, "(0, inf)", "time_limit")
     check_range(args, "[0, 1]", "epsilon")
     check_range(args, "[0, inf)", "noise")
     check_range(args, "[0, 4294967296)", "seed")

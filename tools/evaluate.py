@@ -11,7 +11,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -22,12 +22,17 @@ import torch
 import tyro
 from tqdm import tqdm
 
+import dql
 import ppo
 
 from .common import (
+    _LONG_EPISODE,
     Dataset,
     TrainingError,
     UsageError,
+    _own_randomness,
+    _play,
+    _tidily,
     build_dataset,
     check_range,
     optional_package,
@@ -40,9 +45,18 @@ from .common import (
     warn,
     write_file,
 )
-from .fqe import TARGET_UPDATE_RATE, Log, Settings, discounted_returns
-from .policies import SavedPolicy, check_fit, choose_env_id, load_policy, make_env, play_episode
-from .scripts import check_output, exit_codes
+from .fqe import TARGET_UPDATE_RATE, Log, Settings, _check_size, discounted_returns
+from .policies import (
+    SavedPolicy,
+    _acting,
+    _choose_env_kwargs,
+    _EnvKwargs,
+    _load_policies,
+    _make_env,
+    check_fit,
+    choose_env_id,
+)
+from .scripts import _use_threads, check_output, exit_codes
 
 D4RL_RETURNS = {  # Of a random and an expert policy, from d4rl/infos.py.
     "Ant": (-325.6, 3879.7),
@@ -50,7 +64,7 @@ D4RL_RETURNS = {  # Of a random and an expert policy, from d4rl/infos.py.
     "Hopper": (-20.272305, 3234.3),
     "Walker2d": (1.629008, 4592.3),
 }
-FALLBACK_TIME_LIMIT = 10_000
+FALLBACK_TIME_LIMIT = _LONG_EPISODE  # Steps that are shown of an episode with no time limit.
 Row = dict[str, Any]
 
 
@@ -73,29 +87,37 @@ class Args:
     threads: int = 1  # CPU threads.
     json: Path | None = None  # Also write the results to this .json file.
     overwrite: bool = False  # Replace the video and the JSON file if they exist.
+    script: Path | None = None  # The edited copy of a script that made the run, such as RUN/script.py. It is run.
+    env_kwargs: _EnvKwargs = None  # Options of the environment, as in '{"g": 3.0}'. Else the run's.
 
 
+@_tidily
 def evaluate(args: Args) -> dict[str, Any]:
     """Print the results and return them: a row for each policy in the order given, and what the log itself earned."""
     check_args(args)
-    torch.set_num_threads(args.threads)
-    policies = [load_policy(path) for path in args.policies]
+    _use_threads(args)
+    policies = _load_policies(args.policies, args.script)
     rows: list[Row] = [{"policy": policy.name} for policy in policies]
     results: dict[str, Any] = {"policies": rows}
-    plays = args.dataset is None or args.env_id or args.video or args.window
+    plays = args.dataset is None or args.env_id or args.video or args.window or args.env_kwargs is not None
     env_id = choose_env_id(args.env_id, policies) if plays else None
 
     if env_id is None:
         data, _ = read_dataset(args, policies, args.time_limit)
     else:
-        with closing(limited_env(env_id, policies, args.time_limit)) as env:
+        args = replace(args, env_kwargs=_choose_env_kwargs(args.env_kwargs, env_id, [p.settings for p in policies]))
+        with closing(limited_env(env_id, policies, args.time_limit, args.env_kwargs)) as env:
             data, recorded = read_dataset(args, policies, env.time_limit) if args.dataset else (None, {})
             if args.video or args.window:
                 show(args, env_id, policies, env.time_limit)
             references = args.reference_returns or known_references(env, recorded)
-            results |= {"env_id": env_id, "episodes": args.episodes, "reference_returns": references}
+            results |= {"env_id": env_id, "env_kwargs": args.env_kwargs}
+            results |= {"episodes": args.episodes, "reference_returns": references}
             for row, policy in zip(rows, policies, strict=True):
-                row |= summarize(play(policy, env, args.episodes, args.seed), references)
+                returns, successes = _scores(policy, env, args.episodes, args.seed)
+                row |= summarize(returns, references)
+                if any(success is not None for success in successes):
+                    row["success"] = float(np.mean([bool(np.all(success)) for success in successes]))
             print_returns(results)
     if data is not None:
         results["log"] = estimate(args, data, policies, rows)
@@ -108,11 +130,13 @@ def evaluate(args: Args) -> dict[str, Any]:
 
 def check_args(args: Args) -> None:
     require(args.policies, "no policy was given; name a run folder, a .pt2 file or a checkpoint.")
-    check_range(args, "(0, inf)", "episodes", "show_episodes", "time_limit", "threads")
+    check_range(args, "(0, inf)", "time_limit")
+    check_range(args, "(0, 1000000]", "episodes", "show_episodes")
     check_range(args, "[0, 4294967296)", "seed")
     check_range(args, "(-inf, inf)", "reference_returns")
     nested = SimpleNamespace(**{f"fqe.{name}": value for name, value in vars(args.fqe).items()})
-    check_range(nested, "(0, inf)", "fqe.steps", "fqe.seeds", "fqe.hidden_sizes", "fqe.batch_size", "fqe.lr")
+    check_range(nested, "(0, 1e18)", "fqe.steps", "fqe.seeds", "fqe.hidden_sizes", "fqe.batch_size", "fqe.lr")
+    _check_size(args.fqe, inputs=1)
     check_range(nested, "[0, 0.9999]", "fqe.gamma")
     if args.reference_returns:
         worst, expert = args.reference_returns
@@ -136,21 +160,27 @@ def print_table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> None:
 # In an environment
 
 
-def limited_env(env_id: str, policies: Sequence[SavedPolicy], time_limit: int | None) -> ppo.FlatEnv:
-    env = make_env(env_id, policies, time_limit)
-    if env.time_limit:
-        return env
-    warn(f"{env_id} has no time limit, so episodes stop after {FALLBACK_TIME_LIMIT:,} steps; see --time-limit.")
-    return ppo.FlatEnv(gym.wrappers.TimeLimit(env.env, FALLBACK_TIME_LIMIT))
+def limited_env(
+    env_id: str, policies: Sequence[SavedPolicy], time_limit: int | None, options: dict[str, Any] | None = None
+) -> ppo.FlatEnv:
+    """Without a time limit it may still end its episodes by itself; if they never end, play() cuts them short."""
+    return _make_env(env_id, policies, time_limit, options or {})
+
+
+def _scores(policy: SavedPolicy, env: ppo.FlatEnv, episodes: int, seed: int) -> tuple[np.ndarray, Sequence[Any]]:
+    """Each episode's return and report of success, if any, by the scripts' own loop."""
+    first = 1_000_000 * (seed + 1)
+    seeds = tqdm(range(first, first + episodes), f"Playing {policy.name}", leave=False, unit="episode", disable=None)
+    with torch.inference_mode(), _own_randomness(seed):
+        played = _play(_acting(policy, env.spaces), dql.ChunkedEnv(env, policy.obs_shape), seeds)
+    returns, _, successes = zip(*played, strict=True)
+    if not np.isfinite(returns).all():
+        raise TrainingError(f"an episode of {policy.name} has no finite return; check the environment's rewards.")
+    return np.array(returns), successes
 
 
 def play(policy: SavedPolicy, env: ppo.FlatEnv, episodes: int, seed: int) -> np.ndarray:
-    torch.manual_seed(seed)
-    numbers = tqdm(range(episodes), f"Playing {policy.name}", leave=False, unit="episode", disable=None)
-    returns = np.array([play_episode(policy.module, env, 1_000_000 * (seed + 1) + number) for number in numbers])
-    if not np.isfinite(returns).all():
-        raise TrainingError(f"an episode of {policy.name} has no finite return; check the environment's rewards.")
-    return returns
+    return _scores(policy, env, episodes, seed)[0]
 
 
 def confidence_interval(returns: np.ndarray) -> list[float]:
@@ -179,14 +209,15 @@ def known_references(env: gym.Env, recorded: dict[str, Any]) -> tuple[float, flo
 
 
 def print_returns(results: dict[str, Any]) -> None:
-    references, lines = results["reference_returns"], []
-    for row in results["policies"]:
+    references, rows, lines = results["reference_returns"], results["policies"], []
+    extras = {name: form for name, form in {"score": ".1f", "success": ".1%"}.items() if any(name in r for r in rows)}
+    for row in rows:
         interval = "{:.5g} to {:.5g}".format(*row["interval"]) if row["interval"] else "-"
-        lines.append(
-            [f"{row['return']:.5g}", interval, *([f"{row['score']:.1f}"] if references else []), row["policy"]]
-        )
-    say(f"Mean return in {results['env_id']} over {results['episodes']:,} episodes:")
-    print_table(["return", "95% interval", *(["score"] if references else []), "policy"], lines)
+        more = [format(row[name], form) if name in row else "-" for name, form in extras.items()]
+        lines.append([f"{row['return']:.5g}", interval, *more, row["policy"]])
+    options = f" with {json.dumps(results['env_kwargs'])}" if results.get("env_kwargs") else ""
+    say(f"Mean return in {results['env_id']}{options} over {results['episodes']:,} episodes:")
+    print_table(["return", "95% interval", *extras, "policy"], lines)
     if references:
         say("The score is 0 at a return of {:g} and 100 at {:g}.".format(*references))
 
@@ -231,7 +262,8 @@ def show(args: Args, env_id: str, policies: Sequence[SavedPolicy], time_limit: i
     mode, option = ("rgb_array", "--video") if args.video else ("human", "--window")
     with ExitStack() as stack:
         try:
-            env = stack.enter_context(closing(make_env(env_id, [], time_limit, render_mode=mode)))
+            options = (args.env_kwargs or {}) | {"render_mode": mode}
+            env = stack.enter_context(closing(_make_env(env_id, [], time_limit or FALLBACK_TIME_LIMIT, options)))
             require(mode in env.metadata.get("render_modes", ()), f"it has no render mode {mode}")
             env.render()
         except Exception as error:  # Each renderer has errors of its own.

@@ -7,9 +7,11 @@ Diffusion-QL's also takes its random numbers: `noise`, standard normal, and `uni
     python -m tools.export runs/robot/checkpoints/step_20000.pt --out early.onnx
 """
 
+import io
 import json
 import logging
 import warnings
+from contextlib import redirect_stderr
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -19,14 +21,14 @@ import torch
 import tyro
 from torch import Tensor, nn
 
-import dql
-
-from .common import TrainingError, optional_package, parse_args, say, write_file
-from .policies import SavedPolicy, load_policy
+from ._rebuild import run_folder
+from .common import TrainingError, _fault, _own_randomness, optional_package, parse_args, require, say, write_file
+from .policies import SavedPolicy, _Columns, _named, load_policy
 from .scripts import check_output, exit_codes
 
 TOLERANCE = 1e-5
 OPSET = 18
+_IR_VERSION = 8  # The one that came with that opset. torch writes 10, which onnxruntime refuses before 1.18.
 
 
 @dataclass
@@ -34,52 +36,76 @@ class Args:
     policy: tyro.conf.Positional[Path]  # A run folder, a .pt2 file or a checkpoint.
     out: Path | None = None  # The file to write; by default policy.onnx in the run's folder.
     overwrite: bool = False  # Replace that file if it exists.
+    script: Path | None = None  # The edited copy of a script that made the run, such as RUN/script.py. It is run.
 
 
 class NoiseAsInput(nn.Module):
-    """Diffusion-QL's policy as a pure function, which gives the same action in every runtime."""
+    """A policy with draw_noise and act, such as Diffusion-QL's, as a pure function: the same in every runtime."""
 
-    def __init__(self, policy: dql.Policy) -> None:
+    def __init__(self, policy: Any) -> None:
         super().__init__()
         self.policy = policy
 
-    def forward(self, obs: Tensor, noise: Tensor, uniform: Tensor) -> Tensor:
-        return self.policy.act(obs, noise, uniform)
+    def forward(self, obs: Tensor, noise: Tensor, uniform: Tensor | None = None) -> Tensor:
+        return self.policy.act(obs, noise) if uniform is None else self.policy.act(obs, noise, uniform)
 
 
 def export(args: Args) -> Path:
     """Write the model, provided that it gives torch's actions, and return its path."""
     for package in "onnx", "onnxscript", "onnxruntime":
         optional_package(package, "onnx onnxscript onnxruntime")
-    policy = load_policy(args.policy)
-    folder = policy.file.absolute().parent
-    out = args.out or (folder.parent if folder.name == "checkpoints" else folder) / "policy.onnx"
+    policy = load_policy(args.policy, args.script)
+    out = args.out or run_folder(policy.file.absolute()) / "policy.onnx"
     check_output(out, ".onnx", args.overwrite)
 
     say(f"Exporting {policy.file}")
+    module = _pure(policy)
     torch.manual_seed(0)
-    module = NoiseAsInput(policy.module).eval() if isinstance(policy.module, dql.Policy) else policy.module
     model = to_onnx(module, policy)
     error = check(model, module, policy)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_file(out, model)
 
     inputs = example_inputs(policy, 1)
+    names = {"obs": "obs_names", "action": "action_names" if policy.table is None else "action_columns"}
     for name, value in (inputs | {"action": module(*inputs.values())}).items():
-        say(f"  {name}: {value.numpy().dtype} [{', '.join(['batch', *map(str, value.shape[1:])])}]")
+        shape = ", ".join(["batch", *map(str, value.shape[1:])])
+        say(f"  {name}: {value.numpy().dtype} [{shape}]{_named(policy, names.get(name, ''))}")
     say(f"Wrote {out}; in onnxruntime its actions are within {error:.1g} of torch's.")
     return out
+
+
+def _pure(policy: SavedPolicy) -> nn.Module:
+    """The function that the model is to compute."""
+    module: Any = policy.module
+    if policy.table is not None:
+        return _Columns(module, policy.table).eval()
+    if not hasattr(module, "draw_noise"):
+        return module
+    with _own_randomness(1):
+        obs = example_inputs(policy, 7)["obs"]
+    with _own_randomness(0):
+        wanted = module(obs)
+    with _own_randomness(0):
+        noise = _noise(module, obs)
+        same = hasattr(module, "act") and len(noise) <= 2 and torch.equal(module.act(obs, *noise), wanted)
+    rule = "forward(obs) must equal act(obs, *draw_noise(obs)), with one or two tensors of noise"
+    require(same, f"the Policy has a draw_noise, so {rule}; move the rest of forward into act, or deploy policy.pt2.")
+    return NoiseAsInput(module).eval()
+
+
+def _noise(module: Any, obs: Tensor) -> tuple[Tensor, ...]:
+    noise = module.draw_noise(obs) if hasattr(module, "draw_noise") else ()
+    return (noise,) if isinstance(noise, Tensor) else tuple(noise)
 
 
 def example_inputs(policy: SavedPolicy, batch: int) -> dict[str, Tensor]:
     """Random observations, spread like the training data where the policy records how that was."""
     obs = torch.randn(batch, *policy.obs_shape)
-    if scaler := getattr(policy.module, "standardize", None):
+    scaler: Any = getattr(policy.module, "standardize", None)
+    if getattr(getattr(scaler, "std", None), "shape", None) == obs.shape[-1:]:
         obs = scaler.mean + scaler.std * obs
-    if not isinstance(policy.module, dql.Policy):
-        return {"obs": obs}
-    noise, uniform = policy.module.draw_noise(obs)
-    return {"obs": obs, "noise": noise, "uniform": uniform}
+    return dict(zip(("obs", "noise", "uniform"), (obs, *_noise(policy.module, obs)), strict=False))
 
 
 def squeeze(x: Any, dim: int) -> Any:
@@ -94,23 +120,34 @@ def to_onnx(module: nn.Module, policy: SavedPolicy) -> bytes:
     inputs = example_inputs(policy, 2)  # A batch of 1 would be baked in.
     batch = torch.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the torchvision operators that it lacks.
-    with warnings.catch_warnings(action="ignore"):  # They concern torch's own internals; check() judges the result.
-        program = torch.onnx.export(
-            module,
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=["action"],
-            dynamic_shapes=[{0: batch} for _ in inputs],
-            opset_version=OPSET,
-            custom_translation_table={torch.ops.aten.squeeze.dim: squeeze},
-            verbose=False,
-        )
+    try:
+        # The warnings concern torch's own internals; check() judges the result.
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            program = torch.onnx.export(
+                module,
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=["action"],
+                dynamic_shapes=[{0: batch} for _ in inputs],
+                opset_version=OPSET,
+                custom_translation_table={torch.ops.aten.squeeze.dim: squeeze},
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        problem = f"ONNX cannot express this Policy ({_fault(cause)})"
+        raise TrainingError(f"{problem}, so nothing was written; deploy policy.pt2 instead.") from error
     assert program is not None
-    for node in program.model.graph:
-        node.metadata_props.clear()  # Stack traces, which name folders on this machine.
     about = {"algorithm": policy.settings["algorithm"], "source": policy.file.name, "spaces": asdict(policy.spaces)}
-    program.model.metadata_props["plainrl"] = json.dumps(about)
-    return program.model_proto.SerializeToString()
+    program.model.metadata_props["plainrl"] = json.dumps(about | policy.about)
+    model = program.model_proto
+    graph, model.ir_version = model.graph, _IR_VERSION
+    # Metadata on these is all that the newer version adds here. It holds stack traces, with this machine's folders.
+    for part in graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer:
+        part.ClearField("metadata_props")
+    return model.SerializeToString()
 
 
 def check(model: bytes, module: nn.Module, policy: SavedPolicy) -> float:

@@ -9,12 +9,15 @@ from __future__ import annotations
 
 import json
 import math
-from contextlib import closing
-from dataclasses import asdict, dataclass, fields, make_dataclass, replace
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, make_dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,10 +27,23 @@ from torch import Tensor
 import dql
 import iql
 import td3
-from iql import Batch, take
 
-from .common import UsageError, check_memory, check_range, evaluate, load_checkpoint, parse_args, require, say, snapshot
-from .scripts import exit_codes, load_agent, newest_checkpoint
+from . import _rebuild
+from .common import (
+    UsageError,
+    _own_randomness,
+    _tidily,
+    check_memory,
+    check_range,
+    evaluate,
+    parse_args,
+    require,
+    say,
+    snapshot,
+    warn,
+)
+from .policies import _choose_env_kwargs, _EnvKwargs
+from .scripts import _open_checkpoint, exit_codes, load_agent
 
 
 @dataclass
@@ -55,6 +71,10 @@ class Args:
     save_freq: int = 10_000  # Steps between checkpoints; 0 saves only the last.
     eval_freq: int = 5_000  # Steps between evaluations; 0 evaluates only the last.
     eval_episodes: int = 20  # Episodes per evaluation.
+    keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
+    env_kwargs: _EnvKwargs = None  # Options of the environment, as in '{"g": 3.0}'. Else the run's.
+    single_env: bool = False  # Make one environment and evaluate on it between episodes, as a real machine needs.
+    script: Path | None = None  # The edited copy of a script that made the run, such as RUN/script.py. It is run.
 
 
 class Experience(td3.ReplayBuffer):
@@ -64,7 +84,7 @@ class Experience(td3.ReplayBuffer):
         check_memory(8 * steps * (spaces.obs_dim + spaces.act_dim), device, "the new experience", "lower --steps")
         super().__init__(steps, spaces.obs_dim, spaces.act_dim, device)
         obs, action, reward, next_obs, terminated = self.rows.split(self.widths, dim=1)
-        self.log = Batch(obs, action, reward.squeeze(1), next_obs, terminated.squeeze(1))
+        self.log = td3.Batch(obs, action, reward.squeeze(1), next_obs, terminated.squeeze(1))
         self.first, self.last = torch.zeros(2, steps, dtype=torch.long, device=device)
         self.starts = [0]
 
@@ -74,7 +94,7 @@ class Experience(td3.ReplayBuffer):
 
     def end_episode(self) -> None:
         if self.starts[-1] < self.added:
-            self.starts.append(self.added)
+            self.starts = [*self.starts, self.added]  # A new list: the run may hold the old one, for a last save.
 
     def history(self, obs: np.ndarray, length: int) -> Tensor:
         """The newest observations of this episode, ending with `obs`; at its start the first one repeats."""
@@ -83,129 +103,229 @@ class Experience(td3.ReplayBuffer):
         return known[torch.arange(len(known) - length, len(known)).clamp(min=0)]
 
 
+def _script_of(agent: Any) -> Any:
+    return sys.modules[type(agent).__module__]
+
+
+def _chunked(script: ModuleType) -> bool:
+    """Whether its batches are windows of a log, as in dql.py, and not single rows."""
+    return hasattr(script, "windows")
+
+
 @torch.no_grad()
 def explore(agent: Any, experience: Experience, obs: np.ndarray, floor: float | None) -> list[list[float]]:
     """The next actions to carry out: a draw from IQL's Gaussian, or a chunk from DQL's sampler."""
-    policy = agent.policy
-    if isinstance(agent, dql.Agent):
-        history = experience.history(obs, agent.args.cond_steps)[None]
-        action = policy.act(history, *policy.draw_noise(history), 0.1 if floor is None else floor)
-    else:
-        mean, log_std = policy.eval().gaussian(policy.standardize(experience.history(obs, 1)))
-        action = policy.bounds.from_unit(mean + log_std.exp().clamp(min=floor or 0.0) * torch.randn_like(mean))
-        policy.train()
+    shape = getattr(agent.policy, "obs_shape", obs.shape)
+    history = experience.history(obs, math.prod(shape[:-1])).reshape(1, *shape)
+    default = 0.1 if hasattr(agent.policy, "draw_noise") else 0.0
+    agent.policy.eval()
+    action = agent.sample(history, default if floor is None else floor)
+    agent.policy.train()
     return action.reshape(-1, agent.spaces.act_dim).tolist()
 
 
 def mixed_batch(agent: Any, sources: list[tuple[Any, Tensor, Tensor, int, int]]) -> Any:
     """One batch from several logs, each given as (log, first, last, filled rows, rows to draw)."""
-    parts: list[Any] = []
+    script, parts = _script_of(agent), []
     for log, first, last, filled, count in sources:
         rows = torch.randint(filled, (count,), device=first.device)
-        chunked = isinstance(agent, dql.Agent)
-        parts.append(dql.windows(log, first, last, rows, agent.args) if chunked else take(log, rows))
+        if _chunked(script):
+            parts.append(script.windows(log, first, last, rows, agent.args))
+        else:
+            parts.append(log._make(column.index_select(0, rows) for column in log))
     return parts[0]._make(torch.cat(columns) for columns in zip(*parts, strict=True))
 
 
-def set_learning_rates(agent: Any, args: Any, warming_up: bool) -> None:
-    for name, optimizer in agent.named_children():
-        if name.endswith("_optimizer"):
-            acts = name in ("policy_optimizer", "actor_optimizer")
-            rate = getattr(args, "actor_lr" if acts else "critic_lr", None) or args.lr
-            optimizer.lr.fill_(0.0 if acts and warming_up else rate)
+def _groups(agent: Any) -> Iterator[dict[str, Any]]:
+    """Each set of parameters with a learning rate, of the scripts' Adam and of torch.optim alike, in torch's form."""
+    adam = _script_of(agent).Adam
+    for module in agent.modules():
+        if isinstance(module, adam):
+            yield {"params": module.weights, "lr": module.lr}
+        for value in vars(module).values():
+            for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
+                yield from each.param_groups if isinstance(each, torch.optim.Optimizer) else ()
+
+
+class _Rate(NamedTuple):
+    group: dict[str, Any]
+    value: float
+    of_policy: set[bool]  # Whether each of the group's parameters is the policy's.
+
+
+def _rates(agent: Any, args: Any, lr: float | None = None) -> list[_Rate]:
+    """The rates with which such an agent starts out, unless one is given for all."""
+    with _own_randomness(0):
+        fresh = type(agent)(args, agent.spaces)
+    policy = {id(weight) for weight in agent.policy.parameters()}
+    return [
+        _Rate(group, lr or float(new.get("initial_lr", new["lr"])), {id(each) in policy for each in group["params"]})
+        for group, new in zip(_groups(agent), _groups(fresh), strict=True)
+    ]
+
+
+def set_learning_rates(agent: Any, args: Any, warming_up: bool, rates: Sequence[_Rate] | None = None) -> None:
+    for group, value, of_policy in rates or _rates(agent, args):
+        value = 0.0 if warming_up and True in of_policy else value
+        group["lr"] = group["lr"].fill_(value) if isinstance(group["lr"], Tensor) else value
+
+
+def _check_script(script: ModuleType, agent: Any, file: Path, settings: dict[str, Any]) -> None:
+    """The probes vouch for the networks, and say nothing about the update."""
+    name, offline = _rebuild.file_name(script), hasattr(script, "load_data") and not agent.spaces.discrete
+    require(offline, f"{file} is from a run of {script.ALGORITHM}; give one of iql.py or dql.py, or of a copy.")
+    require(hasattr(script, "_tidily"), f"{name} is of an older PlainRL; paste today's part below its divider.")
+    needs = "update(batch) and sample(obs, min_std)"
+    require(hasattr(agent, "update") and hasattr(agent, "sample"), f"give the Agent of {name} the methods {needs}.")
+    same = "script_checksum" not in settings or _rebuild.same_algorithm(script, file, settings)
+    if script not in _rebuild.IMPORTED:
+        problem = f"{file} was trained by another version of {name}, whose update may differ"
+        require(same, f"{problem}; {_rebuild.advice(file, settings)}, or choose today's by --script {script.__file__}")
+        return
+    if not same:
+        warn(f"{name} is not the script that trained {file}; the run goes on with its update.")
+    loops = [_rebuild.algorithm_parts(each._SOURCE).get("train") for each in (script, dql if _chunked(script) else iql)]
+    if loops[0] != loops[1]:
+        warn(f"fine-tuning has a loop of its own: it calls the Agent of {name}, and leaves out its changes to train().")
 
 
 def open_source(args: Args) -> tuple[ModuleType, Any, dict[str, Any], Any]:
     """The offline run's script, agent and checkpoint, and the new run's settings: the script's, with ours on top."""
-    path = Path(args.run)
-    require(path.suffix != ".pt2", f"{path} holds only a policy; give its run folder.")
-    checkpoint = load_checkpoint(path := path if path.is_file() else newest_checkpoint(path))
-    script, agent = load_agent(checkpoint)
-    require(script in (iql, dql), f"{args.run} is a run of {script.ALGORITHM}; give one of iql.py or dql.py.")
-    ours = {name: value for name, value in asdict(args).items() if value is not None or name == "run_dir"}
-    ours |= {"run": str(path.resolve()), "exploration_std": args.exploration_std}
-    if args.lr and script is dql:
-        ours |= {"actor_lr": None, "critic_lr": None}
-    for name in "seed", "env_id":  # These shaped the offline data, and are needed to load the same again.
-        ours[f"data_{name}"] = checkpoint["settings"].get(f"data_{name}", checkpoint["settings"][name])
-    extra = [(name, Any, None) for name in ours if name not in {field.name for field in fields(agent.args)}]
+    path, checkpoint = _open_checkpoint(args.run)
+    script, agent = load_agent(checkpoint, args.script, path)
+    old = {"env_kwargs": {}} | checkpoint["settings"]
+    _check_script(script, agent, path, old)
+    ours = {name: value for name, value in asdict(args).items() if value is not None and name != "script"}
+    ours |= {"run": str(path.resolve()), "run_dir": args.run_dir, "exploration_std": args.exploration_std}
+    ours["env_kwargs"] = _choose_env_kwargs(args.env_kwargs, args.env_id or old["env_id"], [old])
+    own = {each.name for each in fields(agent.args)}
+    ours |= {name: None for name in ("actor_lr", "critic_lr") if args.lr and name in own}
+    for name in "seed", "env_id", "env_kwargs":  # These shaped the offline data, and are needed to load the same again.
+        ours[f"data_{name}"] = old.get(f"data_{name}", old[name])
+    evaluated = any("eval_return" in row for row in json.loads(checkpoint["log"]))
+    dataset = ours.get("dataset", old["dataset"])
+    if evaluated and not old["env_id"] and (not dataset or Path(dataset).is_file()):  # It was given as env=.
+        require(args.env_id, f"{args.run} got its environment as env=; name it with --env-id module:Name-v0.")
+        ours["data_env_id"] = args.env_id
+
+    defaults = {"single_env": False, "data_env_kwargs": {}}  # What a run that is older than a setting went by.
+    extra = [(name, Any, field(default_factory=partial(defaults.get, name))) for name in ours if name not in own]
     settings = make_dataclass("Settings", extra, bases=(script.Args,))(**asdict(agent.args) | ours)
     return script, agent, checkpoint, script.start_torch(settings)
 
 
-def finetune(args: Args) -> dict[str, Any]:
-    """Train, write the new run folder and return its summary."""
-    check_range(args, "[0, inf)", "critic_warmup", "exploration_std")
-    check_range(args, "(0, inf)", "updates_per_step", "lr")
-    check_range(args, "(0, 1]", "online_share")
-    script, agent, source, settings = open_source(args)
-    offline_args = replace(agent.args, seed=settings.data_seed, env_id=settings.data_env_id, dataset=settings.dataset)
+def _offline_data(script: Any, agent: Any, source: dict[str, Any], settings: Any) -> tuple[Any, Any]:
+    """The offline run's dataset and environment, made as it made them."""
+    collected = settings.data_env_id and source["facts"]["transitions"] == 100_000  # The random steps of a demo.
+    remedy = "save the same arrays with numpy.savez, and give that file with --dataset"
+    require(settings.dataset or collected, f"{settings.run} got its data as data=; {remedy}.")
+    given = {name: getattr(settings, f"data_{name}") for name in ("seed", "env_id", "env_kwargs")}
     try:
-        data, offline_env = script.load_data(offline_args)
+        data, env = script.load_data(replace(agent.args, dataset=settings.dataset, **given))
     except script.UsageError as error:
         raise UsageError(f"{error} If the offline run's data has moved, give it with --dataset.") from error
     same_data = data.facts()["data_checksum"] == source["facts"]["data_checksum"]
-    require(same_data, f"this is not the data that {args.run} was trained on; give that with --dataset.")
-    require(settings.env_id or offline_env, f"{args.run} has no environment; give one with --env-id.")
-    env_id = settings.env_id or offline_env.env.spec
-    env, eval_env = td3.ResumableEnv(script.make_env(env_id), args.seed), script.make_env(env_id)
+    require(same_data, f"this is not the data that {settings.run} was trained on; give that with --dataset.")
+    problem = "the offline data has no rewards, and the critics would take them to be 0 beside the environment's"
+    require(not data.about.get("no_rewards"), f"{problem}; convert it with --reward-from, and train on that.")
+    return data, env
+
+
+def _environments(script: Any, agent: Any, settings: Any, offline_env: Any) -> tuple[td3.ResumableEnv, Any]:
+    """One to train in and one to evaluate in, which with --single-env are the same."""
+    require(settings.env_id or offline_env, f"{settings.run} has no environment; give one with --env-id.")
+    env_id, eval_env = settings.env_id or offline_env.env.spec, offline_env
+    if (settings.env_id, settings.env_kwargs) != (settings.data_env_id, settings.data_env_kwargs):
+        if offline_env:
+            offline_env.close()
+        eval_env = script.make_env(env_id, **settings.env_kwargs)
     shapes = [(spaces.obs_dim, spaces.act_dim) for spaces in (agent.spaces, eval_env.spaces)]
     require(shapes[0] == shapes[1], "the policy has {} observations and actions, and --env-id {}.".format(*shapes))
     ours, allowed = (np.array([spaces.low, spaces.high]) for spaces in (agent.spaces, eval_env.spaces))
-    inside = np.allclose(ours.clip(*allowed), ours)
-    require(
-        inside, f"the policy's action bounds exceed {allowed.tolist()}; train it with this --env-id, or its bounds."
+    problem = f"the policy's action bounds exceed {allowed.tolist()}"
+    require(np.allclose(ours.clip(*allowed), ours), f"{problem}; train it with this --env-id, or its bounds.")
+    env = td3.ResumableEnv(
+        eval_env if settings.single_env else script.make_env(env_id, **settings.env_kwargs), settings.seed
     )
-    if script is dql:
-        eval_env = dql.ChunkedEnv(eval_env, agent.policy.obs_shape)
+    return env, dql.ChunkedEnv(eval_env, getattr(agent.policy, "obs_shape", (agent.spaces.obs_dim,)))
+
+
+@_tidily
+def finetune(args: Args) -> dict[str, Any]:
+    """Train, write the new run folder and return its summary."""
+    check_range(args, "[0, inf)", "critic_warmup", "exploration_std")
+    check_range(args, "(0, 1e18)", "steps")
+    check_range(args, "(0, 10000]", "updates_per_step")
+    check_range(args, "(0, inf)", "lr")
+    check_range(args, "(0, 1]", "online_share")
+    script, agent, source, settings = open_source(args)
+    return script._tidily(_train)(settings, script, agent, source, args.lr)  # It closes the script's environments.
+
+
+def _train(args: Any, script: Any, agent: Any, source: dict[str, Any], lr: float | None) -> dict[str, Any]:
+    new = Experience(args.steps, agent.spaces, args.device)
+    data, offline_env = _offline_data(script, agent, source, args)
+    env, eval_env = _environments(script, agent, args, offline_env)
 
     # Old and new rewards share one scale, or the critics would learn to tell the two apart.
-    device, scale, shift = settings.device, source["facts"]["reward_multiplier"], settings.reward_shift
-    online_rows = math.ceil(args.online_share * settings.batch_size)
-    log = script.to_device(data, device, scale, shift)
-    offline = log, *dql.episode_rows(data, device), len(data.obs), settings.batch_size - online_rows
-    new = Experience(args.steps, agent.spaces, device)
-    agent.to(device).train()
-    update, compiled = script.compile_update(agent.update, settings)
+    scale, shift = source["facts"].get("reward_multiplier", 1.0), getattr(args, "reward_shift", 0.0)
+    online_rows = math.ceil(args.online_share * args.batch_size)
+    log = script.to_device(data, args.device, scale, shift)
+    offline = log, *dql.episode_rows(data, args.device), len(data.obs), args.batch_size - online_rows
+    agent.args.device = args.device
+    agent.to(args.device).train()
+    joint = any(len(rate.of_policy) > 1 for rate in _rates(agent, args))
+    problem = "one optimiser trains both the policy and the critics, so the policy cannot wait for them"
+    require(not (joint and args.critic_warmup), f"{problem}; give --critic-warmup 0.")
 
-    with script.Run(settings, agent, source["facts"] | {"compiled": compiled}) as run, closing(env), closing(eval_env):
-        obs = env.resume(run.checkpoint.get("envs"))
-        new.resume(run.folder, run.step)
+    def judge() -> None:
+        run.log(evaluate(snapshot(agent.policy), eval_env, args.eval_episodes, data.reference_returns))
+
+    update, compiled = script.compile_update(agent.update, args)
+    with script.Run(args, agent, source["facts"] | {"compiled": compiled}, judge) as run:
+        if not run.checkpoint:  # Step 0 is the offline policy, on the episodes that will judge the later ones.
+            run.started, run.lap = time.time(), (0, time.time())
+            judge()
+            say(f"The return to beat, that of the offline policy: {run.best_return:.2f}")
+        (obs,) = td3._attach(run, [env], new)
         new.starts, plan = run.checkpoint.get("starts", [0]), run.checkpoint.get("plan", [])
         new.mark_episodes(new.starts)
         if not env.actions:  # A fresh episode, also when the old one did not replay.
             new.end_episode()
             plan = []
-        if returns := [row["eval_return"] for row in json.loads(source["log"]) if "eval_return" in row]:
-            say(f"The return to beat, from the offline run's latest evaluation: {returns[-1]:.2f}")
-        metrics: dict[str, Tensor] = {}
+        env_states, rates = run._env_states, None
+        run._env_states = lambda: env_states() | {"starts": new.starts, "plan": plan}
+
         for step in run.steps():
+            if rates is None:  # Only now has the run restored torch's optimisers, which replaces their groups.
+                rates = _rates(agent, args, lr)
+                for name in source["loose"]:  # What the offline run changed is no default, and must be saved again.
+                    run._loose.start.pop(name, None)
             action, *plan = plan or explore(agent, new, obs, args.exploration_std)
             next_obs, reward, terminated, truncated, _ = env.step(action)
+            new_obs = env.reset()[0] if terminated or truncated else next_obs
             new.add(obs, np.array(action), reward * scale + shift, next_obs, terminated)
             new.mark_episodes(new.starts[-1:])
-            obs = next_obs
+            obs = new_obs
             if terminated or truncated:
                 new.end_episode()
-                obs, plan = env.reset()[0], []
+                plan = []
 
-            set_learning_rates(agent, settings, warming_up=step <= args.critic_warmup)
             for _ in range(int(step * args.updates_per_step) - int((step - 1) * args.updates_per_step)):
-                metrics = update(mixed_batch(agent, [offline, (new.log, new.first, new.last, step, online_rows)]))
+                set_learning_rates(agent, args, step <= args.critic_warmup, rates)
+                run.metrics = update(mixed_batch(agent, [offline, (new.log, new.first, new.last, step, online_rows)]))
 
             if run.due(args.log_freq) or run.due(args.eval_freq):
-                run.log({**metrics, **td3.episode_means(env.pop_episodes())})
-                if script is dql and metrics:
+                run.log(run.metrics | td3.episode_means(env.pop_episodes()))
+                if hasattr(script, "warn_if_diverged") and "q_mean" in run.metrics:
                     rewards = torch.cat([log.reward, new.log.reward[:step]])
-                    dql.warn_if_diverged(float(metrics["q_mean"]), rewards, settings.gamma)
+                    script.warn_if_diverged(float(run.metrics["q_mean"]), rewards, args.gamma)
             if run.due(args.eval_freq):
-                run.log(evaluate(snapshot(agent.policy), eval_env, args.eval_episodes, data.reference_returns))
+                run.evaluate()
             if run.should_save():
-                with new.saved(run.folder):
-                    run.save(envs=[env.state_dict()], starts=new.starts, plan=plan)
+                run.save()
 
-        history = new.history(obs, getattr(settings, "cond_steps", 1))
-        return run.finish(history[None].squeeze(1))
+        return run.finish(new.history(obs, math.prod(eval_env.obs_shape[:-1])).reshape(1, *eval_env.obs_shape))
 
 
 def main() -> None:

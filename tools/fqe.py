@@ -13,7 +13,7 @@ import copy
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import dql
-from iql import cosine_decay, soft_update, take
 
 from .common import Dataset, Standardizer, TrainingError, check_memory, episode_starts, obs_statistics, to_device
 from .policies import SavedPolicy
@@ -46,6 +45,11 @@ class Problem(NamedTuple):
     reward: Tensor  # [rows]
     discount: Tensor  # [rows], 0 after a terminal
     next_pair: Tensor  # [rows, size], with the action of the policy in question
+
+
+def _take(table: Any, rows: Tensor) -> Any:
+    """Some rows of a named tuple of tensors."""
+    return table._make(column.index_select(0, rows) for column in table)
 
 
 class Ensemble(nn.Module):
@@ -75,8 +79,16 @@ def value_range(reward: Tensor, discount: Tensor) -> tuple[float, float]:
     return horizon * min(float(reward.min()), 0.0), horizon * max(float(reward.max()), 0.0)
 
 
+def _check_size(settings: Settings, inputs: int) -> None:
+    widths = [inputs, *settings.hidden_sizes, 1]  # Activations; and weights, with targets, gradients and two moments.
+    floats = 4 * settings.batch_size * sum(widths) + 5 * sum(a * b for a, b in pairwise(widths))
+    remedy = "lower --fqe.seeds, --fqe.batch-size or --fqe.hidden-sizes"
+    check_memory(4 * settings.seeds * floats, "cpu", "fitted Q evaluation", remedy)
+
+
 def fit(problem: Problem, start_pairs: Tensor, settings: Settings, name: str) -> np.ndarray:
     """Equations 1 and 2: one value for each seed."""
+    _check_size(settings, problem.pair.shape[1])
     low, high = value_range(problem.reward, problem.discount)
     unit = (high - low) / 10 or 1.0  # Q works in this unit, so that the rewards' own does not matter.
     problem, low, high = problem._replace(reward=problem.reward / unit), low / unit, high / unit
@@ -86,18 +98,22 @@ def fit(problem: Problem, start_pairs: Tensor, settings: Settings, name: str) ->
     shape = settings.seeds, settings.batch_size
 
     for step in tqdm(range(settings.steps), f"Fitting {name}", leave=False, disable=None):
-        optimizer.param_groups[0]["lr"] = settings.lr * cosine_decay(step / settings.steps)
-        batch = take(problem, torch.randint(len(problem.pair), (math.prod(shape),)))
+        optimizer.param_groups[0]["lr"] = settings.lr * 0.5 * (1 + math.cos(math.pi * (step / settings.steps)))
+        batch = _take(problem, torch.randint(len(problem.pair), (math.prod(shape),)))
         pair, reward, discount, next_pair = (column.unflatten(0, shape) for column in batch)
         # The clamp keeps a wild guess about an action that nobody took from feeding on itself.
         target = reward + discount * target_q(next_pair).clamp(low, high)
         optimizer.zero_grad()
         (q(pair) - target).square().mean(1).sum().backward()
         optimizer.step()
-        soft_update(target_q, q, TARGET_UPDATE_RATE)
+        for old, new in zip(target_q.parameters(), q.parameters(), strict=True):
+            old.lerp_(new.detach(), TARGET_UPDATE_RATE)
 
     with torch.no_grad():
-        values = [q(part.expand(settings.seeds, -1, -1)).clamp(low, high) for part in start_pairs.split(4096)]
+        values = [
+            q(part.expand(settings.seeds, -1, -1)).clamp(low, high)
+            for part in start_pairs.split(max(settings.batch_size, 4096 // settings.seeds))
+        ]
     result = unit * torch.cat(values, dim=1).double().mean(1).numpy()
     if not np.isfinite(result).all():
         raise TrainingError(f"the estimate for {name} is not finite; lower --fqe.lr.")
@@ -145,7 +161,7 @@ class Log:
         torch.manual_seed(self.seed)
         steps = math.prod(policy.obs_shape[:-1]), policy.act_steps
         all_rows = self.windows(torch.arange(len(self.first)), *steps)
-        starts, sample = take(all_rows, self.starts), take(all_rows, torch.randperm(len(self.first))[:4096])
+        starts, sample = _take(all_rows, self.starts), _take(all_rows, torch.randperm(len(self.first))[:4096])
         stray = self.distance(actions(policy, sample.obs), sample.action, sample.real)
         next_pair = self.pair(all_rows.next_obs, actions(policy, all_rows.next_obs))
         problem = Problem(self.pair(all_rows.obs, all_rows.action), all_rows.reward, all_rows.discount, next_pair)
@@ -161,7 +177,7 @@ class Log:
         steps = self.windows(rows)
         pair = self.pair(steps.obs, steps.action)
         problem = Problem(pair, steps.reward, steps.discount, pair[torch.minimum(rows + 1, self.last)])
-        return fit(take(problem, known), pair[self.starts], self.settings, "the log")
+        return fit(_take(problem, known), pair[self.starts], self.settings, "the log")
 
     def distance(self, chosen: Tensor, logged: Tensor, real: Tensor) -> float:
         """The share of differing ids, or the root mean square difference in halves of the logged range."""

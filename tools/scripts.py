@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import torch
 
 import bcq_discrete
 import ddpg
@@ -15,7 +16,8 @@ import iql
 import ppo
 import td3
 
-from .common import UsageError, require
+from . import _rebuild
+from .common import UsageError, check_memory, check_range, load_checkpoint, require
 
 SCRIPTS: dict[str, ModuleType] = {script.ALGORITHM: script for script in (iql, dql, bcq_discrete, td3, ddpg, ppo)}
 
@@ -23,10 +25,20 @@ SCRIPTS: dict[str, ModuleType] = {script.ALGORITHM: script for script in (iql, d
 @contextmanager
 def exit_codes() -> Iterator[None]:
     """Turn any script's errors into one line and an exit code. Each script has error classes of its own."""
-    with ExitStack() as stack:
-        for script in SCRIPTS.values():
-            stack.enter_context(script.exit_codes())
+    try:
         yield
+    except BaseException:
+        with ExitStack() as stack:
+            for script in *SCRIPTS.values(), *_rebuild.IMPORTED:  # Only now is it known which --script has named.
+                stack.enter_context(script.exit_codes())
+            raise
+
+
+def _use_threads(args: Any) -> None:
+    """Within the scripts' limits: torch dies, with no message, of more threads than the system will start."""
+    check_range(args, f"[1, {max(256, os.cpu_count() or 1)}]", "threads")
+    check_memory(2e7 * args.threads, "cpu", "that number of threads", "lower --threads")
+    torch.set_num_threads(args.threads)
 
 
 def check_output(path: Path, suffix: str, overwrite: bool) -> None:
@@ -43,22 +55,46 @@ def newest_checkpoint(run: Path) -> Path:
     return max(saved, key=lambda path: int(path.stem[5:]))
 
 
-def saved_args(settings: Mapping[str, Any]) -> tuple[ModuleType, Any]:
-    """The script that wrote these settings, and its Args."""
-    name = str(settings.get("algorithm"))
-    require(name in SCRIPTS, f"the file was written by {name!r}; give one from {', '.join(SCRIPTS)}.")
-    script = SCRIPTS[name]
-    given = {field.name: settings[field.name] for field in fields(script.Args) if field.name in settings}
-    return script, script.Args(**{key: tuple(v) if isinstance(v, list) else v for key, v in given.items()})
+def _script_for(settings: Mapping[str, Any], script: str | Path | None) -> ModuleType:
+    """The script that the user has named, else the stock one of the run's algorithm."""
+    if script is not None:
+        return _rebuild.import_script(script)
+    if (name := str(settings.get("algorithm"))) not in SCRIPTS:
+        raise _rebuild.Mismatch(f"was written by {name!r}, which is none of {', '.join(SCRIPTS)}")
+    return SCRIPTS[name]
 
 
-def load_agent(checkpoint: dict[str, Any]) -> tuple[ModuleType, Any]:
-    """The script that wrote a checkpoint, and its Agent as it was then, on the CPU."""
+@contextmanager
+def _naming_the_remedy(file: Path | None, settings: Mapping[str, Any]) -> Iterator[None]:
     try:
-        script, args = saved_args(checkpoint["settings"])
-        agent = script.Agent(args, script.Spaces(**checkpoint["spaces"]))
-        agent.load_state_dict(checkpoint["agent"])
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        problem = f"the checkpoint does not fit the networks of these scripts ({error!r:.200})"
-        raise UsageError(f"{problem}; open it with the version of the script that wrote it.") from error
-    return script, agent
+        yield
+    except _rebuild.Mismatch as error:
+        raise _rebuild.Mismatch(f"{file or 'the file'} {error}; {_rebuild.advice(file, settings)}.") from error
+
+
+def saved_args(settings: Mapping[str, Any], script: str | Path | None = None) -> tuple[ModuleType, Any]:
+    """The script that wrote these settings, and its Args. `script` is the file of an edited copy."""
+    with _naming_the_remedy(None, settings):
+        module = _script_for(settings, script)
+        return module, _rebuild.make_args(module, settings)
+
+
+def load_agent(
+    checkpoint: dict[str, Any], script: str | Path | None = None, file: Path | None = None
+) -> tuple[ModuleType, Any]:
+    """The script that wrote a checkpoint, and its Agent as it was then, on the CPU and checked against the probes."""
+    settings = checkpoint.get("settings")
+    if not isinstance(settings, dict):
+        raise UsageError(f"{file or 'the file'} is not a checkpoint of these scripts; name one of a run's.")
+    with _naming_the_remedy(file, settings):
+        module = _script_for(settings, script)
+        return module, _rebuild.restore_agent(module, checkpoint)
+
+
+def _open_checkpoint(run: str | Path) -> tuple[Path, dict[str, Any]]:
+    """A checkpoint that is named, or a run folder's newest."""
+    path = Path(os.path.expanduser(run))
+    require(path.exists(), f"{path} does not exist; name a run folder or a checkpoint.")
+    require(path.suffix != ".pt2", f"{path} holds only a policy; give its run folder.")
+    file = path if path.is_file() else newest_checkpoint(path)
+    return file, load_checkpoint(file)
