@@ -1,12 +1,11 @@
 """The convert command: its output file, its flags, and real datasets."""
 
-import sys
-
 import numpy as np
 import pytest
 from test_convert_support import (
     NAMES,
     assert_same,
+    command,
     ends,
     random_episodes,
     real_data,
@@ -16,21 +15,12 @@ from test_convert_support import (
 )
 
 import iql
-from tools import convert
 
 
 @pytest.fixture
 def source(tmp_path):
     np.savez(tmp_path / "source.npz", **random_episodes(0))
     return tmp_path / "source.npz"
-
-
-def command(monkeypatch, *words):
-    monkeypatch.setattr(sys, "argv", ["convert", *map(str, words)])
-    try:
-        return convert.main()
-    except SystemExit as stop:
-        return stop.code
 
 
 def test_the_command_writes_six_arrays_and_prints_the_summary(source, tmp_path, monkeypatch, capsys):
@@ -58,10 +48,15 @@ def test_an_existing_output_needs_a_flag(source, tmp_path, monkeypatch, capsys):
         ("source.npz out.csv", "name a .npz file"),
         ("source.npz source.npz/out.npz", "cannot write"),
         ("absent.csv out.npz", "not a file"),
-        (". out.npz", "holds no tables"),
+        ("source.npz", "a SOURCE and OUT"),
+        ("source.npz ./source.npz out.npz", "named twice"),
         ("source.npz out.npz --time-limit 0", "--time-limit is 0"),
         ("source.npz out.npz --env-id Absent-v0", "cannot find Absent-v0"),
-        ("source.npz out.npz --reward score", "--reward does not apply"),
+        ("source.npz out.npz --reward score", "no array of source.npz matches --reward score"),
+        ("source.npz out.npz --sheet Monday", "--sheet does not apply"),
+        ("source.npz out.npz --done a --done b", "--done is given twice"),
+        ("source.npz out.npz --reward none --reward-from success", "give one of them"),
+        ("source.npz out.npz --one-step --done terminations", "leave out --done"),
         ("source.npz out.npz --action-type discrete", "no whole number"),
     ],
 )

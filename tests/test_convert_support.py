@@ -1,6 +1,8 @@
 """Random episodes and helpers that the tests of the convert tool share."""
 
+import json
 import os
+import sys
 from pathlib import Path
 
 import h5py
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 import iql
-from tools.convert import Args, convert
+from tools.convert import Args, convert, main
 
 NAMES = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 
@@ -82,6 +84,19 @@ def refusal(source, **flags):
         convert(Args(str(source), out, **flags))
     assert not out.exists()
     return str(error.value)
+
+
+def command(monkeypatch, *words):
+    """The exit code of the command line."""
+    monkeypatch.setattr(sys, "argv", ["convert", *map(str, words)])
+    try:
+        return main()
+    except SystemExit as stop:
+        return stop.code
+
+
+def notes(found):
+    return json.loads(str(found["plainrl"]))
 
 
 def real_data(name):

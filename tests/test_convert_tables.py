@@ -191,6 +191,34 @@ HABITS = {
     "yes and no": lambda text: text.replace("true", "Yes").replace("false", "NO"),
     "minus signs": lambda text: text.replace("-", "\N{MINUS SIGN}"),
     "ids spelled two ways": lambda text: text.replace("\n1,1.5", "\n1.0,1.5"),
+    "a title that names the columns": lambda text: "Arm 3, state, action, reward\n" + text,
+    "such a title above semicolons": lambda text: "Arm 3, state, action, reward\n" + semicolons(text),
+    "a title with an open quote": lambda text: 'Arm 3,"12 inch\n' + text,
+    "a commented header and spaces": lambda text: "# " + text.replace(",", " "),
+    "a commented header with spaces of its own": lambda text: "# " + text.replace(",", " ", 6),
+    "comments": lambda text: "# obs, action, reward\n" + text.replace("b\n", 'b\n# 1, "2" x,3\n#reset\n') + "# end",
+    "ids with a hash": lambda text: text.replace("\n1,", "\n#1,").replace("\n2,", "\n#2,"),
+    "units": lambda text: text.replace("note\n", "note\n-,[rad],1/s,N,,-,\n"),
+    "a repeated header": lambda text: text.replace("c\n", "c\n\ufeff" + text.splitlines(True)[0]),
+    "a repeated header with units": lambda text: re.sub("(note|c)\n", r"\1\n,m,m,N,,,\n", text).replace(
+        "c\n", "c\n" + text.splitlines(True)[0]
+    ),
+    "units in names": lambda text: text.replace("reward,done", "Reward (pts),Done (0/1)").replace("ode", "ode #"),
+    "a line break in a name": lambda text: text.replace("reward", '"Reward\n(pts)"'),
+    "Terminals": lambda text: text.replace("done", "Terminals"),
+    "is_terminal": lambda text: text.replace("done", "is_terminal"),
+    "Y and N": lambda text: text.replace("true", "Y").replace("false", "N"),
+    "T and F": lambda text: text.replace("true", "T").replace("false", "F"),
+    "1 and blank": lambda text: text.replace("true", "1").replace("false", ""),
+    "ids on first rows only": lambda text: re.sub(r"\n\d(,(1|2|4)\.5)", r"\n\1", text),
+    "tensors": lambda text: re.sub(r"(-?\d+\.\d+|true|false)", r"tensor(\1)", text),
+    "tensors on a GPU": lambda text: re.sub(r"(-?\d+\.\d+)", r""" "tensor(\1, device='cuda:0')" """.strip(), text),
+    "numpy scalars": lambda text: re.sub("(true|false)", r"np.\1_", re.sub(r"(-?\d+\.\d+)", r"np.float64(\1)", text)),
+    "Mean and Std": lambda text: text + "Mean,2.5,249,0.25,1.3,0,\nStd,1.5,551,0.3,1.9,1,\n",
+    "a total first": lambda text: text.replace("note\n", "note\nTOTAL (5 rows),12.5,1245,1.25,6.5,1,\n"),
+    "a total last": lambda text: text + "\nTOTAL (5 rows)\n",
+    "subtotals": lambda text: text.replace("c\n", "c\n1 Total,,,,1.5,,\n") + "Grand Total,,,,6.5,,\n",
+    "a note that is a statistic": lambda text: text.replace(",b\n", ",max\n"),
     "a line break in a note": lambda text: text.replace(",b\n", ',"b\nb"\n'),
 }
 
@@ -207,6 +235,7 @@ def test_encodings(csv):
     assert_same(run(csv(CLEAN.replace(",a\n", ",café\n"), "cp1252")), clean)
     assert "--encoding" in refusal(csv(CLEAN, "utf-16"))
     assert_same(run(csv(CLEAN, "utf-16"), encoding="utf-16"), clean)
+    assert "--encoding" in refusal(csv(CLEAN.replace("reward", "récompense"), "cp1252"), reward="récompense")
     assert "unknown" in refusal(csv(CLEAN), encoding="morse")
 
 
@@ -229,8 +258,11 @@ def test_encodings(csv):
         ("1234.5", "1234,5", "row 2 of .* 8 cells"),
         ("-2.5,", "", "row 3 of .* 6 cells"),
         ("true,c", "2,c", "row 4, column done .* no flag"),
-        ("note\n", "note\n-,rad,rad,Nm,-,-,-\n", "row 2, column obs_0 .* not a number"),
-        ("true,e\n", "true,e\nTotal,1,2,3,4,,\n", "row 7 of .* sums up"),
+        ("b\n", "b\n-,rad,rad,Nm,-,-,-\n", "row 4, column obs_0 .* not a number"),
+        ("b\n", "b\n" + "#REF!," * 6 + "#REF!\n", "row 4, column obs_0 .* '#REF!'"),
+        ("note\n", "note\n" + "#N/A," * 6 + "#N/A\n", "row 2, column .* '#N/A'"),
+        ("\n2,3.5", "\n#REF!,3.5", "row 5, column episode .* spreadsheet's error"),
+        ("-2.5", "N", "row 3, column obs_1 .* not a number"),
         ("obs_1", "obs_0", "several columns named obs_0"),
         ("obs_1", "state_1", "choose with --obs"),
         ("note", "rewards", "choose with --reward"),
@@ -292,8 +324,7 @@ def test_a_workbook_as_people_save_it(csv, tmp_path):
         return path
 
     assert_same(run(write("Monday")), clean)
-    assert "choose one with --sheet" in refusal(write("Monday", "Tuesday"))
-    assert_same(run(path, sheet="Tuesday"), clean)
+    assert_same(run(write("Monday", "Tuesday"), sheet="Tuesday"), clean)
     table.loc[2, "obs_1"] = pd.Timestamp("2024-05-03")  # What Excel makes of a typed 3.5 in some countries.
     assert "row 6, column obs_1" in refusal(write("Monday"))
     table.loc[2, "obs_1"], table.loc[1, "reward"] = 3.5, None

@@ -1,5 +1,6 @@
 """The NPZ file that the tools write and every offline script reads."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,10 @@ def write_npz(path: Path, data: Dataset) -> None:
         arrays |= {"actions": ids[:, 0] if ids.shape[1] == 1 else ids, "discrete_action": True}
     if data.statistics is not None:
         arrays["state_mean"], arrays["state_std"] = data.statistics
+    notes = dict(data.about)
+    arrays |= {name: np.array(notes.pop(name), dtype=str) for name in ("obs_names", "action_names") if name in notes}
+    if notes:
+        arrays["plainrl"] = np.array(json.dumps(notes))
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as file:
         np.savez(file, **arrays)

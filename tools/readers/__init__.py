@@ -1,58 +1,138 @@
 """Recognise a dataset's format, and read it as flat arrays under the names in KEYS."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from tqdm import tqdm
 
-from ..common import UsageError, optional_package, read_minari, require, space_parts
-from . import d3rlpy, dppo, flat, imitation, ogbench, robomimic, tianshou
-from .archive import Arrays, is_archive, open_archive, refuse_pickle
-from .names import natural_order
+from ..common import _recorded_parts, optional_package, read_minari, require
+from . import _array_steps, _folders, _lerobot, d3rlpy, dppo, flat, imitation, ogbench, robomimic, tianshou
+from ._shelf import Shelf, open_shelf, shelf_of
+from .archive import Archive, Arrays, is_archive, open_archive, refuse_pickle
+from .episodes import _success_in
+from .names import _suffix, _unnumbered
 from .options import Options
 
-# Each has `matches(archive)`, `read(archive, options)` and the FLAGS that it heeds. The first match reads the file.
+# Each has `matches(archive)`, `read(archive, options)` and the FLAGS that it heeds. The first match reads the file,
+# and the last reads any other.
 LAYOUTS = (tianshou, d3rlpy, robomimic, imitation, dppo, ogbench, flat)
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".parquet", ".pq")
+TABLE_SUFFIXES = tuple(suffix for kind in _folders.TABLE_KINDS for suffix in kind)
+_Parts = list[dict[str, Any]] | None
 
 
-def read_source(source: str, options: Options) -> tuple[Arrays, list[dict[str, Any]] | None]:
+def read_source(source: str, options: Options) -> tuple[Arrays, _Parts]:
     """The arrays for build_dataset, and the parts of an observation where the source describes them."""
-    path = Path(source)
-    if path.is_file():
-        return read_file(path, options), None
-    if path.is_dir() and not any((folder / "metadata.json").is_file() for folder in (path, path / "data")):
-        return read_tables(tables_in(path), options), None
+    (_, arrays, parts), *others = _read_sources([source], options)
+    require(not others, f"{source} holds several datasets; name one of them.")
+    return arrays, parts
+
+
+def _read_sources(
+    sources: Sequence[str], options: Options, out: Path | None = None
+) -> Iterator[tuple[str, Arrays, _Parts]]:
+    """Each dataset among the sources, with its name. Tables, or files of one episode each, make one between them."""
+    paths = [Path(source) for source in sources]
+    if len(paths) > 1 and (arrays := _read_together(paths, options)):
+        yield sources[0], arrays, None
+        return
+    for source, path in zip(sources, paths, strict=True):
+        if path.is_file():
+            yield source, read_file(path, options), None
+        elif _lerobot.matches(path):
+            yield source, _lerobot.read(path, options), None
+        elif path.is_dir() and not _is_minari(path):
+            found = _folders.recordings_in(path, out)
+            arrays = _read_together(found, options)
+            require(arrays or found != [path], f"{path} mixes .npy files with other data; name one file in it.")
+            if arrays:
+                yield source, arrays, None
+            else:
+                yield from _read_sources([*map(str, found)], options)
+        else:
+            yield source, *_read_minari(source, options)
+
+
+def _is_minari(folder: Path) -> bool:
+    recorded = (folder / "metadata.json").is_file() and any(
+        (folder / name).exists() for name in ("main_data.hdf5", "0")
+    )
+    return recorded or (folder / "data" / "metadata.json").is_file()
+
+
+def _read_minari(source: str, options: Options) -> tuple[Arrays, _Parts]:
     arrays, recorded = read_minari(source)
     options.allow_only((), source)
     arrays["discrete_action"] = np.array(not isinstance(recorded.action_space, gym.spaces.Box))
-    return arrays, space_parts(recorded.observation_space)
+    if options._reads_success:
+        marks = []
+        for episode in recorded.iterate_episodes():  # Infos may include one from the reset.
+            marks.append(_success_in(episode.infos or {}, options, source)[-len(episode.rewards) :])
+        arrays["success"] = np.concatenate(marks)
+    return arrays, _recorded_parts(recorded)
+
+
+def _read_together(paths: list[Path], options: Options) -> Arrays | None:
+    if all(path.is_file() and _suffix(path) in TABLE_SUFFIXES for path in paths):
+        return read_tables(paths, options)
+    if not all(_is_episode(path, options) for path in paths):
+        return None
+
+    def shelves() -> Iterator[tuple[Path, Shelf]]:
+        for path in tqdm(paths, leave=False, disable=None):
+            with open_shelf(path) as shelf:
+                yield path, shelf
+
+    options.allow_only(flat.FLAGS, paths[0])
+    return _array_steps.read(shelves(), options)
+
+
+def _is_episode(path: Path, options: Options) -> bool:
+    if path.is_dir():
+        own = _folders.visible(path)
+        archives = [file for file in own if file.suffix.lower() in _folders.ARCHIVE_SUFFIXES]
+        numbered = len({_unnumbered(file.name) for file in archives}) < len(archives)
+        return _folders.has_arrays(own) and not (numbered or _is_minari(path) or _folders.tables_among(own, 1))
+    if not path.is_file() or _suffix(path) in TABLE_SUFFIXES or not is_archive(path):
+        return False
+    refuse_pickle(path)
+    with open_archive(path) as archive:
+        layout = _layout(archive, options)
+        plain = layout is flat or (layout is ogbench and not ("valids" in archive or options.rewards_file))
+        return plain and _array_steps.is_one_episode(path, shelf_of(archive), options)
+
+
+def _layout(archive: Archive, options: Options) -> Any:
+    layout = next((layout for layout in LAYOUTS[:-1] if layout.matches(archive)), flat)
+    named = any(getattr(options, name) not in (None, (), False, "none") for name in flat.FLAGS)
+    return flat if layout is ogbench and named else layout  # Home-made files use OGBench's names too.
 
 
 def read_file(path: Path, options: Options) -> Arrays:
     refuse_pickle(path)
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    if _suffix(path) in TABLE_SUFFIXES:
         return read_tables([path], options)
-    kinds = f"NPZ, HDF5 or a table ({', '.join(TABLE_SUFFIXES)})"
-    require(is_archive(path), f"{path} is damaged, or is not {kinds}; copy it again, or save it as one of those.")
+    problem = f"{path} is not NPZ, HDF5 or a table ({', '.join(TABLE_SUFFIXES)})"
+    require(
+        path.suffix.lower() != ".npy", f"{path} is a single array; name the folder that holds a .npy file for each."
+    )
+    require(is_archive(path), f"{problem}; save it as one of those or, if it was one, copy it again.")
     with open_archive(path) as archive:
-        for layout in LAYOUTS:
-            if layout.matches(archive):
-                options.allow_only(layout.FLAGS, path)
-                return layout.read(archive, options)
-        found = ", ".join(archive.members()[:20]) or "no arrays"
-    wanted = "observations, actions, rewards and end flags such as terminations and truncations"
-    raise UsageError(f"{path} holds {found}, which is no known layout; save arrays named {wanted}.")
+        layout = _layout(archive, options)
+        options.allow_only(layout.FLAGS, path)
+        arrays = layout.read(archive, options)
+        if options._reads_success and "success" not in arrays:
+            arrays["success"] = _success_in(shelf_of(archive), options, path)
+        return arrays
 
 
 def tables_in(folder: Path) -> list[Path]:
     """The folder's tables in natural order, without hidden files, Excel's lock files, and notes in .txt files."""
-    files = [path for path in folder.iterdir() if path.is_file() and not path.name.startswith((".", "~$"))]
-    tables = [path for path in files if path.suffix.lower() in TABLE_SUFFIXES]
-    tables = [path for path in tables if path.suffix.lower() != ".txt"] or tables
+    tables = _folders.tables_among(_folders.visible(folder))
     require(tables, f"{folder} holds no tables and is no Minari dataset; name a file in it, or another folder.")
-    return sorted(tables, key=lambda path: natural_order(path.name))
+    return tables
 
 
 def read_tables(paths: list[Path], options: Options) -> Arrays:

@@ -72,7 +72,10 @@ def first_bytes(path: Path) -> bytes:
 
 
 def is_archive(path: Path) -> bool:
-    return first_bytes(path).startswith((b"PK", b"\x89HDF"))
+    if first_bytes(path).startswith((b"PK", b"\x89HDF")):
+        return True
+    with path.open("rb") as file:  # HDF5 may begin after a block of the user's own.
+        return any(file.seek(2**power) and file.read(4) == b"\x89HDF" for power in range(9, 31))
 
 
 def refuse_pickle(path: Path) -> None:
@@ -93,7 +96,7 @@ def refuse_pickle(path: Path) -> None:
 def damage_reported(path: Path) -> Iterator[None]:
     try:
         yield
-    except UsageError:
+    except (UsageError, MemoryError):
         raise
     except Exception as error:  # A damaged file fails in as many ways as there are decoders.
         raise UsageError(f"cannot read {path} ({error}); if it is cut off or damaged, copy it again.") from error

@@ -1,16 +1,23 @@
-"""The layouts that the scripts read themselves: D4RL, d3rlpy 1.x, stable-baselines and home-made arrays."""
+"""Arrays known by their names: D4RL, d3rlpy 1.x, stable-baselines and home-made files, as the scripts read them."""
 
-from ..common import KEYS, read_file
+from pathlib import Path
+
+from . import _array_roles, _array_steps
+from ._shelf import chosen, numbered_groups, shelf_of
 from .archive import Archive, Arrays
 from .options import Options
 
-FLAGS = ()
+FLAGS = _array_roles.FLAGS
 
 
 def matches(archive: Archive) -> bool:
-    return all(any(name in archive for name in KEYS[role]) for role in ("obs", "action", "reward"))
+    return {"obs", "action"} <= _array_roles.find_roles(archive.path, shelf_of(archive), Options()).keys()
 
 
 def read(archive: Archive, options: Options) -> Arrays:
-    action = next(name for name in KEYS["action"] if name in archive)
-    return read_file(archive.path) | {action: archive.array(action)}  # As stored: integers may be action ids.
+    shelf = shelf_of(archive)
+    groups, words = numbered_groups(shelf), options.action or _array_roles.NAMES["action"]
+    beside = any(chosen(word, [name for name in shelf if "/" not in name]) for word in words)
+    if groups and not beside and any(chosen(word, [*next(iter(groups.values()))]) for word in words):
+        return _array_steps.read([(Path(archive.path, name), own) for name, own in groups.items()], options)
+    return _array_steps.read([(archive.path, shelf)], options)

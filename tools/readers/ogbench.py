@@ -2,19 +2,22 @@
 
 import numpy as np
 
-from ..common import KEYS, require
+from ..common import KEYS, require, say
+from ._array_roles import NAMES
 from .archive import Archive, Arrays
 from .episodes import read_rewards
+from .names import _bare
 from .options import Options
 
 FLAGS = ("rewards_file",)
 
 
 def matches(archive: Archive) -> bool:
-    other_layout = any(name in archive for name in ("episode_terminals", "timeouts"))
-    has_rewards = any(name in archive for name in KEYS["reward"])
-    usual = archive.holds("observations", "actions", "terminals") and not other_layout
-    return usual and (not has_rewards or "valids" in archive)
+    names = {_bare(name) for name in archive.members()}
+    other_ends = [name for role in ("terminated", "truncated", "end", "start") for name in KEYS[role]]
+    usual = archive.holds("observations", "actions", "terminals") and not names & {*other_ends}
+    usual = usual and archive.header("terminals")[0][1:] in ((), (1,))
+    return usual and (not names & {*NAMES["reward"]} or "valids" in archive)
 
 
 def read(archive: Archive, options: Options) -> Arrays:
@@ -25,6 +28,7 @@ def read(archive: Archive, options: Options) -> Arrays:
         archive.array("valids") == 0 if "valids" in archive else archive.array("terminals") != 0
     )
     rows = archive.same_rows(arrays)
+    say("This is OGBench's layout: taking terminals as cut-offs (--episode-ends overrules this).")
     arrays["masks"] = np.ones(rows)
     for name, given in read_rewards(archive, "rewards", options, "OGBench").items():
         if given.size == rows:

@@ -1,15 +1,18 @@
-"""robomimic's HDF5: a group for each demonstration, with its observations under several keys."""
+"""The HDF5 of robomimic, MimicGen and Isaac Lab: a group for each demo, with observations under several keys."""
+
+import math
 
 import numpy as np
 from tqdm import tqdm
 
 from ..common import require, say
+from ._shelf import Shelf, chosen, shelf_of
 from .archive import Archive, Arrays
-from .episodes import join_episodes, last_rows
-from .names import matching, natural_order
-from .options import Options
+from .episodes import _success_in, join_episodes, last_rows
+from .names import _numbered, natural_order
+from .options import _WAYS_ON, Options
 
-FLAGS = ("obs", "split")
+FLAGS = ("obs", "action", "split")
 
 
 def matches(archive: Archive) -> bool:
@@ -20,11 +23,18 @@ def matches(archive: Archive) -> bool:
 def read(archive: Archive, options: Options) -> Arrays:
     demos = [f"data/{name}" for name in sorted(demo_names(archive, options.split), key=natural_order)]
     require(demos, f"{archive.path} lists no demos under --split {options.split}; choose another.")
+    if empty := {demo for demo in demos if archive.file[demo].attrs.get("num_samples") == 0}:
+        say(f"Leaving out {len(empty):,} demos without steps, such as {min(empty)}.")
+        demos = [demo for demo in demos if demo not in empty]
+    require(demos, f"{archive.path} holds no steps; record some first.")
     keys = observation_keys(archive, demos[0], options.obs)
     say(f"Observations: {', '.join(keys)}")
     # `dones` can mean success, the last row, or either, and recording goes on after a success.
     say("robomimic's dones mark no true ends: taking each demo's end as a cut-off (--episode-ends overrules this).")
-    return join_episodes(archive, [read_demo(archive, demo, keys) for demo in tqdm(demos, leave=False, disable=None)])
+    episodes = [read_demo(archive, demo, keys, options) for demo in tqdm(demos, leave=False, disable=None)]
+    members = _observations(archive, demos[0])
+    names = [name for key in keys for name in _numbered(key, math.prod(members[key].shape[1:]))]
+    return join_episodes(archive, episodes) | {"obs_names": np.array(names)}
 
 
 def demo_names(archive: Archive, split: str | None) -> list[str]:
@@ -35,24 +45,52 @@ def demo_names(archive: Archive, split: str | None) -> list[str]:
     return list(archive.file[f"mask/{split}"].asstr()[()])
 
 
+def _observations(archive: Archive, demo: str, role: str = "obs") -> Shelf:
+    """By their paths within the group. Isaac Lab may have joined them into one array."""
+    if hasattr(archive.file[f"{demo}/{role}"], "keys"):
+        return shelf_of(archive, f"{demo}/{role}")
+    return {"obs": shelf_of(archive, demo)[role]}
+
+
 def observation_keys(archive: Archive, demo: str, patterns: tuple[str, ...]) -> list[str]:
-    """The keys that the patterns choose, else all but the images, in alphabetical order."""
+    """The keys that the patterns choose, else all but images and text, in alphabetical order."""
     remedy = "extract them with robomimic's dataset_states_to_obs.py"
     require(f"{demo}/obs" in archive, f"{archive.path} holds simulator states but no observations; {remedy}.")
-    names = archive.members(f"{demo}/obs")
+    members = _observations(archive, demo)
+    names = sorted(members)
     listed = f"choose with --obs from: {', '.join(names)}."
-    for pattern in patterns:
-        require(matching(pattern, names), f"no observation in {archive.path} matches {pattern}; {listed}")
-    keys = list(dict.fromkeys(name for pattern in patterns for name in matching(pattern, names)))
-    keys = keys or [name for name in names if len(archive.header(f"{demo}/obs/{name}")[0]) <= 2]
-    require(keys, f"{archive.path} holds only images; {listed}")
-    return keys
+    found = [chosen(pattern, names) or chosen(pattern.removeprefix("obs/"), names) for pattern in patterns]
+    for pattern, own in zip(patterns, found, strict=True):
+        require(own, f"no observation in {archive.path} matches {pattern}; {listed}")
+    keys = list(dict.fromkeys(name for own in found for name in own)) or names
+    flaws = {key: members[key].flaw() or ("no vector" if len(members[key].shape) > 2 else None) for key in keys}
+    flaws = {key: why for key, why in flaws.items() if why and [key] not in found}
+    if flaws:
+        say(f"Leaving out: {', '.join(f'{key} ({why})' for key, why in flaws.items())}")
+    require(len(keys) > len(flaws), f"{archive.path} holds only images or text; {listed}")
+    return [key for key in keys if key not in flaws]
 
 
-def read_demo(archive: Archive, demo: str, keys: list[str]) -> Arrays:
-    episode = {name: archive.array(f"{demo}/{name}") for name in ("actions", "rewards")}
+def read_demo(archive: Archive, demo: str, keys: list[str], options: Options | None = None) -> Arrays:
+    options = options or Options()
+
+    def joined(names: list[str]) -> np.ndarray:
+        members = {name: archive.array(f"{demo}/{name}") for name in names}
+        rows = archive.same_rows(members, demo)
+        return np.hstack([member.reshape(rows, -1) for member in members.values()])
+
+    episode = {"actions": joined([*options.action] or ["actions"])}
+    if options._reads_rewards:
+        require(f"{demo}/rewards" in archive, f"{demo} in {archive.path} has no rewards; {_WAYS_ON}.")
+        episode["rewards"] = archive.array(f"{demo}/rewards")
     for role in ("obs", "next_obs") if f"{demo}/next_obs" in archive else ("obs",):
-        members = [archive.array(f"{demo}/{role}/{key}") for key in keys]
-        episode[role] = np.hstack([member.reshape(len(member), -1) for member in members])
+        whole = hasattr(archive.file.get(f"{demo}/{role}"), "dtype")
+        episode[role] = joined([role] if whole else [f"{role}/{key}" for key in keys])
+    if "next_obs" not in episode and len(episode["obs"]) == len(episode["actions"]) + 1:
+        episode |= {"obs": episode["obs"][:-1], "next_obs": episode["obs"][1:]}
     last = last_rows([archive.same_rows(episode, demo)])
+    if options._reads_success:
+        attributes = archive.file[demo].attrs
+        marks = attributes if (options.success or "success") in attributes else shelf_of(archive, demo)
+        episode["success"] = last & _success_in(marks, options, f"{demo} in {archive.path}").any()
     return episode | {"terminated": np.zeros_like(last), "truncated": last}

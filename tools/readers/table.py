@@ -1,18 +1,22 @@
 """Tables with a row per step: find where their episodes start and end."""
 
+import json
+from bisect import bisect
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from ..common import KEYS, UsageError, require, say, warn
+from ._table_clock import one_reading
 from .archive import Arrays
-from .names import plain
+from .names import _bare
 from .options import Options
 from .table_columns import COUNTERS, USUAL
 from .table_rows import Rows, load_rows
 
-FLAGS = (*USUAL, "max_gap", "split_on_empty_rows", "sort", "decimal", "encoding", "sheet")
+FLAGS = (*USUAL, "max_gap", "split_on_empty_rows", "sort", "decimal", "encoding", "sheet", "categorical")
 END_FLAGS = {"terminated": 1, "truncated": 1, "done": 1, "end": 1, "bootstrap": 0}  # The value that marks an end.
 PAUSE = 10  # Unless --max-gap is given, a pause is a gap this many times the usual one.
 UNREADABLE_CLOCK = "is no number or time such as 2024-01-31 12:00:00.5; mend it, or ignore it with --time none"
@@ -21,10 +25,17 @@ UNREADABLE_CLOCK = "is no number or time such as 2024-01-31 12:00:00.5; mend it,
 def read(paths: list[Path], options: Options) -> Arrays:
     rows = load_rows(paths, options)
     check_widths(rows)
+    _fill_blanks(rows)
     rows.refuse_holes("obs", "episode")
+    if options.one_step:
+        return _arrays(rows)
+    _read_clock(rows, options)
+    from_rllib = rows.labels.get("episode") == ["eps_id"]
     if options.sort:
         rows = sort_rows(rows, options)
-    start = labelled_starts(rows)
+    elif from_rllib:  # Its ids are unique, and the episodes of several environments take turns.
+        rows = rows.take(np.argsort(_id_numbers(rows), kind="stable"))
+    start = labelled_starts(rows) & ~_runs_on(rows, options)
     marked = any(role in rows.values for role in (*END_FLAGS, "start", "episode"))
     known = start | np.roll(flagged_ends(rows), 1)
     breaks = empty_row_breaks(rows, marked, options) & ~known
@@ -33,10 +44,9 @@ def read(paths: list[Path], options: Options) -> Arrays:
     if flags == {"truncated"}:  # Any other end would count as a terminal, which a break in the log is not.
         rows.values["truncated"][np.roll(breaks, -1)] = 1
     rows, start = fold_final_rows(rows, start | breaks)
-    rows.values.pop("time", None)
-    rows.refuse_holes(*rows.values)
-
-    arrays = {KEYS[role][0]: values for role, values in rows.values.items() if role in KEYS}
+    arrays = _arrays(rows)
+    if from_rllib and flags == {"done"} and not options.time_limit:
+        arrays |= _rllib_time_limit(start, arrays["terminals"][:, 0] == 1)
     if start[1:].any():
         arrays["episode_starts"] = start
     if "end" in flags:  # find_ends takes this flag as the whole truth.
@@ -44,14 +54,109 @@ def read(paths: list[Path], options: Options) -> Arrays:
     if breaks.any() and not (flags or options.time_limit):
         say("No column flags terminals: taking every end as a cut-off (--episode-ends overrules this).")
         arrays["truncations"] = np.roll(start, -1)
+    return arrays
+
+
+def _arrays(rows: Rows) -> Arrays:
+    rows.values.pop("time", None)
+    rows.refuse_holes(*rows.values)
+    arrays = {KEYS[role][0]: values for role, values in rows.values.items() if role in KEYS}
     if (arrays["actions"] % 1 == 0).all() and np.abs(arrays["actions"]).max() < 2**24:
         arrays["actions"] = arrays["actions"].astype(np.int64)  # Text has no types; these may be ids.
+    arrays |= {f"{role}_names": np.array(rows.names[role]) for role in ("obs", "action")}
+    if "success" in rows.values:
+        arrays["success"] = rows.values["success"][:, 0] == 1
+    if rows.categories:
+        arrays["plainrl"] = np.array(json.dumps({"categories": rows.categories}))
     return arrays
+
+
+def _rllib_time_limit(start: np.ndarray, done: np.ndarray) -> Arrays:
+    """RLlib's `dones` is also set at the time limit, which shows as several episodes of the greatest length."""
+    last = np.flatnonzero(np.roll(start, -1))
+    lengths = np.diff(last, prepend=-1)
+    longest = last[(lengths == lengths.max()) & done[last]]
+    if len(longest) < max(2, len(last) / 10) or lengths.max() == 1:
+        return {}
+    say(f"Taking RLlib's dones after {lengths.max():,} steps as cut-offs (--time-limit overrules this).")
+    cut = np.isin(np.arange(len(done)), longest)
+    return {"terminations": done & ~cut, "truncations": cut}
+
+
+def _fill_blanks(rows: Rows) -> None:
+    """Flags that are written only where they are set, and ids that are written only on an episode's first row."""
+    for role in {"terminated", "truncated", "done", "end", "start", "success"} & rows.values.keys():
+        if role == "success" or not (rows.values[role] == 0).any():
+            rows.values[role] = np.nan_to_num(rows.values[role])
+    new_file = np.diff(rows.file, prepend=-1) != 0
+    for ids in rows.values["episode"].T if "episode" in rows.values else ():
+        if np.isnan(ids).any() and not (ids[1:] == ids[:-1])[~new_file[1:]].any():
+            ids[:] = ids[np.maximum.accumulate(np.where(~np.isnan(ids) | new_file, np.arange(len(ids)), 0))]
+
+
+def _read_clock(rows: Rows, options: Options) -> None:
+    """Settle on one reading of the clock, and refuse rows that it shows to run backwards."""
+    if "time" not in rows.values:
+        return
+    name, follows = rows.labels["time"][0], np.diff(episode_numbers(rows)) == 0
+    flagged = END_FLAGS.keys() & rows.values.keys()
+    matters = not ("next_obs" in rows.values and flagged) or options.time or options.sort or options.max_gap
+    clock = one_reading(rows.values["time"], follows)
+    if clock is None:
+        problem = f"the order of the rows depends on whether {name} has the day or the month first"
+        require(not matters, f"{problem}; write it as 2024-01-31 12:00, or ignore it with --time none.")
+        clock = np.full(len(rows.file), np.nan)
+    if (unread := np.isinf(clock)).any() and matters and "next_obs" not in rows.values:
+        raise UsageError(f"{name} at {rows.where(unread.argmax())} {UNREADABLE_CLOCK}.")
+    rows.values["time"] = np.where(unread, np.nan, clock)[:, None]
+    if matters and not options.sort and (back := _newest_first(rows)).any():
+        remedy = "add --sort to order the rows by it, or ignore it with --time none"
+        raise UsageError(
+            f"{name} goes back at {rows.where(back.argmax() + 1)}, as if the newest row is first; {remedy}."
+        )
+
+
+def _newest_first(rows: Rows) -> np.ndarray:
+    """Where the clock goes back, if it never advances within an episode. A coarse clock may move only between them."""
+    gap = np.where(np.diff(rows.file) == 0, np.diff(rows.values["time"][:, 0]), 0)
+    within = np.where(np.diff(episode_numbers(rows)) == 0, gap, 0)
+    if not np.nan_to_num(within).any() and (np.diff(episode_numbers(rows)) == 0).any():
+        within = gap
+    return (within < 0) & ~(within > 0).any()
+
+
+def _runs_on(rows: Rows, options: Options) -> np.ndarray:
+    """The first rows of files that go on with the episode before them, as the shards of one log do."""
+    values, first = rows.values, np.flatnonzero(np.diff(rows.file)) + 1
+    found, clock = np.zeros(len(rows.file), dtype=bool), values.get("time", np.full((1, 1), np.nan))[:, 0]
+    if not len(first) or not ("episode" in values or END_FLAGS.keys() & values.keys()):
+        return found
+    ids = _id_numbers(rows)
+    same = (ids[first] == ids[first - 1]) & ~flagged_ends(rows)[first - 1] & ~np.isnan(values["action"][first - 1, 0])
+    if "start" in values:
+        same &= values["start"][first, 0] != 1
+    if "next_obs" in values:
+        same &= np.isclose(values["next_obs"][first - 1], values["obs"][first], 1e-3, 1e-4 * values["obs"].std(0)).all(
+            1
+        )
+    elif ((gap := np.diff(clock)) > 0).any():
+        counts = _bare(rows.labels["time"][0]) in COUNTERS
+        longest = (1.5 if counts else PAUSE) * np.median(gap[gap > 0])
+        same &= (gap[first - 1] > 0) & (gap[first - 1] <= longest) & (counts or "episode" in values)
+    else:  # Only the ids tell, unless each file numbers its episodes anew.
+        same &= (np.diff(ids) >= 0).all() and ids[first].any() and not options.sort
+    if same.any():
+        say(
+            f"Episodes run on from one file into the next in {same.sum():,} places, as at {rows.where(first[same][0])}."
+        )
+    found[first[same]] = True
+    return found
 
 
 def check_widths(rows: Rows) -> None:
     sizes = {role: values.shape[1] for role, values in rows.values.items()}
-    require(sizes["reward"] == 1, f"column {rows.labels['reward'][0]} holds vectors; give one reward per row.")
+    if "reward" in sizes:
+        require(sizes["reward"] == 1, f"column {rows.labels['reward'][0]} holds vectors; give one reward per row.")
     problem = f"the next observations have {sizes.get('next_obs')} values and the observations {sizes['obs']}"
     remedy = "choose them with --next-obs, or ignore them with --next-obs none"
     require(sizes.get("next_obs", sizes["obs"]) == sizes["obs"], f"{problem}; {remedy}.")
@@ -63,12 +168,18 @@ def episode_numbers(rows: Rows) -> np.ndarray:
     return keys.groupby(list(keys), sort=False).ngroup().to_numpy()
 
 
+def _id_numbers(rows: Rows) -> np.ndarray:
+    """The same for the ids alone, whichever file they are in."""
+    return episode_numbers(replace(rows, file=np.zeros_like(rows.file)))
+
+
 def sort_rows(rows: Rows, options: Options) -> Rows:
     require({"episode", "time"} & rows.values.keys(), "--sort has nothing to sort by; add --episode or --time.")
     require(not options.split_on_empty_rows, "--sort moves rows past the empty ones; drop --split-on-empty-rows.")
     rows.refuse_holes("time", problem=UNREADABLE_CLOCK)
     clock = rows.values["time"][:, 0] if "time" in rows.values else rows.number
-    return rows.take(np.lexsort((clock, episode_numbers(rows))))
+    backwards = "time" in rows.values and _newest_first(rows).any()  # Then rows with one time are reversed too.
+    return rows.take(np.lexsort((-rows.number if backwards else rows.number, clock, rows.file, _id_numbers(rows))))
 
 
 def labelled_starts(rows: Rows) -> np.ndarray:
@@ -91,9 +202,12 @@ def flagged_ends(rows: Rows) -> np.ndarray:
 
 def empty_row_breaks(rows: Rows, marked: bool, options: Options) -> np.ndarray:
     after_empty = np.append(False, (np.diff(rows.number) > 1) & (np.diff(rows.file) == 0))
+    for row in np.flatnonzero(after_empty) if any(rows.comments) else ():
+        above, below = (bisect(rows.comments[rows.file[row]], number) for number in rows.number[row - 1 : row + 1])
+        after_empty[row] = rows.number[row] - rows.number[row - 1] > 1 + below - above
     if after_empty.any() and not (options.split_on_empty_rows or options.sort or marked):
         place = rows.where(after_empty.argmax())
-        warn(f"ignoring empty rows, as above {place}. If they end episodes, add --split-on-empty-rows.")
+        warn(f"ignoring empty or left-out rows, as above {place}. If they end episodes, add --split-on-empty-rows.")
     return after_empty & options.split_on_empty_rows
 
 
@@ -112,7 +226,7 @@ def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) 
         remedy = "add --sort to order the rows by it, or ignore it with --time none"
         raise UsageError(f"{name} goes back within an episode at {rows.where(back.argmax())}; {remedy}.")
 
-    factor = 1.5 if plain(name) in COUNTERS else PAUSE  # A counter does not jitter, so one skipped step shows.
+    factor = 1.5 if _bare(name) in COUNTERS else PAUSE  # A counter does not jitter, so one skipped step shows.
     longest = options.max_gap or (factor * np.median(gap[forward]) if forward.any() else np.inf)
     pause = gap > longest
     if pause.any() and (marked or len(rows.paths) > 1) and not options.max_gap:
@@ -127,7 +241,9 @@ def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) 
 
 def fold_final_rows(rows: Rows, start: np.ndarray) -> tuple[Rows, np.ndarray]:
     """Where every episode closes with a row that has no action or reward, that row is its final observation."""
-    final = np.isnan(rows.values["action"]).all(axis=1) & np.isnan(rows.values["reward"][:, 0])
+    final = np.isnan(rows.values["action"]).all(axis=1)
+    if "reward" in rows.values:
+        final &= np.isnan(rows.values["reward"][:, 0])
     if not final.any():
         return rows, start
     # A flag may stand on the last step, on the final observation after it, or on both.

@@ -1,26 +1,34 @@
-"""Open a CSV, TSV, xlsx or Parquet file: find its header, and give the rows below it a block at a time."""
+"""Open a CSV, TSV, JSON-lines, xlsx or Parquet file: find its header, and give the rows below it a block at a time."""
 
 import codecs
 import csv
+import gzip
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..common import UsageError, optional_package, require
+from ..common import UsageError, require, say, warn
+from . import _table_json, _table_junk
+from ._workbook import read_sheets
+from .names import _suffix
 from .options import Options
-from .table_columns import REQUIRED, Roles, choose_columns, likeness
+from .table_cells import _ERROR
+from .table_columns import REQUIRED, VECTORS, Roles, _categorical, choose_columns, likeness, shorten
 
 BLOCK_ROWS = 100_000
 HEADER_ROWS = 100  # The header is sought among this many rows, and the decimal mark in as many below it.
 SEPARATORS = ",;\t| "
-SUMMARY = re.compile(r"(grand )?(total|sum|average|mean)s?:?", re.IGNORECASE)
+SUMMARY = _table_junk.SUMMARY
 
 
 @dataclass
@@ -29,11 +37,18 @@ class Table:
     roles: Roles
     decimal_comma: bool
     blocks: Iterator[pd.DataFrame]  # Columns by position. The index is the row's number; empty rows are left out.
+    comments: list[int] = field(default_factory=list)  # The numbers of the comment lines, once the blocks are read.
 
 
 def open_table(path: Path, options: Options) -> Table:
-    opener = {".xlsx": open_workbook, ".parquet": open_parquet, ".pq": open_parquet}.get(path.suffix.lower(), open_text)
-    return opener(path, options)
+    openers = {".xlsx": open_workbook, ".parquet": open_parquet, ".pq": open_parquet}
+    openers |= dict.fromkeys((".json", ".jsonl", ".ndjson"), _open_json)
+    return openers.get(_suffix(path), open_text)(path, options)
+
+
+def _open_tables(path: Path, options: Options) -> dict[Path, Table]:
+    """A file's tables, by what messages call them. A workbook may have one for each run."""
+    return _open_sheets(path, options) if _suffix(path) == ".xlsx" else {path: open_table(path, options)}
 
 
 def open_parquet(path: Path, options: Options) -> Table:
@@ -49,78 +64,105 @@ def open_parquet(path: Path, options: Options) -> Table:
     return Table(names, choose_columns(path, names, options), options.decimal == "comma", blocks())
 
 
-def open_workbook(path: Path, options: Options) -> Table:
-    # Called directly, since pandas.read_excel visits every cell in Python, which doubles the time.
-    calamine = optional_package("python_calamine", "python-calamine")
-    with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
-        titles = book.sheet_names
-        known = options.sheet is None or options.sheet in titles
-        require(known, f"{path} has no sheet {options.sheet}; give --sheet one of: {', '.join(titles)}.")
-        wanted = [options.sheet] if options.sheet else titles
-        sheets = {title: book.get_sheet_by_name(title).to_python(skip_empty_area=False) for title in wanted}
-    tops = {title: [list(map(str, cells)) for cells in rows[:HEADER_ROWS]] for title, rows in sheets.items()}
-    found = {title: find_header(top, options) for title, top in tops.items()}
-    full = [title for title, (score, _) in found.items() if score[0] == len(REQUIRED)]
-    require(len(full) <= 1, f"the sheets {', '.join(full)} of {path} all hold data; choose one with --sheet.")
-    title = max(found, key=lambda title: found[title][0])
-    header, rows = found[title][1], sheets[title]
-    names = column_names(path, tops[title], header)
-    roles = choose_columns(path, names, options)
-    sample = [list(map(str, cells)) for cells in rows[header + 1 : 2 * HEADER_ROWS]]
+def _open_json(path: Path, options: Options) -> Table:
+    text = partial(_text, path, options)
+    names = _table_json.column_names(path, text)
+    return Table(names, choose_columns(path, names, options), False, _table_json.blocks(path, text, names, BLOCK_ROWS))
 
-    def blocks() -> Iterator[pd.DataFrame]:
+
+def open_workbook(path: Path, options: Options) -> Table:
+    first, *others = _open_sheets(path, options).values()
+    require(not others, f"several sheets of {path} hold data; choose one with --sheet.")
+    return first
+
+
+def _open_sheets(path: Path, options: Options) -> dict[Path, Table]:
+    sheets = read_sheets(path, options.sheet)
+    tops = {title: [list(map(str, cells)) for cells in rows[: 2 * HEADER_ROWS]] for title, rows in sheets.items()}
+    found = {title: find_header(top, options) for title, top in tops.items()}
+    chosen = [title for title, (score, _) in found.items() if score[0] == len(REQUIRED)]
+    chosen = chosen or [max(found, key=lambda title: found[title][0])]
+    if others := [title for title in sheets if title not in chosen and sheets[title]]:
+        say(f"Not reading these sheets of {path}, which lack the columns: {shorten(others)}")
+
+    def blocks(rows: list[list[Any]], header: int) -> Iterator[pd.DataFrame]:
         for first in range(header + 1, len(rows), BLOCK_ROWS):
             block = pd.DataFrame(rows[first : first + BLOCK_ROWS])
             yield block.mask(block == "").set_axis(block.index + first + 1)
 
-    return Table(names, roles, uses_decimal_comma(sample, names, roles, options), data_rows(path, blocks()))
+    tables = {}
+    for title in chosen:
+        label, header = Path(f"{path} (sheet {title})") if len(chosen) > 1 else path, found[title][1]
+        names = column_names(label, tops[title], header)
+        roles = choose_columns(label, names, options)
+        comma = uses_decimal_comma(tops[title][header + 1 :], names, roles, options)
+        steps = _steps(label, blocks(sheets[title], header), names, roles, options)
+        tables[label] = Table(names, roles, comma, steps)
+    return tables
 
 
-def open_text(path: Path, options: Options) -> Table:
+def _text(path: Path, options: Options) -> IO[str]:
     try:
         codecs.lookup(options.encoding)
     except LookupError as error:
         raise UsageError(f"--encoding {options.encoding} is unknown; try utf-8, utf-16 or cp1252.") from error
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rt", encoding=options.encoding, errors="backslashreplace")
 
-    def text() -> IO[str]:
-        return path.open(encoding=options.encoding, errors="backslashreplace")
 
-    def top(separator: str) -> list[list[str]]:
-        with text() as file:
-            return list(islice(csv.reader(file, delimiter=separator, skipinitialspace=True), 2 * HEADER_ROWS))
+def _cells(lines: Iterable[str], separator: str) -> list[list[str]]:
+    """Each line by itself, so that a quote in a title cannot swallow the header."""
+    return [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines]
 
+
+def open_text(path: Path, options: Options) -> Table:
     csv.field_size_limit(2**31 - 1)
-    best = None
-    for mark in SEPARATORS:
-        found = (*find_header(rows := top(mark), options), mark, rows)
-        # Spaces also part the words of a title, so they count only when they show a whole header.
-        if best is None or (found[0] > best[0] and (mark != " " or found[0][0] == len(REQUIRED))):
-            best = found
-        if best[0][0] == len(REQUIRED):
-            break
-    assert best is not None
-    _, header, separator, rows = best
-    names = column_names(path, rows, header)
-    roles = choose_columns(path, names, options)
-    comma = uses_decimal_comma(rows[header + 1 :], names, roles, options)
+    with _text(path, options) as file:
+        top = list(islice(file, 2 * HEADER_ROWS))
+    names, header, header_lines, separator = _text_header(path, top, options)
+    roles = _text_columns(path, names, options)
+    comma = uses_decimal_comma(_cells(top[header + header_lines :], separator), names, roles, options)
+    comments: list[int] = []
 
-    def skip_header(file: IO[str]) -> IO[str]:
-        list(islice(csv.reader(file, delimiter=separator, skipinitialspace=True), header + 1))
+    def is_comment(line: str) -> bool:
+        """Not a row that starts with #REF! or with an id such as #7."""
+        if not line.startswith("#") or re.match(_ERROR, line.lower()):
+            return False
+        return line[1:2] in "# \t" or line == top[header] or len(_cells([line], separator)[0]) != len(names)
+
+    def body(stack: ExitStack) -> IO[str]:
+        file = stack.enter_context(_text(path, options))
+        list(islice(file, header + header_lines))
         return file
 
+    def without_comments(stack: ExitStack) -> IO[str]:
+        copy = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8"))  # noqa: SIM115
+        for number, line in enumerate(body(stack), header + 2):
+            if (comment := is_comment(line)) and line != top[header]:  # A second header may start another run.
+                comments.append(number)
+            copy.write("\n" if comment else line)
+        copy.seek(0)
+        return copy
+
     def blocks() -> Iterator[pd.DataFrame]:
-        with text() as file:  # A crash leaves runs of zero bytes, and pandas would read a number up to the first.
-            zeroed = any("\0" * 8 in part for part in iter(lambda: file.read(2**20), ""))
-        require(not zeroed, f"{path} is damaged by a run of zero bytes; copy it again, or remove those rows.")
-        with text() as file:
-            width = check_widths(path, skip_header(file), separator, header + 2, len(names))
-        with text() as file:
+        with ExitStack() as stack:
+            hashes = False
+            for part in iter(partial(body(stack).read, 2**20), ""):
+                # A crash leaves runs of zero bytes, and pandas would read a number up to the first.
+                problem = f"{path} is damaged by a run of zero bytes"
+                require("\0" * 8 not in part, f"{problem}; copy it again, or remove those rows.")
+                hashes |= part.startswith("#") or "\n#" in part
+            file = without_comments(stack) if hashes else body(stack)
+            width = check_widths(path, file, separator, header + 2, len(names))
+            if comments:
+                say(f"Leaving out {len(comments):,} comment lines of {path}, from row {comments[0]} on.")
+            file.seek(0)
             for block in pd.read_csv(
-                skip_header(file),
+                file if hashes else body(stack),
                 sep=separator,
                 decimal="," if comma and separator != "," else ".",
                 names=range(width),
-                dtype={names.index(name): str for name in roles.get("episode", [])},
+                dtype={names.index(name): str for name in (*roles.get("episode", []), *_categorical(names, options))},
                 skipinitialspace=True,
                 skip_blank_lines=False,
                 keep_default_na=False,
@@ -130,18 +172,66 @@ def open_text(path: Path, options: Options) -> Table:
             ):
                 yield block.set_axis(block.index + header + 2)
 
-    return Table(names, roles, comma, data_rows(path, blocks()))
+    return Table(names, roles, comma, _steps(path, blocks(), names, roles, options), comments)
+
+
+def _text_header(path: Path, top: list[str], options: Options) -> tuple[list[str], int, int, str]:
+    """The columns' names, the header's position, the lines that it spans, and the separator."""
+    lines = [re.sub(r"^#+ *(?![\s,;|])", "", line) for line in top]  # As numpy.savetxt writes its header.
+    best = None
+    for mark in SEPARATORS:
+        rows = _cells(lines, mark)
+        score, header = find_header(rows, options)
+        whole = score[0] == len(REQUIRED)
+        below = [cells for cells in rows[header + 1 :] if "".join(cells).strip()]
+        fits = whole and any(_is_data(cells) and len(cells) >= score[2] for cells in below)
+        rank = fits, fits * header, score  # A title may name all the columns too, but it comes earlier.
+        # Spaces also part the words of a title, so they count only when they show a whole header.
+        if best is None or (rank > best[0] and (mark != " " or (whole and not best[0][0]))):
+            best = rank, header, mark, rows
+        if fits and _is_data(below[0]):
+            break
+    assert best is not None
+    (fits, *_), header, separator, rows = best
+    reader = csv.reader(lines[header:], delimiter=separator, skipinitialspace=True)
+    if rows and lines[header].count('"') % 2:  # A line break within a name.
+        rows[header] = next(reader)
+    names = column_names(path, rows, header)
+    if not fits and top[header].startswith("#"):  # numpy.savetxt does not part the header by its delimiter.
+        widths = {mark: len(_cells(top[-1:], mark)[0]) for mark in separator + SEPARATORS}
+        separator = next((mark for mark in widths if widths[mark] == len(names)), separator)
+    return names, header, max(1, reader.line_num), separator
+
+
+def _text_columns(path: Path, names: list[str], options: Options) -> Roles:
+    garbled = [name for name in names if re.search(r"\\x[0-9a-f]{2}", name)]
+    problem = f"the header of {path} is not {options.encoding} text; give --encoding (such as cp1252)"
+    try:
+        roles = choose_columns(path, names, options)
+    except UsageError as error:
+        require(not garbled, f"{problem}. As it reads now, {error}")
+        raise
+    if garbled:
+        warn(f"{problem} to read {shorten(garbled)}.")
+    return roles
+
+
+def _is_data(cells: Sequence[str]) -> bool:
+    return sum(bool(_table_junk.A_VALUE.fullmatch(cell.strip())) for cell in cells) >= 2
 
 
 def find_header(rows: Sequence[Sequence[str]], options: Options) -> tuple[tuple[int, int, int], int]:
-    """The likeness and position of the first row that names all required columns, else of the closest one."""
-    best = (0, 0, 0), 0
+    """The likeness and position of the row above the data that names all required columns, else of the closest one."""
+    best, chosen = ((0, 0, 0), 0), []
     for position, cells in enumerate(rows[:HEADER_ROWS]):
+        if chosen and _is_data(cells) and len(cells) >= best[0][2]:  # A title may name them all too.
+            width = len(cells)
+            return max(chosen, key=lambda each: (len(rows[each[1]]) == width, each[0], each[1]))
         score = likeness([cell.strip() for cell in cells], options)
+        if score[0] == len(REQUIRED):
+            chosen.append((score, position))
         if score > best[0]:
             best = score, position
-        if score[0] == len(REQUIRED):
-            break
     return best
 
 
@@ -173,7 +263,8 @@ def check_widths(path: Path, body: IO[str], separator: str, first_row: int, widt
             if len(cells) == width:
                 continue
             widest = max(widest, len(cells))
-            if "".join(cells[width:] if len(cells) > width else cells).strip():
+            filled = [cell.strip() for cell in (cells[width:] if len(cells) > width else cells) if cell.strip()]
+            if filled and not (len(cells) < width and SUMMARY.fullmatch(filled[0])):
                 cause = "the file may be cut off" if len(cells) < width else "a comma within a cell needs quotes"
                 problem = f"row {number} of {path} has {len(cells)} cells and the header {width}"
                 raise UsageError(f"{problem} ({cause}); mend or remove that row, which starts {cells[0][:40]!r}.")
@@ -184,16 +275,13 @@ def check_widths(path: Path, body: IO[str], separator: str, first_row: int, widt
 
 
 def data_rows(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    """The blocks without their empty rows. A closing row of totals would pass for a step, so it is refused."""
-    labels: list[str] = []  # The first filled cell of each of the latest two rows.
-    for block in blocks:
-        empty = block[block.select_dtypes(["number", "bool"]).isna().all(axis=1)]
-        for column in empty.select_dtypes(exclude=["number", "bool"]):
-            empty = empty[empty[column].isna() | (empty[column].astype(str).str.strip() == "")]
-        if len(empty) == len(block):
-            continue
-        block = block.drop(empty.index)
-        labels = [*labels, *(str(row.dropna().iloc[0]).strip() for _, row in block.tail(2).iterrows())][-2:]
-        totals = labels[0] != labels[-1] and SUMMARY.fullmatch(labels[-1])
-        require(not totals, f"row {block.index[-1]} of {path} sums up the others and is no step; remove it.")
-        yield block
+    """The blocks without their empty rows and rows of totals."""
+    return _table_junk.steps_only(path, blocks, (), (), ())
+
+
+def _steps(
+    path: Path, blocks: Iterable[pd.DataFrame], names: list[str], roles: Roles, options: Options
+) -> Iterator[pd.DataFrame]:
+    labels = _categorical(names, options)
+    numeric = [name for role in (*VECTORS, "reward") for name in roles.get(role, []) if name not in labels]
+    return _table_junk.steps_only(path, blocks, names, [*map(names.index, numeric)], [*map(names.index, labels)])

@@ -1,21 +1,24 @@
 """Load the chosen columns of some tables as numbers, remembering where each row came from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from ..common import UsageError, require, say
+from ..common import UsageError, check_memory, require, say, warn
+from ._copies import copies
 from .archive import Arrays, damage_reported, first_bytes
-from .names import plain
+from .names import _numbered, natural_order, plain
 from .options import Options
 from .table_cells import Column
-from .table_columns import VECTORS, Roles, shorten
-from .table_files import Table, open_table
+from .table_columns import VECTORS, Roles, _categorical, _report_unused, _without_next, shorten
+from .table_files import Table, _open_tables
 
-PARSERS = dict.fromkeys((*VECTORS, "reward"), Column.numbers) | {"episode": Column.ids, "time": Column.clock}
+PARSERS = dict.fromkeys((*VECTORS, "reward"), Column._exact_numbers)
+PARSERS |= {"episode": Column.ids, "time": Column._clock_readings}
+_Key = tuple[str, str]  # A role, and a column's name.
 
 
 @dataclass
@@ -25,6 +28,9 @@ class Rows:
     paths: list[Path]
     file: np.ndarray  # Each row's position in `paths`,
     number: np.ndarray  # and its number in that file.
+    names: Roles = field(default_factory=dict)  # Like `labels`, but with a name of its own for each value.
+    categories: dict[str, list[str]] = field(default_factory=dict)  # The labels of each one-hot column, in order.
+    comments: list[list[int]] = field(default_factory=list)  # The numbers of each file's comment lines.
 
     def where(self, row: int | np.integer) -> str:
         return f"row {self.number[row]} of {self.paths[self.file[row]]}"
@@ -44,43 +50,109 @@ class Rows:
 
 def load_rows(paths: list[Path], options: Options) -> Rows:
     roles: Roles = {}
-    pieces: dict[tuple[str, str], list[np.ndarray]] = {}
+    pieces: dict[_Key, list[np.ndarray]] = {}
+    samples: dict[_Key, list[np.ndarray]] = {}  # Some of the numbers as they were before float32.
+    vocabularies: dict[_Key, dict[str, int]] = {}
     files: list[np.ndarray] = []
     numbers: list[np.ndarray] = []
+    labels, comments = [], []
     with tqdm(unit=" rows", unit_scale=True, leave=False, disable=None) as bar:
-        for index, path in enumerate(paths):
-            first_bytes(path)
-            with damage_reported(path):
-                table = open_table(path, options)
-                if not roles:
-                    roles = table.roles
-                    announce(table)
-                before = len(numbers)
-                for number, columns in parse_blocks(path, table, roles):
-                    files.append(np.full(len(number), index, dtype=np.int32))
+        for label, table in _tables(paths, options):
+            if not roles:
+                roles, vocabularies = table.roles, _vocabularies(table, options)
+                announce(table, options)
+            before = len(numbers)
+            with damage_reported(label):
+                for number, columns in parse_blocks(label, table, roles, vocabularies):
+                    files.append(np.full(len(number), len(labels), dtype=np.int32))
                     numbers.append(number)
                     for key, values in columns.items():
+                        if key[0] in (*VECTORS, "reward"):
+                            samples.setdefault(key, []).append(values[:1000].copy())
+                            values = values.astype(np.float32)
                         pieces.setdefault(key, []).append(values)
                     bar.update(len(number))
-            require(len(numbers) > before, f"{path} has no rows below its header; record some, or remove the file.")
+            require(len(numbers) > before, f"{label} has no rows below its header; record some, or remove the file.")
+            labels.append(label)
+            comments.append(table.comments)
 
-    rows = Rows({}, {}, paths, np.concatenate(files), np.concatenate(numbers))
+    rows = Rows({}, {}, labels, np.concatenate(files), np.concatenate(numbers), comments=comments)
     for role, names in roles.items():
-        parts = [join_blocks(rows, name, pieces.pop((role, name))) for name in names]
+        parts, rows.labels[role], rows.names[role] = [], [], []
+        for name in names:
+            part = join_blocks(rows, name, pieces.pop((role, name)))
+            own = _numbered(name, part.shape[1])
+            if (role, name) in vocabularies:
+                part, values = _one_hot(name, part, vocabularies[role, name])
+                own = [f"{name}={value}" for value in values]
+                rows.categories |= {name: values} if role == "obs" else {}
+            elif role != "next_obs" and (role, name) in samples:
+                _warn_if_flattened(own, samples[role, name])
+            parts.append(part)
+            rows.labels[role] += [name] * len(own)
+            rows.names[role] += own
         rows.values[role] = np.hstack(parts)
-        rows.labels[role] = [name for name, part in zip(names, parts, strict=True) for _ in range(part.shape[1])]
-    return rows
+    return _without_copies(rows) if len(labels) > 1 else rows
 
 
-def announce(table: Table) -> None:
+def _tables(paths: list[Path], options: Options) -> Iterator[tuple[Path, Table]]:
+    for path in paths:
+        first_bytes(path)
+        with damage_reported(path):
+            tables = _open_tables(path, options)
+        if len(tables) > 1:
+            say(f"Reading {len(tables)} sheets (--sheet chooses one): {shorten([each.name for each in tables])}")
+        yield from tables.items()
+
+
+def _vocabularies(table: Table, options: Options) -> dict[_Key, dict[str, int]]:
+    """An empty one for each categorical column, which its next-observation column shares."""
+    labelled = _categorical(table.names, options)
+    own: dict[_Key, dict[str, int]] = {("obs", name): {} for name in table.roles["obs"] if name in labelled}
+    pairs = zip(table.roles["obs"], table.roles.get("next_obs", []), strict=False)
+    shared = [(name, later) for name, later in pairs if later in labelled or _without_next(later) == plain(name)]
+    return own | {("next_obs", later): own["obs", name] for name, later in shared if name in labelled}
+
+
+def _one_hot(name: str, codes: np.ndarray, vocabulary: dict[str, int]) -> tuple[np.ndarray, list[str]]:
+    values = sorted(vocabulary, key=natural_order)
+    require(values, f"column {name} is empty; leave it out of --categorical.")
+    what = f"making {name} one-hot, with its {len(values):,} values,"
+    check_memory(20 * len(codes) * len(values), "cpu", what, "leave it out of --categorical")
+    hot = (codes == np.array([vocabulary[value] for value in values])).astype(np.float32)
+    hot[np.isnan(codes[:, 0])] = np.nan
+    return hot, values
+
+
+def _warn_if_flattened(names: list[str], samples: list[np.ndarray]) -> None:
+    """Warn of a column whose spread, or whose change from row to row, is lost beside its size."""
+    exact = np.concatenate([sample for sample in samples if sample.shape[1] == len(names)])
+    exact = exact[~np.isnan(exact).any(axis=1)]
+    if len(exact) < 2:
+        return
+    rounded = exact.astype(np.float32)
+    lost, spread = np.abs(exact - rounded).max(0), exact.std(0)
+    changes, kept = ((values[1:] != values[:-1]).sum(0) for values in (exact, rounded))
+    for at in np.flatnonzero(((lost > 0.005 * spread) & (spread > 1e-7)) | ((lost > 0.01) & (kept < changes / 2)))[:3]:
+        problem = f"column {names[at]} varies by {spread[at]:.3g} around {exact[0, at]:.6g}, which float32 flattens"
+        warn(f"{problem}. Subtract its first value, or leave it out if it is a clock.")
+
+
+def _without_copies(rows: Rows) -> Rows:
+    steps = np.split(np.hstack([rows.values["obs"], rows.values["action"]]), np.flatnonzero(np.diff(rows.file)) + 1)
+    twice = copies(rows.paths, steps)
+    return rows.take(~np.isin(rows.file, twice)) if twice else rows
+
+
+def announce(table: Table, options: Options | None = None) -> None:
     say("Columns: " + "; ".join(f"{role} = {shorten(names)}" for role, names in table.roles.items()))
-    if unused := [name for name in table.names if name and not any(name in names for names in table.roles.values())]:
-        say(f"Not used: {shorten(unused)}")
+    unused = [name for name in table.names if name and not any(name in names for names in table.roles.values())]
+    _report_unused(unused, unused, options or Options())
 
 
 def parse_blocks(
-    path: Path, table: Table, roles: Roles
-) -> Iterator[tuple[np.ndarray, dict[tuple[str, str], np.ndarray]]]:
+    path: Path, table: Table, roles: Roles, vocabularies: dict[_Key, dict[str, int]] | None = None
+) -> Iterator[tuple[np.ndarray, dict[_Key, np.ndarray]]]:
     """Each block's row numbers, and its values by role and column. The first table's `roles` set the order."""
     positions = {}
     for role in roles | table.roles:
@@ -91,9 +163,15 @@ def parse_blocks(
         for name in wanted:
             twin = name if name in own else next(other for other in own if plain(other) == plain(name))
             positions[role, name] = table.names.index(twin)
+
+    def parsed(key: _Key, cells: Column) -> np.ndarray:
+        if vocabularies and key in vocabularies:
+            return cells._codes(vocabularies[key])
+        return PARSERS.get(key[0], Column.flags)(cells)
+
     for block in table.blocks:
         columns = {key: Column(path, table.names[at], block[at], table.decimal_comma) for key, at in positions.items()}
-        yield block.index.to_numpy(), {key: PARSERS.get(key[0], Column.flags)(cells) for key, cells in columns.items()}
+        yield block.index.to_numpy(), {key: parsed(key, cells) for key, cells in columns.items()}
 
 
 def join_blocks(rows: Rows, name: str, blocks: list[np.ndarray]) -> np.ndarray:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from ..common import require, warn
+from ._shelf import shelf_of
 from .archive import Archive, Arrays
-from .episodes import last_rows
+from .episodes import _success_in, last_rows
 from .options import Options
 
 FLAGS = ()
@@ -24,6 +25,8 @@ def read(archive: Archive, options: Options) -> Arrays:
         arrays[name] = archive.array(f"_meta/{name}")
     if "done" in arrays and "_meta/info/TimeLimit.truncated" in archive:  # Where old Gym reported its time limit.
         arrays["truncated"] = archive.array("_meta/info/TimeLimit.truncated")
+    if options._reads_success:
+        arrays["success"] = _success_in(shelf_of(archive, "_meta"), options, archive.path)
     archive.same_rows(arrays)
     if arrays["act"].dtype.kind == "f":
         warn("Tianshou stores actions before it clips and scales them; check that they are in your units.")

@@ -1,0 +1,53 @@
+"""Clocks as people write them: dates with the day or the month first, and times of day that pass midnight."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+
+DAY = 86_400
+NO_DATE = pd.Timestamp("1900-01-01", tz="UTC")  # Times of day are put on this day, by which they are known again.
+DAY_AND_MONTH = r"^(\d\d?)[/.-](\d\d?)[/.-](\d{4})"
+
+
+def readings(text: pd.Series) -> np.ndarray:
+    """Seconds [rows, 2], with the month first and with the day first. NaN where that gives no date."""
+    text = text.str.upper().str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
+    text = text.str.replace(r"^(\d\d?:\d\d\.\d+)$", r"00:\1", regex=True)  # Minutes and seconds.
+    text = text.str.replace(r"^(\d\d?:\d\d)", rf"{NO_DATE.date()} \1", regex=True)
+    text = text.str.replace(r"^(\d\d?[/.]\d\d?[/.])(\d\d)( |,|$)", r"\1~\2\3", regex=True).str.replace("~", "20")
+    if not text.str.match(DAY_AND_MONTH).any():
+        return np.repeat(seconds(text)[:, None], 2, axis=1)
+    orders = r"\3-\1-\2", r"\3-\2-\1"
+    return np.stack([seconds(text.str.replace(DAY_AND_MONTH, order, regex=True)) for order in orders], axis=1)
+
+
+def seconds(text: pd.Series) -> np.ndarray:
+    text = text.where(text.str.contains(r"\d{4}") & ~text.str.match(r"\d{4}-(1[3-9]|[2-9]\d)-"))
+    dates = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+    found = np.array((dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
+    if (other := np.isnan(found) & text.notna().to_numpy()).any():  # Such as "3 Jan 2025 1:00 PM"; this is slow.
+        with warnings.catch_warnings(action="ignore"):
+            dates = pd.to_datetime(text[other], format="mixed", utc=True, errors="coerce")
+        found[other] = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+    return found
+
+
+def one_reading(both: np.ndarray, follows: np.ndarray) -> np.ndarray | None:
+    """The reading that fits every row, else the one with shorter gaps. None if they order an episode differently."""
+    unread = (~np.isfinite(both)).sum(0)
+    choice = unread.argmin()
+    if unread[0] == unread[1] and not np.array_equal(*both.T, equal_nan=True):
+        gaps = np.nan_to_num(np.diff(np.where(np.isfinite(both), both, np.nan), axis=0))
+        if (np.sign(gaps[:, 0]) != np.sign(gaps[:, 1]))[follows].any():
+            return None
+        choice = np.abs(gaps).sum(0).argmin()
+    return past_midnight(both[:, choice].copy())
+
+
+def past_midnight(clock: np.ndarray) -> np.ndarray:
+    """A time of day that jumps by over 20 hours has passed midnight."""
+    undated = np.flatnonzero((clock >= NO_DATE.timestamp()) & (clock < NO_DATE.timestamp() + DAY))
+    gap = np.diff(clock[undated])
+    clock[undated[1:]] -= DAY * np.cumsum(np.sign(gap) * (np.abs(gap) > 20 * 3600))
+    return clock
