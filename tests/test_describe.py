@@ -138,6 +138,21 @@ def test_decisions_show_their_ids_and_categories_and_suggest_bcq(monkeypatch):
     assert follow(found.texts["pre"][0], monkeypatch)["settings"]["algorithm"] == "bcq_discrete"
 
 
+@pytest.mark.parametrize(
+    "values, marked, scripts",
+    [
+        (3, None, "bcq_discrete iql"),
+        (100, None, "iql dql bcq_discrete"),
+        (3, False, "iql dql"),
+        (100, True, "bcq_discrete"),
+    ],
+)
+def test_whole_numbers_get_both_readings_unless_the_file_says_which(values, marked, scripts):
+    arrays = random_arrays() | {"actions": np.arange(120) % values}
+    found = page(arrays | ({} if marked is None else {"discrete_action": np.array(marked)}))
+    assert [Path(shlex.split(command)[1]).stem for command in found.texts["pre"]] == scripts.split()
+
+
 def test_a_log_without_rewards_has_no_returns():
     found = page(random_arrays() | {"rewards": np.zeros(120), "plainrl": np.array('{"no_rewards": true}')})
     assert (

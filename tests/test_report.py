@@ -84,6 +84,8 @@ def test_whatever_was_compared_gets_a_row_of_its_own(name, values):
 def test_seeds_that_fine_tune_their_own_offline_runs_form_one_group_also_through_links():
     for seed in 1, 2:
         write_run(str(seed), [seed], seed=seed, data_seed=seed, run=f"/offline/{seed}/checkpoints/step_5.pt")
+    newer = json.loads(Path("out/1/args.json").read_text()) | {"single_env": False, "data_env_kwargs": {}}
+    Path("out/1/args.json").write_text(json.dumps(newer))
     Path("out/2").rename("elsewhere")
     Path("out/link").symlink_to("../elsewhere")
     Path("out/circle").symlink_to(".")

@@ -313,6 +313,16 @@ def test_a_run_that_someone_resumed_by_hand_is_waited_for(run):
     assert run("--seeds", "1", "--", "mine.py")[0] == 0 and len(calls("mine_seed=1")) == 1
 
 
+def test_a_run_that_saved_nothing_starts_afresh_with_any_flags_and_one_that_saved_resumes(run):
+    Path("mine.py").write_text(STAND_IN.replace('"{}"', 'json.dumps({"script_checksum": "other"})'))
+    assert run("--seeds", "1", "--", "mine.py", "--mode", "bad")[0] == 1
+    assert run("--seeds", "1", "--", "mine.py", "--mode", "good")[::2] == (0, "")
+    code, _, errors = run("--seeds", "1", "--", "mine.py", "--mode", "good", "--steps", "9")
+    assert code == 0 and "mine.py has changed since 1 of the runs" in errors
+    assert ["--resume" in call for call in calls("mine_seed=1")] == [False, False, True]
+
+
+@pytest.mark.long
 def test_an_edited_script_that_failed_before_saving_is_mended_and_run_with_other_flags(run):
     source = (ROOT / "iql.py").read_text().replace('ALGORITHM = "iql"', 'ALGORITHM = "awac"')
     Path("awac.py").write_text(source.replace("run.metrics = update()", "run.metrics = update() + 1"))

@@ -105,8 +105,8 @@ def whole_actions(data: Dataset) -> bool:
 
 
 def has_ids(data: Dataset) -> bool:
-    if data.action_space is not None or data.discrete or data.about.get("action_table"):
-        return data.discrete or data.action_space is None
+    if data.about.get("says_kind"):
+        return data.discrete
     return whole_actions(data) and len(np.unique(data.action)) <= MOST_IDS
 
 

@@ -44,13 +44,13 @@ pre { background: #f2f5f8; padding: 0.7em 1em; margin: 0.4em 0 1em; border-radiu
 .charts.wide { grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)); }
 figure { margin: 0; } figcaption { font-weight: 600; }
 .scroll { overflow-x: auto; }
-table { border-collapse: collapse; width: 100%; min-width: 820px; table-layout: fixed;
+table { border-collapse: collapse; width: 100%; min-width: 1000px; table-layout: fixed;
   font-variant-numeric: tabular-nums; }
 th, td { padding: 0.25em 0.6em; text-align: right; border-bottom: 1px solid #eceff3; white-space: nowrap; }
 th { font-weight: 500; } td, figcaption { unicode-bidi: isolate; }
 :is(th, td):is(:nth-child(2), :last-child) { text-align: left; white-space: normal; }
 :is(th, td):first-child { width: 2.2em; color: #566170; }
-th:nth-child(2) { width: 20%; } th:last-child { width: 21%; }
+th:nth-child(2) { width: 20%; } th:last-child { width: 19%; } .shares th:nth-child(2) { width: 42%; }
 .ranges th:nth-child(4) { width: 180px; text-align: center; }
 .ranges :is(th, td):nth-child(5) { text-align: left; }
 mark { background: #fdeccf; color: #6b4300; padding: 0.05em 0.4em; border-radius: 4px; }
@@ -200,7 +200,7 @@ class Page:
             mean = number(rewards.mean(dtype=float)) if self.rewards and len(rewards) else ""
             share = f"{len(rewards) / len(self.data.reward):.1%}"
             rows.append([key, short(name), mean, f"{len(rewards):,}", share, Html(level(len(rewards) / most))])
-        return table([*header, "Mean reward" if self.rewards else "", "Rows", "Share", ""], rows, len(names), "")
+        return table([*header, "Mean reward" if self.rewards else "", "Rows", "Share", ""], rows, len(names), "shares")
 
     def choices(self) -> list[Html]:
         ids, name = np.unique(self.data.action), self.actions[0].name

@@ -50,14 +50,16 @@ class Args:
 
 
 def _load(args: Args) -> Dataset:
-    """As the scripts do, except that no environment is made."""
+    """As the scripts do, but with no environment. `says_kind` notes whether the file tells ids from amounts."""
     if Path(args.dataset).is_file():
-        return build_dataset(read_file(Path(args.dataset)), None, args.time_limit, args.episode_ends)
+        arrays = read_file(Path(args.dataset))
+        says_kind = "discrete_action" in arrays
+        data = build_dataset(arrays, None, args.time_limit, args.episode_ends)
+        return replace(data, about=data.about | {"says_kind": says_kind})
     arrays, recorded = read_minari(args.dataset)
     data = build_dataset(arrays, _recorded_parts(recorded), args.time_limit, args.episode_ends)
-    return replace(
-        data, action_space=recorded.action_space, discrete=not isinstance(recorded.action_space, gym.spaces.Box)
-    )
+    discrete = not isinstance(recorded.action_space, gym.spaces.Box)
+    return replace(data, action_space=recorded.action_space, discrete=discrete, about={"says_kind": True})
 
 
 def _in_clone(path: str | Path) -> str:
@@ -85,7 +87,7 @@ def _commands(args: Args, data: Dataset, tracked: list[int | None]) -> list[tupl
         return shlex.join([*start, *shared, *flags])
 
     if has_ids(data) and data.action.shape[1] > 1:
-        return [("No script takes discrete actions in several columns. tools.convert joins them into one id.", "")]
+        return [("The actions are ids in several columns. First join them: tools.convert --action-type discrete", "")]
     if has_ids(data):
         found = [("The actions are ids, so discrete BCQ is the script:", command("bcq_discrete"))]
         return found + ([] if data.discrete else [("If those whole numbers are amounts, take IQL:", command("iql"))])
@@ -103,7 +105,7 @@ def _commands(args: Args, data: Dataset, tracked: list[int | None]) -> list[tupl
             command("dql", *narrow, *relative),
         ),
     ]
-    if whole_actions(data) and data.action_space is None:
+    if whole_actions(data) and not data.about["says_kind"]:
         found.append(("If those whole numbers are ids and not amounts, take discrete BCQ:", command("bcq_discrete")))
     return found
 
@@ -124,7 +126,7 @@ def describe(args: Args) -> Path:
         (warn if message.startswith("Warning: ") else say)(message.removeprefix("Warning: "))
     tracked = [] if has_ids(data) else _tracked(data)
     page, commands = Page(data, tracked), _commands(args, data, tracked)
-    content = page.html(source.resolve().name if source.exists() else args.dataset, commands, messages)
+    content = page.html((source.name or source.resolve().name) if source.exists() else args.dataset, commands, messages)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_file(out, content.encode(errors="replace"))
     for line in *page.findings(), f"To train: {commands[0][1]}" if commands[0][1] else commands[0][0], f"Wrote {out}":

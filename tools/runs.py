@@ -75,7 +75,8 @@ def read_run(folder: Path) -> Record:
     settings, kinds = _read_json(folder / "args.json"), {"algorithm": str, "seed": int, "steps": int}
     if not isinstance(settings, dict) or not all(isinstance(settings.get(name), kind) for name, kind in kinds.items()):
         raise ValueError("args.json is not a PlainRL run's")
-    settings = _defaults(settings["algorithm"]) | settings
+    finetuning = {"single_env": False, "data_env_kwargs": {}} if "run" in settings else {}  # Its own newer settings.
+    settings = _defaults(settings["algorithm"]) | finetuning | settings
     log_file = folder / "training_log.csv"
     text = log_file.read_text() if log_file.exists() else "step\n"
     header, *rows = csv.reader(text.splitlines()[: None if text.endswith("\n") else -1])  # A live run may be writing.
