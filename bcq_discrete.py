@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.18", "gymnasium>=1.1", "tqdm>=4.66"]
+# dependencies = ["torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm>=4.66"]
 # ///
 """Discrete batch-constrained Q-learning (BCQ): learn to choose among a few actions from logged data.
 
@@ -267,7 +267,7 @@ from dataclasses import MISSING, asdict, fields
 from fractions import Fraction
 from functools import partial, wraps
 from pathlib import Path
-from typing import IO
+from typing import IO, get_args
 
 import gymnasium as gym
 import numpy as np
@@ -669,10 +669,16 @@ def compile_update(
     def step(*inputs: object) -> dict[str, Tensor]:
         return update(*inputs)
 
+    def backend(graph: Any, inputs: list[Any]) -> Any:
+        for read in graph.graph.find_nodes(op="call_method", target="item"):  # On a GPU each would wait for the device.
+            file, line = re.findall(r'File "(.*)", line (\d+)', read.stack_trace)[-1]
+            raise UsageError(f"{file}:{line} cannot be compiled (it reads a tensor's value).")
+        options = cpu_options() if args.device == "cpu" else {"triton.cudagraphs": True}  # As mode="reduce-overhead".
+        return importlib.import_module("torch._inductor").compile(graph, inputs, options)
+
     step.__code__ = step.__code__.replace()  # torch keeps graphs by code object, and these are this agent's alone.
-    how: dict[str, Any] = {"options": cpu_options()} if args.device == "cpu" else {"mode": "reduce-overhead"}
-    how |= {"recompile_limit": 4} if torch.__version__ >= "2.13" else {}
-    graph = torch.compile(step, fullgraph=True, dynamic=False, **how)
+    limit: dict[str, Any] = {"recompile_limit": 4} if torch.__version__ >= "2.13" else {}
+    graph = torch.compile(step, fullgraph=True, dynamic=False, backend=backend, **limit)
 
     def replay(*inputs: object) -> dict[str, Tensor]:
         try:
@@ -695,10 +701,11 @@ def _why_eager(error: Exception, step: Callable[..., Any]) -> str:
         value = re.search(r"([\w.]+)\W* == ", re.sub(r".*cell_contents\.|.*__self__\.", "", str(reasons[-1])))
         remedy = "Keep it in a tensor, as in self.x = nn.Buffer(torch.tensor(1.0)), and change it with x.fill_()."
         return f"{value[1] if value else 'a value'} keeps changing, and each change compiles anew. {remedy}"
-    what = (str(getattr(error, "inner_exception", error)).strip().splitlines() or [""])[0]
+    cause = getattr(error, "inner_exception", error)
+    what = (str(cause).strip().splitlines() or [""])[0]
     if stack := getattr(error, "real_stack", None):
         return f"{_place(stack)} cannot be compiled ({what:.200})."
-    return f"the compiler failed ({what:.200})."
+    return what if isinstance(cause, UsageError) else f"the compiler failed ({what:.200})."
 
 
 def cpu_options() -> dict[str, Any]:
@@ -1252,9 +1259,7 @@ def build_dataset(
         require(len(keep), "no row has a successor, so there are no transitions; add next_observations.")
         telling = np.abs(reward - np.median(reward[keep]))
         if telling[keep].sum() < 0.5 * telling.sum():
-            problem = (
-                "the rewards lie mostly on the last rows of cut-off episodes, which have no successor and are dropped"
-            )
+            problem = "most reward lies on the last rows of cut-off episodes, which have no successor and are dropped"
             warn(f"{problem}. If the task ends there, add --episode-ends terminal; else log next_observations.")
         next_obs = obs[np.where(end[keep], keep, keep + 1)]
         obs, action, reward, terminated = obs[keep], action[keep], reward[keep], terminated[keep]
@@ -1755,6 +1760,9 @@ class Run:
     def request_stop(self, number: int, _: Any) -> None:
         """Let the step finish. A second Ctrl-C does not wait, and the other signals wait only so long."""
         urgent = (self.signal and number == signal.SIGINT) or time.monotonic() > self._deadline
+        if not self.signal and number == signal.SIGINT:
+            with suppress(OSError):  # Not print: the signal may have come in the middle of one.
+                os.write(2, b"\nFinishing the step. Press Ctrl-C again to stop at once.\n")
         self.signal = self.signal or number
         if urgent and self._whole and _in_env(traceback.walk_stack(_)):
             self._save_last_whole_step()
@@ -2037,6 +2045,7 @@ def _config_words(path: str, cls: Any, given: Sequence[str]) -> list[str]:
     for key, value in table.items():
         close = " or ".join(difflib.get_close_matches(key, list(known.values()), 2)) or "a field of Args"
         require(flag(key) in known, f"{path} has the unknown key {key}; remove it, or write {close}.")
+        value = int(value) if isinstance(value, float) and value.is_integer() else value  # TOML's 1e6 is a float.
         if isinstance(value, bool):
             new = [flag(key if value else f"no-{key}")]
         elif isinstance(value, list):
@@ -2068,7 +2077,7 @@ def _spellings(info: Any) -> Any:
     spec = partial(tyro.constructors.PrimitiveConstructorSpec, is_instance=lambda value: value is not None)
     if info.type is int:
         return spec(1, "INT", lambda words: whole(words[0]), str_from_instance=lambda value: [str(value)])
-    if info.type == tuple[int, ...]:
+    if get_args(info.type) == (int, ...):
         return spec("*", "[INT ...]", several, str_from_instance=lambda values: list(map(str, values)))
     if info.type == dict[str, Any]:
         return spec(1, "JSON", json_object, str_from_instance=lambda value: [json.dumps(value)])

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.18", "gymnasium>=1.1", "tqdm>=4.66"]
+# dependencies = ["torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm>=4.66"]
 # ///
 """Diffusion Q-learning (Diffusion-QL): learn continuous control from logged data that holds several ways to act.
 
@@ -415,7 +415,7 @@ from dataclasses import MISSING, asdict, fields, replace
 from fractions import Fraction
 from functools import partial, wraps
 from pathlib import Path
-from typing import IO
+from typing import IO, get_args
 
 import gymnasium as gym
 import tyro
@@ -797,15 +797,15 @@ def _box_spaces(args: Args, data: Dataset) -> Spaces:
     """The action bounds and, with --relative-to, how far the log's targets lie from the position at a chunk's start."""
     spaces = Spaces(data.obs_parts, *action_bounds(args, data))
     names, given, limit = data.about.get("obs_names", []), vars(args).get("relative_to"), vars(args).get("max_step")
+    known: dict[str, int | None] = {n: i for i, n in enumerate(names) if names.count(n) == 1 and n[:1] != "-"}
+    known |= {"none": None, "None": None} | {str(index): index for index in range(spaces.obs_dim)}
     if not given:
         require(not limit, "--max-step limits relative actions; add --relative-to, or drop it.")
         if set(columns := _tracked(data)) != {None}:
-            words = shlex.join("none" if i is None else names[i] if names else str(i) for i in columns)
+            words = shlex.join([word for word in known if known[word] == column][0] for column in columns)
             problem = "some actions nearly equal an observation, so a small error in them is a large one in the step"
             warn(f"{problem}. If they are target positions, add: --relative-to {words}")
         return spaces
-    size, known = spaces.act_dim, {"none": None, "None": None} | {str(i): i for i in range(spaces.obs_dim)}
-    known |= {name: index for index, name in enumerate(names)}
     require(
         len(given) == size, f"--relative-to has {len(given)} values; give {size}, with none for an absolute action."
     )
@@ -924,10 +924,16 @@ def compile_update(
     def step(*inputs: object) -> dict[str, Tensor]:
         return update(*inputs)
 
+    def backend(graph: Any, inputs: list[Any]) -> Any:
+        for read in graph.graph.find_nodes(op="call_method", target="item"):  # On a GPU each would wait for the device.
+            file, line = re.findall(r'File "(.*)", line (\d+)', read.stack_trace)[-1]
+            raise UsageError(f"{file}:{line} cannot be compiled (it reads a tensor's value).")
+        options = cpu_options() if args.device == "cpu" else {"triton.cudagraphs": True}  # As mode="reduce-overhead".
+        return importlib.import_module("torch._inductor").compile(graph, inputs, options)
+
     step.__code__ = step.__code__.replace()  # torch keeps graphs by code object, and these are this agent's alone.
-    how: dict[str, Any] = {"options": cpu_options()} if args.device == "cpu" else {"mode": "reduce-overhead"}
-    how |= {"recompile_limit": 4} if torch.__version__ >= "2.13" else {}
-    graph = torch.compile(step, fullgraph=True, dynamic=False, **how)
+    limit: dict[str, Any] = {"recompile_limit": 4} if torch.__version__ >= "2.13" else {}
+    graph = torch.compile(step, fullgraph=True, dynamic=False, backend=backend, **limit)
 
     def replay(*inputs: object) -> dict[str, Tensor]:
         try:
@@ -950,10 +956,11 @@ def _why_eager(error: Exception, step: Callable[..., Any]) -> str:
         value = re.search(r"([\w.]+)\W* == ", re.sub(r".*cell_contents\.|.*__self__\.", "", str(reasons[-1])))
         remedy = "Keep it in a tensor, as in self.x = nn.Buffer(torch.tensor(1.0)), and change it with x.fill_()."
         return f"{value[1] if value else 'a value'} keeps changing, and each change compiles anew. {remedy}"
-    what = (str(getattr(error, "inner_exception", error)).strip().splitlines() or [""])[0]
+    cause = getattr(error, "inner_exception", error)
+    what = (str(cause).strip().splitlines() or [""])[0]
     if stack := getattr(error, "real_stack", None):
         return f"{_place(stack)} cannot be compiled ({what:.200})."
-    return f"the compiler failed ({what:.200})."
+    return what if isinstance(cause, UsageError) else f"the compiler failed ({what:.200})."
 
 
 def cpu_options() -> dict[str, Any]:
@@ -1533,9 +1540,7 @@ def build_dataset(
         require(len(keep), "no row has a successor, so there are no transitions; add next_observations.")
         telling = np.abs(reward - np.median(reward[keep]))
         if telling[keep].sum() < 0.5 * telling.sum():
-            problem = (
-                "the rewards lie mostly on the last rows of cut-off episodes, which have no successor and are dropped"
-            )
+            problem = "most reward lies on the last rows of cut-off episodes, which have no successor and are dropped"
             warn(f"{problem}. If the task ends there, add --episode-ends terminal; else log next_observations.")
         next_obs = obs[np.where(end[keep], keep, keep + 1)]
         obs, action, reward, terminated = obs[keep], action[keep], reward[keep], terminated[keep]
@@ -1717,9 +1722,20 @@ def held_out_errors(agent: Agent, batch: Windows) -> dict[str, Tensor]:
 
 @_optional
 def print_diagnostics(agent: Agent, batch: Windows) -> None:
-    print_actions(snapshot(agent.policy)(batch.obs[:256].cpu()), agent.spaces)
+    obs, bounds = batch.obs.cpu(), _ActionScale(agent.spaces)
+    print_actions(action := snapshot(agent.policy)(obs[:256]), agent.spaces)
     q = agent.q_value(batch.obs, batch.action)
     say(f"Q: {q.min():.4g} to {q.max():.4g}, mean {q.mean():.4g}")
+
+    # The log's spread in a state is at most what a linear fit leaves unexplained.
+    logged = bounds.to_unit(batch.action.cpu(), obs)[:, 0].double()
+    gap = bounds.to_unit(action.view(len(action), -1, logged.shape[1]), obs[:256])[:, 0] - logged[:256]
+    inputs = torch.cat([obs[:, -1], torch.ones(len(obs), 1)], 1).double()
+    spread = logged - inputs @ torch.linalg.lstsq(inputs, logged, driver="gelsd").solution
+    ratio = (gap.square().mean() / (spread.square().mean() + 1e-4)).sqrt()
+    if ratio > 2.5 and len(inputs) > 4 * inputs.shape[1]:  # A second draw from the log itself would give 1.4.
+        remedy = "Try --eta 0.1 --no-predict-epsilon, as in configs/dql_narrow.toml, or train longer"
+        warn(f"the policy has left the logged actions, by {ratio:.1f} times their spread. {remedy}.")
 
 
 # The run folder
@@ -2041,6 +2057,9 @@ class Run:
     def request_stop(self, number: int, _: Any) -> None:
         """Let the step finish. A second Ctrl-C does not wait, and the other signals wait only so long."""
         urgent = (self.signal and number == signal.SIGINT) or time.monotonic() > self._deadline
+        if not self.signal and number == signal.SIGINT:
+            with suppress(OSError):  # Not print: the signal may have come in the middle of one.
+                os.write(2, b"\nFinishing the step. Press Ctrl-C again to stop at once.\n")
         self.signal = self.signal or number
         if urgent and self._whole and _in_env(traceback.walk_stack(_)):
             self._save_last_whole_step()
@@ -2323,6 +2342,7 @@ def _config_words(path: str, cls: Any, given: Sequence[str]) -> list[str]:
     for key, value in table.items():
         close = " or ".join(difflib.get_close_matches(key, list(known.values()), 2)) or "a field of Args"
         require(flag(key) in known, f"{path} has the unknown key {key}; remove it, or write {close}.")
+        value = int(value) if isinstance(value, float) and value.is_integer() else value  # TOML's 1e6 is a float.
         if isinstance(value, bool):
             new = [flag(key if value else f"no-{key}")]
         elif isinstance(value, list):
@@ -2354,7 +2374,7 @@ def _spellings(info: Any) -> Any:
     spec = partial(tyro.constructors.PrimitiveConstructorSpec, is_instance=lambda value: value is not None)
     if info.type is int:
         return spec(1, "INT", lambda words: whole(words[0]), str_from_instance=lambda value: [str(value)])
-    if info.type == tuple[int, ...]:
+    if get_args(info.type) == (int, ...):
         return spec("*", "[INT ...]", several, str_from_instance=lambda values: list(map(str, values)))
     if info.type == dict[str, Any]:
         return spec(1, "JSON", json_object, str_from_instance=lambda value: [json.dumps(value)])

@@ -96,7 +96,7 @@ def run_main(name, words, monkeypatch, capsys):
 def launch(name, options, **popen):
     """In a process of its own, which can find the toy environments."""
     command = [sys.executable, str(ROOT / f"{name}.py"), *flags(options)]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT)])}
     return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, **popen)
 
 

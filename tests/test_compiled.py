@@ -9,10 +9,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import iql
 
+without_export = pytest.mark.usefixtures("without_export")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@without_export
 def test_compiled_agrees_with_eager(name):
     """On the CPU both draw the same batches and noise, so frozen noise or a frozen schedule would part them."""
     options = {"steps": 60, "eval_freq": 0}
@@ -24,6 +26,7 @@ def test_compiled_agrees_with_eager(name):
 @pytest.mark.parametrize(
     "name", [name if name in ("iql", "td3") else pytest.param(name, marks=pytest.mark.long) for name in SCRIPTS]
 )
+@without_export
 def test_a_killed_compiled_run_resumes(name):
     options = {"steps": 1500, "eval_freq": 0, "save_freq": 100, "log_freq": 100, "compile": True}
     small_run(name, run_dir="whole", **options)
@@ -31,6 +34,7 @@ def test_a_killed_compiled_run_resumes(name):
     assert same_weights("run", "whole")
 
 
+@without_export
 def test_checkpoints_pass_between_compiled_and_eager(monkeypatch, capsys):
     small_run("bcq_discrete", run_dir="eager")
     for compile in True, False:
@@ -89,16 +93,14 @@ class Watch(TorchDispatchMode):
         ("dql", {"horizon_steps": 3, "cond_steps": 2, "max_q_backup": True}),
     ],
 )
+@without_export
 def test_the_update_never_reads_from_the_device(name, changes, monkeypatch):
     """Meta tensors have no values, so any read by the host raises."""
     script, calls = module(name), []
-
-    def record(update, _):
-        return lambda *inputs: calls.append((update.__self__, inputs)) or update(*inputs), False
-
-    monkeypatch.setattr(script, "compile_update", record)
+    update = script.Agent.update
+    monkeypatch.setattr(script.Agent, "update", lambda *given: calls.append(given) or update(*given))
     small_run(name, steps=20, **changes)
-    trained, inputs = calls[-1]
+    trained, *inputs = calls[-1]
     agent = script.Agent(trained.args, trained.spaces)
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)  # As a move to a GPU keeps them.
     agent.to("meta")

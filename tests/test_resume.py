@@ -26,6 +26,8 @@ from support import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+pytestmark = pytest.mark.usefixtures("without_export")
+
 
 class Crash(BaseException):
     pass
@@ -134,7 +136,7 @@ def test_changes_are_refused_by_name_and_change_nothing():
     error = module("iql").UsageError
     small_run("iql")
     before = files("run")
-    for changes, named in ({"tau": 0.8}, "--tau was 0.7"), ({"steps": 30}, "--steps was 40"), ({"seed": 5}, "--seed"):
+    for changes, named in ({"tau": 0.8}, "--tau was 0.7"), ({"steps": 30}, "saved step 40"), ({"seed": 5}, "--seed"):
         with pytest.raises(error, match=named):
             small_run("iql", resume=True, **changes)
     with pytest.raises(module("td3").UsageError, match="the script was iql"):
@@ -174,12 +176,12 @@ def test_a_finished_run_keeps_its_score_and_says_how_it_was_measured(capsys):
 
 def test_unusable_saved_state_is_named():
     error = module("td3").UsageError
-    small_run("td3")
-    assert [path.name for path in Path("run/checkpoints").glob("buffer*")] == ["buffer_40.npy"]
-    Path("run/checkpoints/buffer_40.npy").write_bytes(b"")
+    small_run("td3", save_freq=0)
+    before = checkpoint()
+    Path("run/checkpoints/buffer_40.npy").unlink()
     with pytest.raises(error, match="buffer_40.npy is missing or damaged"):
         small_run("td3", resume=True)
-    torch.save(checkpoint() | {"format_version": 2}, "run/checkpoints/step_40.pt")
+    torch.save(before | {"format_version": module("td3").FORMAT_VERSION + 1}, "run/checkpoints/step_40.pt")
     with pytest.raises(error, match="newer PlainRL"):
         small_run("td3", resume=True)
     Path("run/checkpoints/step_40.pt").write_bytes(b"PK")
