@@ -138,6 +138,11 @@ def test_steps_first(capsys):
     np.testing.assert_array_equal(run(path, steps_first=True)["next_observations"][:20], obs[1:, 0])
 
 
+def test_rewards_for_whole_episodes_get_a_warning(capsys):
+    run(npz({"obs": np.ones((4, 6, 3)), "actions": np.ones((4, 6, 2)), "rewards": np.arange(4)}))
+    assert "If they are episodes" in capsys.readouterr().err
+
+
 def test_no_transition_crosses_a_reset_within_a_row_of_t_plus_1():
     batch = {name: values[None] for name, values in TRUTH.items() if name != "next_observations"}
     assert_same(run(npz(batch | {"observations": with_final(TRUTH)[None]})), trimmed(TRUTH))

@@ -75,6 +75,13 @@ def test_a_clock_that_cannot_tell_the_order_is_named(tmp_path, times, cause):
     assert len(run(path, time="none")["rewards"]) == 1
 
 
+def test_newest_first_without_a_clock_that_shows_it(tmp_path):
+    table = frame(TRUTH, *FLAGS).assign(episode=episode_ids(TRUTH))[::-1]
+    assert "every end flag is on an episode's first row" in refusal(path := save(table, tmp_path / "log.csv"))
+    save(table.assign(time=episode_ids(TRUTH)[::-1]), path)
+    assert "cannot tell the order within" in refusal(path) and "cannot tell" in refusal(path, sort=True)
+
+
 def test_a_clock_passes_midnight_but_a_counter_starts_again(tmp_path):
     table = pd.DataFrame(dict(obs=range(6), action=0.5, reward=range(6)))
     times = ["23:59:57", "23:59:58", "23:59:59", "0:00:00", "0:00:01", "0:00:02"]
@@ -267,6 +274,7 @@ BANDIT = dict(one_step=True, action=("item_id",), reward="click", categorical=("
         ("rllib-cartpole/parquet", {}, (4_137, 21, 1, 4, 2), 197),
         ("rllib-cartpole/json/small.json", {}, (102, 3, 3, 4, 2), 34),
         ("rllib-cartpole/json/rows.json", {}, (102, 3, 3, 4, 2), 34),
+        ("rllib-cartpole/json", {}, (102, 3, 3, 4, 2), 34),
         ("bonsai-cartpole", {"reward": "none"}, (4_900, 100, 0, 4, 2), 0),
         ("open-bandit-men/men.csv", BANDIT, (10_000, 10_000, 10_000, 1 + 3 + 5 + 9 + 8, 34), 0.0046),
     ],

@@ -262,6 +262,8 @@ def test_encodings(csv):
         ("b\n", "b\n" + "#REF!," * 6 + "#REF!\n", "row 4, column obs_0 .* '#REF!'"),
         ("note\n", "note\n" + "#N/A," * 6 + "#N/A\n", "row 2, column .* '#N/A'"),
         ("\n2,3.5", "\n#REF!,3.5", "row 5, column episode .* spreadsheet's error"),
+        ("0.75", "mean", "row 3, column action .* not a number"),
+        ("1,1.5", "1,max", "row 3, column obs_0 .* not a number"),
         ("-2.5", "N", "row 3, column obs_1 .* not a number"),
         ("obs_1", "obs_0", "several columns named obs_0"),
         ("obs_1", "state_1", "choose with --obs"),

@@ -11,6 +11,7 @@ import numpy as np
 from policy_fixtures import run_tool
 
 PAGE = Path(__file__).parents[1] / "docs" / "walkthrough.md"
+FROM_CSV, FROM_LEROBOT = PAGE.read_text().split("## From a LeRobot folder")
 SHORTER = {  # Appended to the page's own flags.
     "iql": "--steps 400 --save-freq 200 --lr 0.003 --target-update-rate 0.1 --no-compile --threads 1 --device cpu",
     "tools.evaluate": "--fqe.steps 600 --fqe.seeds 1",
@@ -25,16 +26,27 @@ def run_command(line):
     run_tool(importlib.import_module(module), *expanded, *SHORTER.get(module, "").split())
 
 
-def test_the_page_leads_from_a_csv_to_a_policy_that_beats_the_log(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_blocks(text):
     variables = {}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL):
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             exec(block, variables)
         else:
             for line in block.replace("\\\n", "").splitlines():
                 run_command(line)
+    return variables
 
+
+def test_the_page_leads_from_a_lerobot_folder_to_a_policy_that_does_the_task():
+    variables = run_blocks(FROM_LEROBOT)
+    assert np.load("arm.npz")["actions"].shape == (3540, 2)
+    assert variables["names"] == ["shoulder.pos", "gripper.pos"]
+    shoulder, gripper = variables["state"][0]
+    assert abs(shoulder - 0.5) < 0.05 and gripper > 0.8
+
+
+def test_the_page_leads_from_a_csv_to_a_policy_that_beats_the_log():
+    variables = run_blocks(FROM_CSV)
     data = np.load("robot.npz")
     assert data["observations"].shape == (9800, 2)
     assert (data["truncations"].sum(), data["terminations"].sum()) == (200, 0)

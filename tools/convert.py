@@ -58,10 +58,16 @@ class Args(Options):
     more_sources: tuple[str, ...] = ()  # These are joined to the first.
 
 
+_WORDS = tyro.conf.arg(
+    metavar="SOURCE... OUT",
+    help="Files, folders of recordings, LeRobot folders, or Minari ids or folders; then the .npz file to write.",
+    help_behavior_hint="(required)",
+)
+
+
 @dataclass
 class _Command(Args):
-    # Each SOURCE is a file, a folder of recordings, a LeRobot folder, or a Minari id or folder. OUT is a .npz file.
-    source: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE... OUT")]  # type: ignore
+    source: Annotated[tuple[str, ...], tyro.conf.Positional, _WORDS]  # type: ignore[assignment]
     out: tyro.conf.Suppress[Path] = Path()
     more_sources: tyro.conf.Suppress[tuple[str, ...]] = ()
 

@@ -3,7 +3,7 @@
 import math
 import re
 
-from ..common import KEYS, flag, require, say
+from ..common import KEYS, flag, require, say, warn
 from ._shelf import Shelf, chosen
 from .names import _bare, plain
 from .options import _WAYS_ON, Options
@@ -102,6 +102,10 @@ def announce(shelf: Shelf, roles: Roles, leading: int, left_out: dict[str, str],
     say("Arrays: " + "; ".join(f"{role} = {shorten(roles[role])}" for role in NAMES if role in roles))
     if left_out:
         say(f"Leaving out: {shorten([f'{name} ({why})' for name, why in sorted(left_out.items())], 30)}")
+    obs, action = (shelf[roles[role][0]].shape for role in ("obs", "action"))
+    if leading == 1 and min(len(obs), len(action)) > 2 and obs[1] - action[1] in (0, 1) and action[1] > 1:
+        remedy = "If they are episodes, give the rewards and flags the shape [episodes, steps] too"
+        warn(f"taking each of the {action[0]:,} rows of actions of shape {action} as one step. {remedy}.")
     used = {name for names in roles.values() for name in names} | {*NOTES, *left_out, "version"}
     unused, steps = [name for name in sorted(shelf) if name not in used], shelf[roles["action"][0]].shape[:leading]
     like = [name for name in unused if shelf[name].shape[:1] == steps[:1] and "/" not in name]

@@ -35,6 +35,12 @@ def array_names(path: Path) -> set[str]:
         return set(shelf)
 
 
+def is_output(path: Path) -> bool:
+    with suppress(UsageError):
+        return array_names(path) >= CONVERTED
+    return False
+
+
 def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
     """Its tables, its files of arrays, or its episodes' folders, whichever are the most; and never `out`."""
     entries = [path for path in visible(folder) if out is None or path.resolve() != out.resolve()]
@@ -45,7 +51,7 @@ def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
     series = Counter(_unnumbered(path.name) for path in archives)
     if tables_among(entries, 3) or episodes or max(series.values(), default=0) > 1:  # Leave earlier outputs alone.
         lone = [path for path in archives if path.suffix == ".npz" and series[_unnumbered(path.name)] == 1]
-        outputs = {path for path in lone if array_names(path) >= CONVERTED}
+        outputs = {path for path in lone if is_output(path)}
         archives = [path for path in archives if path not in outputs]
     found = max(tables, archives, episodes, [] if tables else nested, key=len)
     if not found and any(
@@ -54,7 +60,7 @@ def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
         return [folder]
     found = found or tables_among(entries)
     require(found, f"{folder} holds no tables or arrays, and is no Minari or LeRobot dataset; name another folder.")
-    say(f"Reading {len(found):,} from {folder}: {shorten([str(path.relative_to(folder)) for path in found])}")
+    say(f"Reading {folder}: {shorten([str(path.relative_to(folder)) for path in found])}")
     read = {path.relative_to(folder).parts[0] for path in found}
     if others := [path.name for path in entries if path.name not in read]:
         say(f"Not reading: {shorten(others)}")

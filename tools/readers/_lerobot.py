@@ -36,7 +36,7 @@ def read(folder: Path, options: Options) -> Arrays:
         files = sorted(folder.glob("data/**/[!.]*.parquet"), key=lambda path: natural_order(str(path)))
         shelf = {name: item(files, name, feature, frames) for name, feature in features.items()}
     require(files and frames, f"{folder} has no frames under data/; record some, or download the whole dataset.")
-    say(f"LeRobot {version}: {episodes:,} episodes at {info.get('fps')} frames a second, in {len(files):,} files.")
+    say(f"LeRobot {version}: {episodes:,} episodes at {info.get('fps')} frames a second.")
     check_order(folder, *(column(files, name, 1)[:, 0] for name in COUNTERS[:2]), frames, episodes)
 
     shelf = {name: each for name, each in shelf.items() if name not in COUNTERS[1:]}
@@ -65,6 +65,7 @@ def item(files: list[Path], name: str, feature: dict[str, Any], frames: int) -> 
 
 def column(files: list[Path], name: str, width: int) -> np.ndarray:
     import pyarrow as pa
+    import pyarrow.compute as pc
     import pyarrow.parquet as pq
 
     parts = []
@@ -73,7 +74,7 @@ def column(files: list[Path], name: str, width: int) -> np.ndarray:
             require(name in file.schema_arrow.names, f"{path} lacks {name}, which meta/info.json lists; copy it again.")
             values = file.read([name], use_threads=False).column(0).combine_chunks()
             rows, values = len(values), getattr(values, "storage", values)
-            even = not pa.types.is_nested(values.type) or len(pa.compute.list_value_length(values).unique()) <= 1
+            even = not pa.types.is_nested(values.type) or len(pc.list_value_length(values).unique()) <= 1
             while pa.types.is_nested(values.type):
                 values = values.flatten()
             problem = f"{name} in {path} does not have the {width} values in each row that meta/info.json says"

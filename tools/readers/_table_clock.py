@@ -37,7 +37,7 @@ def one_reading(both: np.ndarray, follows: np.ndarray) -> np.ndarray | None:
     """The reading that fits every row, else the one with shorter gaps. None if they order an episode differently."""
     unread = (~np.isfinite(both)).sum(0)
     choice = unread.argmin()
-    if unread[0] == unread[1] and not np.array_equal(*both.T, equal_nan=True):
+    if unread[0] == unread[1] and not np.array_equal(both[:, 0], both[:, 1], equal_nan=True):
         gaps = np.nan_to_num(np.diff(np.where(np.isfinite(both), both, np.nan), axis=0))
         if (np.sign(gaps[:, 0]) != np.sign(gaps[:, 1]))[follows].any():
             return None

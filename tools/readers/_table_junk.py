@@ -17,6 +17,7 @@ STATISTIC = (
 )
 # Mean, Std:, TOTAL (40 rows), Sum of rewards, and the "3 Total" of a spreadsheet's subtotals.
 SUMMARY = re.compile(rf"(\w+ ){{0,2}}{TOTAL}:?|({TOTAL}|{STATISTIC})\.?( ?[:(].*| (of|over|per) .*)?", re.IGNORECASE)
+DOUBTFUL = re.compile(r"min(imum)?|max(imum)?|\d+%|count|var|sd|sem", re.IGNORECASE)
 A_VALUE = re.compile(r"([\w.]*\(|[\[\s])*[-+\N{MINUS SIGN}]?[.,]?\d(?!/[a-z]).*", re.DOTALL)
 
 
@@ -81,5 +82,9 @@ def summaries(block: pd.DataFrame, text: pd.DataFrame, numeric: Collection[int])
             has_holes = block[list(numeric)].isna().any(axis=1)
             once, total = ~labels.duplicated(keep=False), labels.str.contains("total", case=False).astype(bool)
             marked &= leading & ~in_a_run & (once | total | has_holes)
+        elif marked.any():
+            marked &= block[[other for other in numeric if other < at]].isna().all(axis=1)
         found |= labels[marked].to_dict()
-    return found
+    # "max" alone among the steps is more likely a step's value, or a name.
+    beside = {block.index[0] - 1, block.index[-1] + 1, *found}
+    return {row: label for row, label in found.items() if not DOUBTFUL.fullmatch(label) or {row - 1, row + 1} & beside}

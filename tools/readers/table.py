@@ -36,6 +36,7 @@ def read(paths: list[Path], options: Options) -> Arrays:
     elif from_rllib:  # Its ids are unique, and the episodes of several environments take turns.
         rows = rows.take(np.argsort(_id_numbers(rows), kind="stable"))
     start = labelled_starts(rows) & ~_runs_on(rows, options)
+    _refuse_reversed_flags(rows, start)
     marked = any(role in rows.values for role in (*END_FLAGS, "start", "episode"))
     known = start | np.roll(flagged_ends(rows), 1)
     breaks = empty_row_breaks(rows, marked, options) & ~known
@@ -109,20 +110,27 @@ def _read_clock(rows: Rows, options: Options) -> None:
     if (unread := np.isinf(clock)).any() and matters and "next_obs" not in rows.values:
         raise UsageError(f"{name} at {rows.where(unread.argmax())} {UNREADABLE_CLOCK}.")
     rows.values["time"] = np.where(unread, np.nan, clock)[:, None]
+    gap = np.where(np.diff(rows.file) == 0, np.diff(rows.values["time"][:, 0]), 0)
+    if matters and follows.any() and not np.nan_to_num(gap[follows]).any() and (gap < 0).any() and not (gap > 0).any():
+        problem = f"{name} goes back from each episode to the next, and cannot tell the order within them"
+        raise UsageError(f"{problem}; save the oldest row first or, if each episode runs forwards, add --time none.")
     if matters and not options.sort and (back := _newest_first(rows)).any():
-        remedy = "add --sort to order the rows by it, or ignore it with --time none"
-        raise UsageError(
-            f"{name} goes back at {rows.where(back.argmax() + 1)}, as if the newest row is first; {remedy}."
-        )
+        problem = f"{name} goes back at {rows.where(back.argmax() + 1)}, as if the newest row is first"
+        raise UsageError(f"{problem}; add --sort to order the rows by it, or ignore it with --time none.")
 
 
 def _newest_first(rows: Rows) -> np.ndarray:
-    """Where the clock goes back, if it never advances within an episode. A coarse clock may move only between them."""
-    gap = np.where(np.diff(rows.file) == 0, np.diff(rows.values["time"][:, 0]), 0)
-    within = np.where(np.diff(episode_numbers(rows)) == 0, gap, 0)
-    if not np.nan_to_num(within).any() and (np.diff(episode_numbers(rows)) == 0).any():
-        within = gap
-    return (within < 0) & ~(within > 0).any()
+    """Where the clock goes back within an episode, if it never advances within one."""
+    gap = np.where(np.diff(episode_numbers(rows)) == 0, np.diff(rows.values["time"][:, 0]), 0)
+    return (gap < 0) & ~(gap > 0).any()
+
+
+def _refuse_reversed_flags(rows: Rows, start: np.ndarray) -> None:
+    """Without a clock, end flags that stand on the episodes' first rows show that the newest row is first."""
+    ended, last = flagged_ends(rows), np.roll(start, -1)
+    if (ended & start & ~last).sum() == ended.sum() > 1 and "next_obs" not in rows.values:
+        problem = f"every end flag is on an episode's first row, as in {rows.where(ended.argmax())}"
+        raise UsageError(f"{problem}; save the oldest row first or, if it marks starts, name that column is_first.")
 
 
 def _runs_on(rows: Rows, options: Options) -> np.ndarray:

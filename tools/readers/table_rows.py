@@ -140,7 +140,7 @@ def _warn_if_flattened(names: list[str], samples: list[np.ndarray]) -> None:
 
 def _without_copies(rows: Rows) -> Rows:
     steps = np.split(np.hstack([rows.values["obs"], rows.values["action"]]), np.flatnonzero(np.diff(rows.file)) + 1)
-    twice = copies(rows.paths, steps)
+    twice = copies(rows.paths, steps, unique=rows.labels.get("episode") == ["eps_id"])
     return rows.take(~np.isin(rows.file, twice)) if twice else rows
 
 
