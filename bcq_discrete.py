@@ -530,7 +530,7 @@ class Spaces:
     low: list[float]  # Per action dimension; for discrete actions, the first id.
     high: list[float]  # For discrete actions, the last id.
     discrete: bool = False
-    relative: dict[str, list[Any]] | None = None  # For --relative-to: the observations, and the limits of the steps.
+    relative: dict[str, Any] | None = None  # For --relative-to: the observations, and the limits of the steps.
     unseen: list[int] = field(default_factory=list, compare=False)  # Action ids that the data never shows.
 
     @property
@@ -971,7 +971,7 @@ _TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from tools
 _NOTES = ("no_rewards", "categories", "action_table", "action_columns")
 _LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
 EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
-CONVERT = "For other formats, run in a PlainRL clone: python -m tools.convert {} data.npz"
+CONVERT = "For other formats, run in a PlainRL clone: python -m tools.convert {} converted.npz"
 
 
 @dataclass
@@ -1092,8 +1092,9 @@ def _header(name: str, array: Any) -> tuple[tuple[int, ...], np.dtype]:
 def _read_arrays(source: Path | str, headers: Mapping[str, tuple[Any, np.dtype]], file: Any) -> dict[str, np.ndarray]:
     """Choose among some arrays by their names, shapes and types, and only then read them."""
     convert = CONVERT.format(shlex.quote(str(source))) if isinstance(source, Path) else ""
-    roots = sorted({name.split("/")[0] for name in headers})
-    usual = {root: re.sub(r"\s*\(.*", "", root).strip().lower().replace(" ", "_") for root in roots}  # "Done (0/1)"
+    root_of = {name: re.split(r"/(?![^(]*\))", name)[0] for name in headers}  # The slash of "Done (0/1)" is no group's.
+    roots = sorted(set(root_of.values()))
+    usual = {root: re.sub(r"\s*\(.*", "", root).strip().lower().replace(" ", "_") for root in roots}
     chosen = [next((name for name in names if name in usual.values()), None) for names in KEYS.values()]
     if {"traj_lengths", "valids"} & set(roots) or not all(chosen[:3]):  # DPPO and OGBench mean other things by them.
         found = ", ".join(roots[:20]) + (", ..." if len(roots) > 20 else "")
@@ -1106,7 +1107,7 @@ def _read_arrays(source: Path | str, headers: Mapping[str, tuple[Any, np.dtype]]
     }
     if unused := [root for root in roots if root not in (*used, *texts, "version")]:
         say(f"Not using these arrays: {', '.join(unused)}")
-    headers, skipped = ({n: h for n, h in headers.items() if n.split("/")[0] in each} for each in (used, unused))
+    headers, skipped = ({n: h for n, h in headers.items() if root_of[n] in each} for each in (used, unused))
     for name, (shape, dtype) in headers.items():
         require(dtype.kind in "biuf", f"{name} in {source} holds {dtype} values; save it as an array of numbers.")
         if usual.get(name) == chosen[2]:
@@ -1117,7 +1118,7 @@ def _read_arrays(source: Path | str, headers: Mapping[str, tuple[Any, np.dtype]]
                     warn(f"{other} looks like an end flag or an episode's id, and is not used. If it is one, {remedy}.")
     size = sum(math.prod(shape) * max(8, dtype.itemsize) for shape, dtype in headers.values())
     check_memory(size, "cpu", f"loading {source}", "train on a part of it")
-    arrays = {re.sub("^[^/]*", lambda root: usual[root[0]], name): as_float32(name, file[name]) for name in headers}
+    arrays = {name.replace(root_of[name], usual[root_of[name]], 1): as_float32(name, file[name]) for name in headers}
     if {"discrete_action", "episode_terminals"} <= set(roots) and "version" not in roots:
         say("This looks like d3rlpy 1.0 or older: taking each step's reward and terminal from the next row.")
         arrays["rewards_lag"] = np.array(True)

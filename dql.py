@@ -678,7 +678,7 @@ class Spaces:
     low: list[float]  # Per action dimension; for discrete actions, the first id.
     high: list[float]  # For discrete actions, the last id.
     discrete: bool = False
-    relative: dict[str, list[Any]] | None = None  # For --relative-to: the observations, and the limits of the steps.
+    relative: dict[str, Any] | None = None  # For --relative-to: the observations, and the limits of the steps.
     unseen: list[int] = field(default_factory=list, compare=False)  # Action ids that the data never shows.
 
     @property
@@ -732,11 +732,12 @@ class _ActionScale(ActionBounds):
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__(spaces.low, spaces.high)
-        relative = spaces.relative or {"low": [], "high": []}
+        relative: Any = spaces.relative or {"low": [], "high": []}
         self.steps: Any = nn.ModuleList(map(ActionBounds, relative["low"], relative["high"]))  # One per row of a chunk.
         if self.steps:
             self.columns = nn.Buffer(torch.tensor([-1 if column is None else column for column in relative["to"]]))
             self.change = nn.Buffer(torch.tensor(relative["change"]))  # From one target of a chunk to the next.
+            self.firm = relative["firm"]  # The bounds were stated, and are not just the range of the log.
 
     def around(self, obs: Tensor | None, action: Tensor) -> tuple[Tensor, Iterable[tuple[ActionBounds, Tensor]]]:
         """The position in the newest raw observation, and each row of a chunk with its bounds."""
@@ -755,10 +756,13 @@ class _ActionScale(ActionBounds):
         if not self.steps:
             return super().from_unit(action)
         position, rows = self.around(obs, action)
-        targets = [position + bounds.from_unit(unit) for bounds, unit in rows]
-        for k in range(1, len(targets)):
-            targets[k] = targets[k].clamp(targets[k - 1] - self.change, targets[k - 1] + self.change)
-        return torch.stack(targets, 1).clamp(self.low, self.high).view_as(action)
+        targets: list[Tensor] = []
+        for bounds, unit in rows:
+            target = (position + bounds.from_unit(unit)).clamp(self.low, self.high)
+            target = target.clamp(position + bounds.low, position + bounds.high)  # From outside, come back by steps.
+            targets.append(target.clamp(targets[-1] - self.change, targets[-1] + self.change) if targets else target)
+        chunk = torch.stack(targets, 1).view_as(action)
+        return chunk.clamp(self.low, self.high) if self.firm else chunk
 
 
 def action_bounds(args: Args, data: Dataset) -> tuple[list[float], list[float]]:
@@ -806,9 +810,8 @@ def _box_spaces(args: Args, data: Dataset) -> Spaces:
             problem = "some actions nearly equal an observation, so a small error in them is a large one in the step"
             warn(f"{problem}. If they are target positions, add: --relative-to {words}")
         return spaces
-    require(
-        len(given) == size, f"--relative-to has {len(given)} values; give {size}, with none for an absolute action."
-    )
+    size = spaces.act_dim
+    require(len(given) == size, f"--relative-to has {len(given)} values; give {size}, with none for absolute ones.")
     for word in given:
         choices = f"an index below {spaces.obs_dim}" + (f", or one of {', '.join(names[:40])}" if names else "")
         require(str(word) in known, f"--relative-to names {word}, which is no observation; give none, {choices}.")
@@ -832,7 +835,8 @@ def _box_spaces(args: Args, data: Dataset) -> Spaces:
             warn(f"row {step[:, i].argmax()} steps by {most:.4g}, and 99% by {usual:.4g} or less. Consider --max-step.")
         elif step[:, i].mean() > data.action[:, i].std():
             warn(f"action {labels[i]} lies far from observation {given[i]}; check --relative-to, and their units.")
-    return replace(spaces, relative={"to": columns, "low": low, "high": high, "change": change.tolist()})
+    firm = bool(args.action_low or args.action_high or data.action_space)
+    return replace(spaces, relative={"to": columns, "low": low, "high": high, "change": change.tolist(), "firm": firm})
 
 
 def obs_statistics(data: Dataset) -> tuple[Tensor, Tensor]:
@@ -1252,7 +1256,7 @@ _TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from tools
 _NOTES = ("no_rewards", "categories", "action_table", "action_columns")
 _LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
 EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
-CONVERT = "For other formats, run in a PlainRL clone: python -m tools.convert {} data.npz"
+CONVERT = "For other formats, run in a PlainRL clone: python -m tools.convert {} converted.npz"
 
 
 @dataclass
@@ -1373,8 +1377,9 @@ def _header(name: str, array: Any) -> tuple[tuple[int, ...], np.dtype]:
 def _read_arrays(source: Path | str, headers: Mapping[str, tuple[Any, np.dtype]], file: Any) -> dict[str, np.ndarray]:
     """Choose among some arrays by their names, shapes and types, and only then read them."""
     convert = CONVERT.format(shlex.quote(str(source))) if isinstance(source, Path) else ""
-    roots = sorted({name.split("/")[0] for name in headers})
-    usual = {root: re.sub(r"\s*\(.*", "", root).strip().lower().replace(" ", "_") for root in roots}  # "Done (0/1)"
+    root_of = {name: re.split(r"/(?![^(]*\))", name)[0] for name in headers}  # The slash of "Done (0/1)" is no group's.
+    roots = sorted(set(root_of.values()))
+    usual = {root: re.sub(r"\s*\(.*", "", root).strip().lower().replace(" ", "_") for root in roots}
     chosen = [next((name for name in names if name in usual.values()), None) for names in KEYS.values()]
     if {"traj_lengths", "valids"} & set(roots) or not all(chosen[:3]):  # DPPO and OGBench mean other things by them.
         found = ", ".join(roots[:20]) + (", ..." if len(roots) > 20 else "")
@@ -1387,7 +1392,7 @@ def _read_arrays(source: Path | str, headers: Mapping[str, tuple[Any, np.dtype]]
     }
     if unused := [root for root in roots if root not in (*used, *texts, "version")]:
         say(f"Not using these arrays: {', '.join(unused)}")
-    headers, skipped = ({n: h for n, h in headers.items() if n.split("/")[0] in each} for each in (used, unused))
+    headers, skipped = ({n: h for n, h in headers.items() if root_of[n] in each} for each in (used, unused))
     for name, (shape, dtype) in headers.items():
         require(dtype.kind in "biuf", f"{name} in {source} holds {dtype} values; save it as an array of numbers.")
         if usual.get(name) == chosen[2]:
@@ -1398,7 +1403,7 @@ def _read_arrays(source: Path | str, headers: Mapping[str, tuple[Any, np.dtype]]
                     warn(f"{other} looks like an end flag or an episode's id, and is not used. If it is one, {remedy}.")
     size = sum(math.prod(shape) * max(8, dtype.itemsize) for shape, dtype in headers.values())
     check_memory(size, "cpu", f"loading {source}", "train on a part of it")
-    arrays = {re.sub("^[^/]*", lambda root: usual[root[0]], name): as_float32(name, file[name]) for name in headers}
+    arrays = {name.replace(root_of[name], usual[root_of[name]], 1): as_float32(name, file[name]) for name in headers}
     if {"discrete_action", "episode_terminals"} <= set(roots) and "version" not in roots:
         say("This looks like d3rlpy 1.0 or older: taking each step's reward and terminal from the next row.")
         arrays["rewards_lag"] = np.array(True)
@@ -1727,13 +1732,14 @@ def print_diagnostics(agent: Agent, batch: Windows) -> None:
     q = agent.q_value(batch.obs, batch.action)
     say(f"Q: {q.min():.4g} to {q.max():.4g}, mean {q.mean():.4g}")
 
-    # The log's spread in a state is at most what a linear fit leaves unexplained.
+    # The log's spread in a state is at most what a fit on random features leaves unexplained.
     logged = bounds.to_unit(batch.action.cpu(), obs)[:, 0].double()
     gap = bounds.to_unit(action.view(len(action), -1, logged.shape[1]), obs[:256])[:, 0] - logged[:256]
-    inputs = torch.cat([obs[:, -1], torch.ones(len(obs), 1)], 1).double()
-    spread = logged - inputs @ torch.linalg.lstsq(inputs, logged, driver="gelsd").solution
+    x = torch.cat([(obs[:, -1] - obs.mean((0, 1))) / (obs.std((0, 1)) + 1e-12), torch.ones(len(obs), 1)], 1)
+    x = torch.cat([x, (x @ torch.randn(x.shape[1], len(x) // 8)).relu()], 1).double()
+    spread = logged - x @ torch.linalg.lstsq(x, logged, driver="gelsd").solution
     ratio = (gap.square().mean() / (spread.square().mean() + 1e-4)).sqrt()
-    if ratio > 2.5 and len(inputs) > 4 * inputs.shape[1]:  # A second draw from the log itself would give 1.4.
+    if ratio > 2.5 and len(x) > max(100, 4 * x.shape[1]):  # A second draw from the log itself would give 1.4.
         remedy = "Try --eta 0.1 --no-predict-epsilon, as in configs/dql_narrow.toml, or train longer"
         warn(f"the policy has left the logged actions, by {ratio:.1f} times their spread. {remedy}.")
 

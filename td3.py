@@ -597,7 +597,7 @@ class Spaces:
     low: list[float]  # Per action dimension; for discrete actions, the first id.
     high: list[float]  # For discrete actions, the last id.
     discrete: bool = False
-    relative: dict[str, list[Any]] | None = None  # For --relative-to: the observations, and the limits of the steps.
+    relative: dict[str, Any] | None = None  # For --relative-to: the observations, and the limits of the steps.
     unseen: list[int] = field(default_factory=list, compare=False)  # Action ids that the data never shows.
 
     @property

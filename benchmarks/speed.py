@@ -6,11 +6,13 @@ falls on all of them. Each is shown at its best thread count, by its median turn
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from contextlib import ExitStack
@@ -33,6 +35,7 @@ class Args:
     turns: int = 5  # Timed turns per contender, after one to warm up.
     seconds: float = 1.5  # Length of a turn.
     device: str = "cpu"  # cpu or cuda.
+    commit: str | None = None  # Time the scripts beside those of this git commit, in place of the peers.
 
 
 def python_for(library: str) -> Path:
@@ -54,12 +57,13 @@ class Contender:
     def __init__(self, library: str, case: str, threads: int, device: str, folder: Path, stack: ExitStack) -> None:
         self.library, self.threads, self.log = library, threads, folder / f"{library}-{threads}.log"
         self.rates: list[float] = []
-        module = f"benchmarks.contenders.{library}"
+        earlier = folder / library  # The tree of --commit.
+        module = f"benchmarks.contenders.{'plainrl' if earlier.is_dir() else library}"
         command = [
             str(word) for word in (python_for(library), "-m", module, case, threads, device, folder / "data.npz")
         ]
         started, pipe, log = time.perf_counter(), subprocess.PIPE, stack.enter_context(self.log.open("w"))
-        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        environment = os.environ | {"PYTHONPATH": str(earlier if earlier.is_dir() else ROOT)}
         process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, cwd=folder, env=environment, text=True)
         self.process = stack.enter_context(process)
         self.read()
@@ -84,10 +88,14 @@ class Contender:
 
 def time_case(name: str, args: Args) -> None:
     case = CASES[name]
-    libraries = ["plainrl", *case.peers, "products"]
+    libraries = ["plainrl", "commit"] if args.commit else ["plainrl", *case.peers, "products"]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_data(case, folder / "data.npz")
+        if args.commit:
+            archive = subprocess.run(["git", "archive", args.commit], cwd=ROOT, capture_output=True)
+            iql.require(archive.returncode == 0, f"git does not know {args.commit}; give --commit one from git log.")
+            tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder / "commit", filter="data")
         field = [Contender(library, name, n, args.device, folder, stack) for library in libraries for n in args.threads]
         for contender in field:
             contender.play(args.seconds)

@@ -93,10 +93,10 @@ def run_main(name, words, monkeypatch, capsys):
     return code, (capsys.readouterr().err.splitlines() or [""])[-1]
 
 
-def launch(name, options, **popen):
+def launch(name, options, env=(), **popen):
     """In a process of its own, which can find the toy environments."""
     command = [sys.executable, str(ROOT / f"{name}.py"), *flags(options)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT)])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT)])} | dict(env)
     return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, **popen)
 
 

@@ -1,8 +1,10 @@
 """The compiled update computes what the eager one does, and no update needs the host."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from support import SCRIPTS, checkpoint, log_rows, module, policy, same_weights, small_options, small_run
+from support import SCRIPTS, checkpoint, launch, log_rows, module, policy, same_weights, small_options, small_run
 from test_resume import crash_at, kill_and_resume
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -71,6 +73,25 @@ def test_without_a_compiler_it_says_so_and_runs_eager(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert small_run("iql", compile=True)["compiled"] is False
     assert len([line for line in capsys.readouterr().err.splitlines() if "C++ compiler" in line]) == 1
+
+
+@pytest.mark.long
+def test_a_compiler_that_cannot_compile_costs_one_line_and_no_update():
+    """It answers as g++ does, and fails on any source file, as one without C++20 or OpenMP would."""
+    Path("g++").write_text(
+        '#!/bin/sh\ncase "$*" in *.cpp*|*.h*) echo "error: no C++20" >&2; exit 1;; esac\nexec g++ "$@"'
+    )
+    Path("g++").chmod(0o755)
+    options = small_options("bcq_discrete", compile=True, eval_freq=0)
+    with launch(
+        "bcq_discrete",
+        options,
+        env={"CXX": str(Path.cwd() / "g++"), "TORCHINDUCTOR_CACHE_DIR": str(Path.cwd() / "cache")},
+    ) as run:
+        errors = run.communicate()[1]
+    assert run.returncode == 0 and "Traceback" not in errors and errors.count("going on eager") == 1, errors
+    small_run("bcq_discrete", run_dir="eager", eval_freq=0)
+    assert same_weights("run", "eager") and not checkpoint()["facts"]["compiled"]
 
 
 class Watch(TorchDispatchMode):

@@ -9,6 +9,10 @@ import wandb
 from support import SCRIPTS, flags, log_rows, run_main, same_weights, small_options, small_run
 from test_resume import crash_at
 
+import iql
+
+pytestmark = pytest.mark.usefixtures("without_export")
+
 
 @pytest.fixture(autouse=True)
 def mirrored(monkeypatch, tmp_path):
@@ -43,6 +47,14 @@ def test_a_resumed_run_keeps_its_id_and_tracking_changes_no_weight(monkeypatch, 
     small_run("iql", track=True, resume=True)
     assert [run.id for run in mirrored[1]] == [json.loads(Path("run/args.json").read_text())["wandb_id"]] * 2
     assert same_weights("run", "whole")
+    assert [row["step"] for row in mirrored[0]] == [10, 20, 30, 40]
+
+
+def test_a_leftover_folder_is_not_taken_for_the_package(monkeypatch):
+    Path("leftover").mkdir()
+    monkeypatch.syspath_prepend(".")
+    with pytest.raises(iql.UsageError, match="pip install leftover"):
+        iql.optional_package("leftover", "leftover")
 
 
 def test_a_refusal_or_a_missing_package_exits_2_before_any_file(monkeypatch, capsys):
