@@ -82,6 +82,7 @@ for name, options in {
     "CounterTerminal": {"ends_at": 3},
     "CounterIds": {"actions": gym.spaces.Discrete(3, start=-1)},
     "CounterMulti": {"actions": gym.spaces.MultiDiscrete([3, 2])},
+    "CounterSmallMulti": {"actions": gym.spaces.MultiDiscrete([2, 2])},
     "CounterUnbounded": {"actions": gym.spaces.Box(-np.inf, np.inf, (2,))},
 }.items():
     gym.register(f"PolicyTest{name}-v0", f"{__name__}:Counter", max_episode_steps=5, kwargs=options)

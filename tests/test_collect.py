@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from policy_fixtures import constant, refusal, run_tool, save_run
+from policy_fixtures import Port, constant, refusal, run_tool, save_run
 
 import bcq_discrete
 import iql
@@ -98,6 +98,16 @@ def test_minari_holds_the_same_transitions_and_its_environment(env_id):
     names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
     for array, name in zip(found, names, strict=True):
         assert array.ravel().tolist() == saved[name].ravel().tolist()
+
+
+def test_minari_records_a_class_as_entry_point_and_leaves_out_a_lambda(capsys):
+    run_tool(collect, "random", "--env-id", "PolicyTestPort-v0", "--steps", 7, "--minari-id", "class-v0")
+    with iql.recorded_env(iql.read_minari("class-v0")[1]) as env:
+        assert isinstance(env.unwrapped, Port) and env.time_limit == 5
+    assert not capsys.readouterr().err
+    run_tool(collect, "random", "--env-id", "toy_envs:Target-v0", "--steps", 7, "--minari-id", "lambda-v0")
+    dataset = iql.read_minari("lambda-v0")[1]
+    assert (dataset.total_steps, dataset.env_spec) == (7, None) and "--env-id" in capsys.readouterr().err
 
 
 def test_no_dataset_is_overwritten(tmp_path, capsys):

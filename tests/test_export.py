@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from policy_fixtures import refusal, run_tool, save_run
+from support import ROOT
 
 from tools import export
 from tools.policies import load_policy
@@ -72,6 +73,9 @@ def test_a_checkpoint_exports_into_its_run_with_bounds_and_a_description(tmp_pat
     run_tool(export, "run/checkpoints/step_1.pt")
     file = tmp_path / "run" / "policy.onnx"
     onnx.checker.check_model(file, full_check=True)
+    model = onnx.load(file)
+    assert model.ir_version == onnx.helper.find_min_ir_version_for(model.opset_import) == 8
+    assert "IR version 8" in (ROOT / "docs" / "export.md").read_text()
     session = onnxruntime.InferenceSession(file)
     about = json.loads(session.get_modelmeta().custom_metadata_map["plainrl"])
     assert (about["algorithm"], about["source"], about["spaces"]["high"]) == ("iql", "step_1.pt", [1, 30])

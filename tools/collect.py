@@ -9,10 +9,11 @@ Several policies share the steps equally, in the order given. The word `random` 
 import copy
 import re
 import shutil
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,10 +38,11 @@ from .common import (
     parse_args,
     require,
     say,
+    warn,
 )
 from .npz import write_npz
 from .policies import _acting, _choose_env_kwargs, _EnvKwargs, _load_policies, _make_env, choose_env_id, play_episode
-from .scripts import _use_threads, check_output, exit_codes
+from .scripts import _at_home, _use_threads, check_output, exit_codes
 
 
 @dataclass
@@ -121,7 +123,7 @@ class Recorder(gym.Wrapper):
 @_tidily
 def collect(args: Args) -> Dataset:
     """Play the policies, print what the data holds, and write it."""
-    check_args(args)
+    check_args(args := _at_home(args, "out"))
     _use_threads(args)
     names = [name for name in args.policies if name != "random"]
     policies = _load_policies([Path(name) for name in names], args.script)
@@ -202,6 +204,22 @@ def minari_folder(dataset_id: str) -> Path:
     return get_dataset_path(dataset_id)
 
 
+def _recordable(env: gym.Env) -> gym.Env:
+    """A stand-in with the same spaces, and a spec that Minari can write as JSON. Given a spec, it would open another."""
+    stand_in: gym.Env = gym.Env()
+    stand_in.observation_space, stand_in.action_space, spec = env.observation_space, env.action_space, env.spec
+    if spec is not None and callable(creator := spec.entry_point):
+        module, name = getattr(creator, "__module__", ""), getattr(creator, "__qualname__", "")
+        if module != "__main__" and getattr(sys.modules.get(module), name, None) is creator:
+            spec = replace(spec, entry_point=f"{module}:{name}")
+    try:
+        stand_in.spec = spec if spec and spec.to_json() else None
+    except (TypeError, ValueError):
+        problem = "the environment's entry point or options cannot be written as text, so the dataset leaves them out"
+        warn(f"{problem}. Give --env-id when you train on it.")
+    return stand_in
+
+
 def write_minari(args: Args, episodes: Sequence[Episode], env: gym.Env) -> None:
     import minari
     from minari.data_collector import EpisodeBuffer
@@ -211,10 +229,11 @@ def write_minari(args: Args, episodes: Sequence[Episode], env: gym.Env) -> None:
     require(not folder.exists(), f"{folder} appeared meanwhile; raise the version at the end of --minari-id.")
     buffers = [EpisodeBuffer(id=number, infos={}, **episode._asdict()) for number, episode in enumerate(episodes)]
     about = f"{', '.join(args.policies)} with epsilon {args.epsilon:g}, noise {args.noise:g} and seed {args.seed}"
+    recorded = _recordable(env)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"`\w+` is set to None")  # The author, a link to the code, and so on.
-            minari.create_dataset_from_buffers(dataset_id, buffers, env, description=about, jpeg_encoding=False)
+            warnings.filterwarnings("ignore", r"`\w+` is set to None|env_spec is None")  # The author, and so on.
+            minari.create_dataset_from_buffers(dataset_id, buffers, recorded, description=about, jpeg_encoding=False)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)  # Half a dataset would pass for a whole one.
         raise

@@ -1,7 +1,7 @@
 """Judge saved policies: by playing them in an environment, or from logged data alone.
 
 In an environment, each policy plays the same seeded episodes. With only --dataset, fitted Q evaluation estimates each
-policy's discounted return from the log; use it to rank policies, and read docs/evaluate.md on how far to trust it.
+policy's discounted return from the log. A policy that leaves the logged actions is not trusted, and is ranked last.
 
     python -m tools.evaluate runs/a runs/b --video episodes.mp4
     python -m tools.evaluate runs/a/checkpoints/*.pt --dataset robot.npz
@@ -53,10 +53,11 @@ from .policies import (
     _EnvKwargs,
     _load_policies,
     _make_env,
+    _named,
     check_fit,
     choose_env_id,
 )
-from .scripts import _use_threads, check_output, exit_codes
+from .scripts import _at_home, _use_threads, check_output, exit_codes
 
 D4RL_RETURNS = {  # Of a random and an expert policy, from d4rl/infos.py.
     "Ant": (-325.6, 3879.7),
@@ -94,7 +95,7 @@ class Args:
 @_tidily
 def evaluate(args: Args) -> dict[str, Any]:
     """Print the results and return them: a row for each policy in the order given, and what the log itself earned."""
-    check_args(args)
+    check_args(args := _at_home(args, "dataset", "video", "json"))
     _use_threads(args)
     policies = _load_policies(args.policies, args.script)
     rows: list[Row] = [{"policy": policy.name} for policy in policies]
@@ -293,6 +294,7 @@ def read_dataset(
     data.discrete = bool(stated or (spaces.discrete and (data.action % 1 == 0).all()))
     for policy in policies:
         check_fit(policy, data.obs_parts, data.action.shape[1], source, "check --dataset")
+        _check_columns(policy, data, source)
         kinds = ["discrete" if discrete else "continuous" for discrete in (policy.spaces.discrete, data.discrete)]
         problem = f"{policy.name} gives {kinds[0]} actions and {source} holds {kinds[1]} ones"
         require(policy.spaces.discrete == data.discrete, f"{problem}; check --dataset.")
@@ -302,22 +304,43 @@ def read_dataset(
     return data, minari.storage.metadata if minari else {}
 
 
+def _check_columns(policy: SavedPolicy, data: Dataset, source: str) -> None:
+    """Columns of the right number may still mean other things."""
+    for key in "obs_names", "action_names":
+        ours, theirs = policy.about.get(key), data.about.get(key)
+        if ours and theirs and ours != theirs:
+            problem = f"{policy.name} has the columns{_named(policy, key)}, and {source} ({', '.join(theirs[:12])})"
+            require(sorted(ours) != sorted(theirs), f"{problem}; convert it with them in the same order.")
+            warn(f"{problem}. Taking them to be the same, in that order.")
+    if policy.about.get("action_table") != data.about.get("action_table"):
+        problem = f"the action ids of {source} stand for other combinations of columns than those of {policy.name}"
+        raise UsageError(f"{problem}; give the --dataset that it was trained on, or one with the same action_table.")
+
+
 def spread(values: np.ndarray) -> Row:
     std = float(values.std(ddof=1)) if len(values) > 1 else None
     return {"value": float(values.mean()), "value_std": std, "values": values.tolist()}
 
 
 def estimate(args: Args, data: Dataset, policies: Sequence[SavedPolicy], rows: list[Row]) -> Row | None:
-    """Add each policy's estimate to its row, and return the log's own."""
+    """Add each policy's verdict, estimate and rank to its row, and return the log's own estimate."""
+    log = Log(data, args.fqe, args.seed)
+    for row, policy in zip(rows, policies, strict=True):
+        row |= log.verdict(policy)._asdict()
+    if data.about.get("no_rewards"):
+        for row in rows:
+            row |= {"value": None, "value_std": None, "values": [], "stray": None, "rank": None}
+        return None
     if data.returns is None:
         say("Shuffled rows show no episode starts: values are means over all rows, and the log's own is left out.")
     if args.fqe.gamma ** (args.fqe.steps * TARGET_UPDATE_RATE) > 0.1:
         warn("the fit ends before distant rewards have reached Q; raise --fqe.steps, or lower --fqe.gamma.")
-    log = Log(data, args.fqe, args.seed)
     for number, (row, policy) in enumerate(zip(rows, policies, strict=True), 1):
         values, stray = log.policy_value(policy)
         row |= spread(values) | {"stray": stray}
         say(f"Fitted {number} of {len(policies)}: {policy.name}")
+    for rank, row in enumerate(sorted(rows, key=lambda row: (not row["trusted"], -row["value"])), 1):
+        row["rank"] = rank
     own = log.logged_value()
     if own is None:
         return None
@@ -328,15 +351,25 @@ def print_estimates(results: dict[str, Any], settings: Settings) -> None:
     def cells(row: Row) -> list[str]:
         return [f"{row['value']:.4g}", "-" if row["value_std"] is None else f"{row['value_std']:.3g}"]
 
-    ranked, own = sorted(results["policies"], key=lambda row: -row["value"]), results["log"]
-    lines = [[str(rank), *cells(row), f"{row['stray']:.2f}", row["policy"]] for rank, row in enumerate(ranked, 1)]
-    if own:
-        lines.append(["", *cells(own), "", "(the logged policy)"])
-    say(f"Estimated return, discounted by {settings.gamma:g}, with its deviation over {settings.seeds} seeds:")
-    print_table(["rank", "value", "std", "stray", "policy"], lines)
-    if own:
-        say(f"The logged episodes earned {own['discounted_return']:.4g}, discounted likewise.")
-    say("Trust the order more than the values, and both less the further a policy strays from the logged actions.")
+    def verdict(row: Row) -> list[str]:
+        share = "-" if row["off_log"] is None else f"{row['off_log']:.1%}"
+        return [share, "yes" if row["trusted"] else "no", row["policy"]]
+
+    rows, own = sorted(results["policies"], key=lambda row: row["rank"] or row["off_log"] or 0), results["log"]
+    if rows[0]["value"] is None:
+        say("The log has no rewards, so there are no values to estimate. How near the policies stay to its actions:")
+        print_table(["off log", "trusted", "policy"], [verdict(row) for row in rows])
+    else:
+        lines = [[str(row["rank"]), *cells(row), *verdict(row)] for row in rows]
+        lines += [["", *cells(own), "", "", "(the logged policy)"]] if own else []
+        say(f"Estimated return, discounted by {settings.gamma:g}, with its deviation over {settings.seeds} seeds:")
+        print_table(["rank", "value", "std", "off log", "trusted", "policy"], lines)
+        if own:
+            say(f"The logged episodes earned {own['discounted_return']:.4g}, discounted likewise.")
+        say("Trust the order more than the values. An untrusted policy's value is a guess, and it is ranked last.")
+    for row in rows:
+        if not row["trusted"]:
+            say(f"Not trusted: {row['policy']}: {row['reason']}.")
 
 
 def main() -> None:

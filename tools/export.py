@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from ._rebuild import run_folder
 from .common import TrainingError, _fault, _own_randomness, optional_package, parse_args, require, say, write_file
 from .policies import SavedPolicy, _Columns, _named, load_policy
-from .scripts import check_output, exit_codes
+from .scripts import _at_home, check_output, exit_codes
 
 TOLERANCE = 1e-5
 OPSET = 18
@@ -55,7 +55,7 @@ def export(args: Args) -> Path:
     for package in "onnx", "onnxscript", "onnxruntime":
         optional_package(package, "onnx onnxscript onnxruntime")
     policy = load_policy(args.policy, args.script)
-    out = args.out or run_folder(policy.file.absolute()) / "policy.onnx"
+    out = _at_home(args, "out").out or run_folder(policy.file.absolute()) / "policy.onnx"
     check_output(out, ".onnx", args.overwrite)
 
     say(f"Exporting {policy.file}")

@@ -43,7 +43,7 @@ from .common import (
     warn,
 )
 from .policies import _choose_env_kwargs, _EnvKwargs
-from .scripts import _open_checkpoint, exit_codes, load_agent
+from .scripts import _at_home, _open_checkpoint, exit_codes, load_agent
 
 
 @dataclass
@@ -258,7 +258,7 @@ def finetune(args: Args) -> dict[str, Any]:
     check_range(args, "(0, 10000]", "updates_per_step")
     check_range(args, "(0, inf)", "lr")
     check_range(args, "(0, 1]", "online_share")
-    script, agent, source, settings = open_source(args)
+    script, agent, source, settings = open_source(_at_home(args, "dataset"))
     return script._tidily(_train)(settings, script, agent, source, args.lr)  # It closes the script's environments.
 
 

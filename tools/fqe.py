@@ -22,7 +22,17 @@ from tqdm import tqdm
 
 import dql
 
-from .common import Dataset, Standardizer, TrainingError, check_memory, episode_starts, obs_statistics, to_device
+from ._support import FEWEST_ROWS, Support, Verdict, linear_trend
+from .common import (
+    Dataset,
+    Standardizer,
+    TrainingError,
+    _own_randomness,
+    check_memory,
+    episode_starts,
+    obs_statistics,
+    to_device,
+)
 from .policies import SavedPolicy
 
 TARGET_UPDATE_RATE = 0.1  # Far faster than in training: a reward travels back one step in about 1 / rate updates.
@@ -140,15 +150,27 @@ class Log:
         low, high = self.table.action.aminmax(dim=0)
         self.center, self.radius = (high + low) / 2, torch.where(high > low, (high - low) / 2, 1.0)
         self.ids = [column.unique() for column in self.table.action.T] if data.discrete else []
+        self._supports: dict[tuple[int, int], tuple[Support, Tensor]] = {}  # By the steps in a history and a chunk.
+
+        # Where an action all but follows from the observation, as a target from an angle, Q sees only the difference.
+        every = 1 + len(data.obs) // 20_000
+        obs, action = self.standardize(self.table.obs[::every]), self.table.action[::every]
+        slopes = linear_trend(obs, action)
+        follows = 16 * (action - obs @ slopes).var(0, correction=0) < action.var(0, correction=0)
+        self._slopes = slopes * (follows & (not data.discrete))
+        low, high = (self.table.action - self.standardize(self.table.obs) @ self._slopes).aminmax(dim=0)
+        self._center, self._radius = (high + low) / 2, ((high - low) / 2).maximum(0.01 * self.radius)
+        self._radius = torch.where(follows, self._radius, self.radius)
 
     def encode(self, action: Tensor) -> Tensor:
         """[rows, steps, act_dim] -> [rows, size]: one-hot ids, or values with the logged range mapped to [-1, 1]."""
         if self.data.discrete:
             return torch.cat([action[..., i, None] == ids for i, ids in enumerate(self.ids)], -1).flatten(1).float()
-        return ((action - self.center) / self.radius).flatten(1)
+        return ((action - self._center) / self._radius).flatten(1)
 
     def pair(self, obs: Tensor, action: Tensor) -> Tensor:
-        return torch.cat([self.standardize(obs).flatten(1), self.encode(action)], dim=1)
+        obs = self.standardize(obs)
+        return torch.cat([obs.flatten(1), self.encode(action - obs[:, -1:] @ self._slopes)], dim=1)
 
     def windows(self, rows: Tensor, cond_steps: int = 1, act_steps: int = 1) -> dql.Windows:
         size = 4 * len(rows) * 4 * (cond_steps * self.data.obs.shape[1] + act_steps * self.data.action.shape[1])
@@ -166,6 +188,30 @@ class Log:
         next_pair = self.pair(all_rows.next_obs, actions(policy, all_rows.next_obs))
         problem = Problem(self.pair(all_rows.obs, all_rows.action), all_rows.reward, all_rows.discount, next_pair)
         return fit(problem, self.pair(starts.obs, actions(policy, starts.obs)), self.settings, policy.name), stray
+
+    def verdict(self, policy: SavedPolicy) -> Verdict:
+        """Whether the policy stays near enough to the logged actions for its estimate to mean something."""
+        if len(self.first) < FEWEST_ROWS:
+            return Verdict(None, False, f"a log of fewer than {FEWEST_ROWS} rows shows too little to judge it by")
+        steps = math.prod(policy.obs_shape[:-1]), policy.act_steps
+        with _own_randomness(self.seed):
+            if steps not in self._supports:
+                self._supports[steps] = self._support(*steps)
+        support, obs = self._supports[steps]
+        with _own_randomness(self.seed):
+            chosen = actions(policy, obs).flatten(1)
+        names = self.data.about.get("action_names") or [f"action {i}" for i in range(policy.spaces.act_dim)]
+        return support.judge(chosen, names)
+
+    def _support(self, cond_steps: int, act_steps: int) -> tuple[Support, Tensor]:
+        """With the observations at which it wants a policy's actions."""
+        rows = torch.randperm(len(self.first))
+        whole = rows[rows + act_steps - 1 <= self.last[rows]]  # Chunks that end inside their episode.
+        most = min(20_000, max(2_000, 20_000_000 // (cond_steps * self.data.obs.shape[1])))
+        rows = (whole if len(whole) >= FEWEST_ROWS else rows)[:most]
+        some, place = self.windows(rows, cond_steps, act_steps), rows + 100 * self.first[rows]
+        support = Support(self.standardize(some.obs).flatten(1), some.action.flatten(1), place, self.data.discrete)
+        return support, some.obs[: support.held]
 
     def logged_value(self) -> np.ndarray | None:
         """The same estimate for whatever made the log, whose next action is on the next row. None if no row has one."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,6 +33,12 @@ def exit_codes() -> Iterator[None]:
             for script in *SCRIPTS.values(), *_rebuild.IMPORTED:  # Only now is it known which --script has named.
                 stack.enter_context(script.exit_codes())
             raise
+
+
+def _at_home(args: Any, *names: str) -> Any:
+    """With ~ expanded in these paths, for a caller in Python. The command line has had that done."""
+    given = {name: path for name in names if (path := getattr(args, name))}
+    return replace(args, **{name: type(path)(os.path.expanduser(path)) for name, path in given.items()})
 
 
 def _use_threads(args: Any) -> None:
