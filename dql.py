@@ -1739,7 +1739,7 @@ def print_diagnostics(agent: Agent, batch: Windows) -> None:
     x = torch.cat([x, (x @ torch.randn(x.shape[1], len(x) // 8)).relu()], 1).double()
     spread = logged - x @ torch.linalg.lstsq(x, logged, driver="gelsd").solution
     ratio = (gap.square().mean() / (spread.square().mean() + 1e-4)).sqrt()
-    if ratio > 2.5 and len(x) > max(100, 4 * x.shape[1]):  # A second draw from the log itself would give 1.4.
+    if ratio > 2.5 and len(x) > 3 * x.shape[1]:  # A second draw from the log itself would give 1.4.
         remedy = "Try --eta 0.1 --no-predict-epsilon, as in configs/dql_narrow.toml, or train longer"
         warn(f"the policy has left the logged actions, by {ratio:.1f} times their spread. {remedy}.")
 

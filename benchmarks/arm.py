@@ -1,6 +1,4 @@
-"""A position-controlled arm: learn from its log of absolute targets, with and without --relative-to.
-
-    python -m benchmarks.arm --seeds 1 2 3
+"""A simulated position-controlled arm, and its operator's log of absolute targets.
 
 The arm has three joints within ±1.2 rad. It observes their angles and a goal, and takes a target for each angle, which
 its motors follow with a lag. Its operator never puts a target more than 0.06 rad from the present angle.

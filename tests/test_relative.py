@@ -109,7 +109,7 @@ def test_a_stray_leap_and_a_wrong_column_get_a_warning(capsys):
 
 
 def test_dql_warns_when_its_policy_has_left_the_log(capsys, without_export):
-    train("dql", relative_to=JOINTS, lr=0.1, eta=100.0)
+    train("dql", relative_to=JOINTS, lr=0.1, eta=100.0, env_id=arm.ENV_ID)
     assert "has left the logged actions" in capsys.readouterr().err
     dql.train(dql.Args(**small_options("dql", run_dir="wide", steps=10)))
     assert "has left" not in capsys.readouterr().err
