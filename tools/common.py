@@ -30,6 +30,7 @@ from iql import (  # noqa: F401
     build_dataset,
     check_memory,
     check_range,
+    episode_rows,
     episode_starts,
     evaluate,
     exit_codes,
