@@ -122,8 +122,9 @@ def test_the_command_that_a_script_prints_works(monkeypatch):
     npz({"obs": obs, "actions": action, "rewards": rng.normal(size=(4, 6))}, "my log.npz")
     with pytest.raises(iql.UsageError) as error:
         iql.read_file(Path("my log.npz"))
-    assert command(monkeypatch, *shlex.split(re.search("tools.convert (.*)", str(error.value))[1])) is None
-    found = np.load("data.npz")
+    words = shlex.split(re.search("tools.convert (.*)", str(error.value))[1])
+    assert command(monkeypatch, *words) is None
+    found = np.load(words[-1])
     np.testing.assert_array_equal(found["next_observations"], obs[:, 1:].reshape(24, 3))
     assert found["actions"].tolist() == action.ravel().tolist() and found["truncations"].sum() == 4
 
@@ -242,3 +243,21 @@ def test_a_valid_file_is_never_called_damaged(tmp_path):
     with h5py.File(odd, "a") as file:
         file.update(TRUTH)
     assert_same(run(odd), TRUTH)
+
+
+def test_episodes_as_several_sources_or_as_npy_files(tmp_path, monkeypatch):
+    for kind in "hdf5", "folders":
+        folder = write_episodes(tmp_path / kind, kind)
+        episodes = sorted(folder.iterdir(), key=lambda path: int(path.stem[2:]))
+        assert command(monkeypatch, *episodes, f"{kind}.npz") is None
+        assert_same(np.load(f"{kind}.npz"), TRUTH)
+    (tmp_path / "npy").mkdir()
+    for name, values in TRUTH.items():
+        np.save(tmp_path / "npy" / name, values)
+    assert_same(run(tmp_path / "npy"), TRUTH)
+
+
+def test_a_decision_per_row():
+    found = run(npz(STEPS | {"dones": ends(TRUTH)}), one_step=True)
+    flags = {"terminations": IDS >= 0, "truncations": IDS < 0}
+    assert_same(found, STEPS | flags | {"next_observations": STEPS["observations"]})

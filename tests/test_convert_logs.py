@@ -284,3 +284,10 @@ def test_real_recordings(tmp_path, name, flags, counts, mean_return):
     sizes = found["observations"].shape[1], len(np.unique(found["actions"]))
     assert (len(found["rewards"]), ends(found).sum(), found["terminations"].sum(), *sizes) == counts
     assert found["rewards"].sum() / counts[1] == pytest.approx(mean_return) and found["discrete_action"]
+
+
+def test_a_folder_for_each_episodes_table(tmp_path):
+    for number, episode in enumerate(split(TRUTH)):
+        (folder := tmp_path / "runs" / f"run{number}").mkdir(parents=True)
+        save(frame(episode, *FLAGS), folder / "log.csv")
+    assert_same(run(tmp_path / "runs"), trimmed(TRUTH))

@@ -294,7 +294,7 @@ def test_joined_actions_and_categories_survive_converting_and_joining(tmp_path):
 
 
 def bcq_return(steps, **options):
-    quick = dict(env_id="CartPole-v0", eval_freq=0, log_freq=0, compile=False, device="cpu", run_dir="run")
+    quick = dict(env_id="CartPole-v0", lr=1e-3, eval_freq=0, log_freq=0, compile=False, device="cpu", run_dir="run")
     summary = bcq_discrete.train(bcq_discrete.Args(dataset="converted.npz", steps=steps, **quick | options))
     return summary["eval_return"]
 
@@ -302,11 +302,11 @@ def bcq_return(steps, **options):
 @pytest.mark.long
 def test_bcq_balances_the_pole_from_rllibs_shards(tmp_path):
     run(real_data("rllib-cartpole/parquet"), tmp_path)
-    assert bcq_return(2_000) >= 190
+    assert bcq_return(1_000, unlikely_action_threshold=0.8) >= 190
 
 
 @pytest.mark.long
 def test_bcq_balances_the_pole_from_bonsais_random_steps(tmp_path, scoring):
     fallen = "(abs(next_obs[:, 2]) > 0.21) | (abs(next_obs[:, 0]) > 2.4)"
-    run(real_data("bonsai-cartpole"), tmp_path, reward_from=scoring(f"1.0 - ({fallen}), {fallen}"))
-    assert bcq_return(3_000) >= 80
+    run(real_data("bonsai-cartpole"), tmp_path, reward_from=scoring(f"1 - abs(next_obs[:, 2]) / 0.21, {fallen}"))
+    assert bcq_return(2_000, gamma=0.9, target_update_freq=100) >= 80

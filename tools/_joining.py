@@ -1,6 +1,7 @@
 """Joining datasets end to end, and several columns of discrete actions into one id."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,8 @@ def join_sources(sources: list[tuple[str, Dataset]]) -> Dataset:
             warn(f"{name} holds the same steps as {first_name}. Both are read; leave one out if it is a copy.")
     every = [data for _, data in sources]
     columns = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
-    joined = replace(first, **{name: np.concatenate([getattr(data, name) for data in every]) for name in columns})
+    arrays: dict[str, Any] = {name: np.concatenate([getattr(data, name) for data in every]) for name in columns}
+    joined = replace(first, **arrays)
     returns = [data.returns for data in every if data.returns is not None]
     joined.returns = np.concatenate(returns) if len(returns) == len(every) else None
     if len({None if data.statistics is None else data.statistics.tobytes() for data in every}) > 1:

@@ -20,7 +20,8 @@ Steps = dict[tuple[str, str], np.ndarray]  # By role and name, [rows, width]; ("
 
 def read(recordings: Iterable[tuple[Path, Shelf]], options: Options, stopped: bool = False) -> Arrays:
     """Join recordings end to end. With `stopped`, even the ends that only ids mark are cut-offs."""
-    paths, pieces, notes, padding = [], [], {}, 0
+    pieces: list[Steps] = []
+    paths, notes, padding = [], {}, 0
     for path, shelf in recordings:
         roles, leading, left_out = choose_arrays(path, shelf, options)
         if not pieces:

@@ -17,7 +17,7 @@ from .names import _numbered, natural_order
 from .options import Options
 
 FLAGS = ("obs", "action", "reward", "terminated", "truncated", "done")
-COUNTERS = ("episode_index", "frame_index", "index", "task_index", "timestamp")
+COUNTERS = ("frame_index", "index", "task_index", "timestamp")
 
 
 def matches(folder: Path) -> bool:
@@ -37,9 +37,10 @@ def read(folder: Path, options: Options) -> Arrays:
         shelf = {name: item(files, name, feature, frames) for name, feature in features.items()}
     require(files and frames, f"{folder} has no frames under data/; record some, or download the whole dataset.")
     say(f"LeRobot {version}: {episodes:,} episodes at {info.get('fps')} frames a second.")
-    check_order(folder, *(column(files, name, 1)[:, 0] for name in COUNTERS[:2]), frames, episodes)
+    episode, frame = (column(files, name, 1)[:, 0] for name in ("episode_index", "frame_index"))
+    check_order(folder, episode, frame, frames, episodes)
 
-    shelf = {name: each for name, each in shelf.items() if name not in COUNTERS[1:]}
+    shelf = {name: each for name, each in shelf.items() if name not in COUNTERS}
     actions = ("action",) if "action" in shelf else ("action*",)
     seen = tuple(name for name in shelf if name.startswith("observation"))
     numeric = tuple(name for name in seen if not shelf[name].flaw())

@@ -44,7 +44,8 @@ Shelf = dict[str, Item]
 def shelf_of(archive: Archive, group: str = "") -> Shelf:
     """The arrays under a group, by their paths from there, and the attributes that are single numbers."""
     holder = archive.file[group] if group else archive.file
-    prefix, shelf = f"{group}/" if group else "", {}
+    prefix = f"{group}/" if group else ""
+    shelf: Shelf = {}
     if isinstance(holder, np.lib.npyio.NpzFile):
         names = [name[:-4] for name in holder.zip.namelist() if name.endswith(".npy")]  # type: ignore[union-attr]
         return {name: Item(*archive.header(name), partial(load, archive, name)) for name in names}
@@ -63,7 +64,7 @@ def load(archive: Archive, name: str) -> np.ndarray:
     """Numbers, or text such as names and ids."""
     with damage_reported(archive.path):
         dtype = archive.header(name)[1]
-        if dtype.kind in "US" or (dtype.metadata or {}).get("vlen") in (str, bytes):
+        if dtype.kind in "US" or (dtype.metadata and dtype.metadata.get("vlen") in (str, bytes)):
             member = archive.file[name]
             return np.asarray(member.asstr()[()] if hasattr(member, "asstr") else member).astype(str)
         return archive.array(name)

@@ -249,7 +249,7 @@ def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) 
 
 def fold_final_rows(rows: Rows, start: np.ndarray) -> tuple[Rows, np.ndarray]:
     """Where every episode closes with a row that has no action or reward, that row is its final observation."""
-    final = np.isnan(rows.values["action"]).all(axis=1)
+    final = np.asarray(np.isnan(rows.values["action"]).all(axis=1))
     if "reward" in rows.values:
         final &= np.isnan(rows.values["reward"][:, 0])
     if not final.any():

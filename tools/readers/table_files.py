@@ -222,7 +222,8 @@ def _is_data(cells: Sequence[str]) -> bool:
 
 def find_header(rows: Sequence[Sequence[str]], options: Options) -> tuple[tuple[int, int, int], int]:
     """The likeness and position of the row above the data that names all required columns, else of the closest one."""
-    best, chosen = ((0, 0, 0), 0), []
+    best = (0, 0, 0), 0
+    chosen: list[tuple[tuple[int, int, int], int]] = []
     for position, cells in enumerate(rows[:HEADER_ROWS]):
         if chosen and _is_data(cells) and len(cells) >= best[0][2]:  # A title may name them all too.
             width = len(cells)

@@ -55,7 +55,8 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
     vocabularies: dict[_Key, dict[str, int]] = {}
     files: list[np.ndarray] = []
     numbers: list[np.ndarray] = []
-    labels, comments = [], []
+    labels: list[Path] = []
+    comments = []
     with tqdm(unit=" rows", unit_scale=True, leave=False, disable=None) as bar:
         for label, table in _tables(paths, options):
             if not roles:
@@ -83,9 +84,9 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
             part = join_blocks(rows, name, pieces.pop((role, name)))
             own = _numbered(name, part.shape[1])
             if (role, name) in vocabularies:
-                part, values = _one_hot(name, part, vocabularies[role, name])
-                own = [f"{name}={value}" for value in values]
-                rows.categories |= {name: values} if role == "obs" else {}
+                part, vocabulary = _one_hot(name, part, vocabularies[role, name])
+                own = [f"{name}={value}" for value in vocabulary]
+                rows.categories |= {name: vocabulary} if role == "obs" else {}
             elif role != "next_obs" and (role, name) in samples:
                 _warn_if_flattened(own, samples[role, name])
             parts.append(part)
