@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-import iql
 import ppo
 from tools import evaluate
+from tools.common import check_range, parse_args, say
 from tools.scripts import exit_codes
 
 
@@ -50,11 +50,11 @@ def measure(args: Args, seed: int) -> str:
 
 def main() -> None:
     with exit_codes():
-        args = iql.parse_args(Args, __doc__, {})
-        iql.check_range(args, "[2, inf)", "checkpoints")
+        args = parse_args(Args, __doc__, {})
+        check_range(args, "[2, inf)", "checkpoints")
         lines = [measure(args, seed) for seed in args.seeds]
         header = "| PPO seed | Policies | True returns | Rank correlation | True return of the top-ranked |"
-        iql.say("\n".join(["", header, "|---|---|---|---|---|", *lines]))
+        say("\n".join(["", header, "|---|---|---|---|---|", *lines]))
 
 
 if __name__ == "__main__":

@@ -155,7 +155,8 @@ def main() -> None:
                 say(f"{name}, seed {seed}, {case.run}: return {case.value:.2f}, {case.off_log:.1%} off log, {verdict}")
             found[name] += new
         say("\n| Task | Policies | Right | False alarms | Bad, but trusted |\n|---|---|---|---|---|")
-        for name, each in (found | {"all": [case for each in found.values() for case in each]}).items():
+        found["all"] = [case for each in found.values() for case in each]
+        for name, each in found.items():
             say(tally(name, each))
 
 

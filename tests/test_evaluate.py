@@ -240,6 +240,15 @@ def test_discounted_returns_and_value_range():
     assert fqe.value_range(torch.tensor([-2.0, -1.0]), torch.tensor([0.5, 0.5])) == (-4, 0)
 
 
+def test_its_windows_are_those_that_dql_trains_on():
+    save_log(uniform_actions(20), length=5, terminal=True)
+    log = fqe.Log(iql.build_dataset(iql.read_file(Path("log.npz")), None, None, "auto"), fqe.Settings(0.9), 0)
+    rows, args = torch.arange(20), dql.Args(gamma=0.9, cond_steps=2, horizon_steps=3)
+    torch.testing.assert_close(
+        tuple(log.windows(rows, 2, 3)), tuple(dql.windows(log.table, log.first, log.last, rows, args))
+    )
+
+
 def test_rank_correlation():
     assert rank_correlation(np.array([1, 2, 3, 400]), np.array([1, 3, 2, 4])) == pytest.approx(1 - 6 * 2 / 60)
     assert rank_correlation(np.array([1, 2, 3]), np.array([5, 5, 9])) == pytest.approx(3**0.5 / 2)

@@ -101,8 +101,9 @@ def same_algorithm(script: ModuleType, file: Path, settings: Mapping[str, Any]) 
     """Whether the run's script equals this one above the divider. None where the run's is not at hand."""
     if wrote(script, settings):
         return True
-    kept = kept_script(file, settings)
-    return kept and algorithm_parts(kept.read_bytes()) == algorithm_parts(getattr(script, "_SOURCE", b""))
+    if (kept := kept_script(file, settings)) is None:
+        return None
+    return algorithm_parts(kept.read_bytes()) == algorithm_parts(getattr(script, "_SOURCE", b""))
 
 
 def advice(file: Path | None = None, settings: Mapping[str, Any] | None = None) -> str:

@@ -205,7 +205,7 @@ def minari_folder(dataset_id: str) -> Path:
 
 
 def _recordable(env: gym.Env) -> gym.Env:
-    """A stand-in with the same spaces, and a spec that Minari can write as JSON. Given a spec, it would open another."""
+    """A stand-in with a spec that Minari can write as JSON. Given the spec alone, it would open another environment."""
     stand_in: gym.Env = gym.Env()
     stand_in.observation_space, stand_in.action_space, spec = env.observation_space, env.action_space, env.spec
     if spec is not None and callable(creator := spec.entry_point):

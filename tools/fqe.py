@@ -20,8 +20,6 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-import dql
-
 from ._support import FEWEST_ROWS, Support, Verdict, linear_trend
 from .common import (
     Dataset,
@@ -29,9 +27,9 @@ from .common import (
     TrainingError,
     _own_randomness,
     check_memory,
+    episode_rows,
     episode_starts,
     obs_statistics,
-    to_device,
 )
 from .policies import SavedPolicy
 
@@ -46,6 +44,25 @@ class Settings:
     hidden_sizes: tuple[int, ...] = (64, 64)  # Widths of Q's hidden layers.
     batch_size: int = 256  # Transitions per update.
     lr: float = 3e-3  # Adam's learning rate, which decays to 0 along a cosine.
+
+
+class _Table(NamedTuple):
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor
+    terminated: Tensor
+
+
+class _Windows(NamedTuple):
+    """Transitions from a history, by way of a chunk, to a later history. None leaves its episode."""
+
+    obs: Tensor  # [rows, cond_steps, obs_dim]
+    action: Tensor  # [rows, act_steps, act_dim], the last one repeated beyond the episode's end
+    real: Tensor  # The same shape: false for those repeats
+    reward: Tensor  # [rows], the discounted sum
+    next_obs: Tensor  # [rows, cond_steps, obs_dim]
+    discount: Tensor  # [rows], of what follows
 
 
 class Problem(NamedTuple):
@@ -142,8 +159,9 @@ class Log:
 
     def __init__(self, data: Dataset, settings: Settings, seed: int) -> None:
         self.data, self.settings, self.seed = data, settings, seed
-        self.table = to_device(data, "cpu", reward_scale=1.0, reward_shift=0.0)
-        self.first, self.last = dql.episode_rows(data, "cpu")  # type: ignore[arg-type]
+        columns = data.obs, data.action, data.reward, data.next_obs, data.terminated.astype(np.float32)
+        self.table = _Table(*map(torch.from_numpy, columns))
+        self.first, self.last = episode_rows(data, "cpu")
         self.starts = self.first.unique()  # Every row, if they are shuffled.
         self.standardize = Standardizer(data.obs.shape[1])
         self.standardize.set(*obs_statistics(data))
@@ -172,11 +190,18 @@ class Log:
         obs = self.standardize(obs)
         return torch.cat([obs.flatten(1), self.encode(action - obs[:, -1:] @ self._slopes)], dim=1)
 
-    def windows(self, rows: Tensor, cond_steps: int = 1, act_steps: int = 1) -> dql.Windows:
+    def windows(self, rows: Tensor, cond_steps: int = 1, act_steps: int = 1) -> _Windows:
         size = 4 * len(rows) * 4 * (cond_steps * self.data.obs.shape[1] + act_steps * self.data.action.shape[1])
         check_memory(size, "cpu", "fitted Q evaluation", "give a part of the --dataset")
-        args = dql.Args(gamma=self.settings.gamma, cond_steps=cond_steps, horizon_steps=act_steps)
-        return dql.windows(dql.Batch(*self.table), self.first, self.last, rows, args)
+        log, gamma, first, last = self.table, self.settings.gamma, self.first[rows, None], self.last[rows, None]
+        ahead, back = rows[:, None] + torch.arange(act_steps), torch.arange(1 - cond_steps, 1)
+        real, ahead = ahead <= last, ahead.minimum(last)
+        end, action = ahead[:, -1], log.action[ahead]
+        reward = (gamma ** torch.arange(act_steps) * real * log.reward[ahead]).sum(1)
+        obs, before_end = (log.obs[(row[:, None] + back).maximum(first)] for row in (rows, end))
+        next_obs = torch.cat([before_end[:, 1:], log.next_obs[end, None]], dim=1)
+        discount = gamma ** real.sum(1) * (1 - log.terminated[end])
+        return _Windows(obs, action, real[..., None].expand_as(action), reward, next_obs, discount)
 
     def policy_value(self, policy: SavedPolicy) -> tuple[np.ndarray, float]:
         """The policy's value for each seed, and how far it strays from the logged actions."""
