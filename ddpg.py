@@ -277,7 +277,7 @@ def train(args: Args, env: Callable[..., Any] | None = None) -> dict[str, Any]:
     with Run(args, agent, {"compiled": compiled}, judge) as run:
         (obs,) = _attach(run, [train_env], buffer)  # Checkpoints hold these too.
         for step in run.steps():
-            with torch.inference_mode():
+            with torch.inference_mode():  # Policy.forward, with exploration.
                 output = actor(torch.from_numpy(obs).to(args.device))
                 action = actions.random(output) if step <= args.learning_starts else actions.explore(output)
                 env_action = actions.to_env(action).cpu().numpy()
@@ -471,6 +471,10 @@ def check_range(args: object, interval: str, *names: str) -> None:
 
 def start_torch(args: Args) -> Args:
     """Check the arguments that every script has, choose the device, and seed torch."""
+    for each in fields(args):  # From Python, 1e5 is a float.
+        if each.type in ("int", "int | None") and isinstance(value := getattr(args, each.name), float):
+            require(value.is_integer(), f"{flag(each.name)} is {value}; give a whole number.")
+            args = replace(args, **{each.name: int(value)})  # type: ignore[arg-type]
     check_range(args, "(0, inf)", "steps", "lr", "batch_size", "hidden_sizes", "eval_episodes")
     check_range(args, "[0, inf)", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
     check_range(args, "[0, 1]", "gamma")
@@ -905,7 +909,11 @@ def make_env(env_id: Any, **options: Any) -> FlatEnv:
         flat = FlatEnv(env)
         require(np.isfinite(flat.flatten(first[0])).all(), f"{name} resets to a NaN or infinite observation; mend it.")
         on_failure.pop_all()
-    _OPENED.get(ExitStack()).callback(flat.close)
+    (opened := _OPENED.get(ExitStack())).callback(flat.close)
+    in_use = [other.unwrapped for other in vars(opened).setdefault("envs", []) if not other.closed]
+    remedy = "make a new one in each call, or if there is only one, set single_env"
+    require(all(other is not env.unwrapped for other in in_use), f"env= gave the same environment twice; {remedy}.")
+    vars(opened)["envs"] += [flat] * callable(env_id)
     return flat
 
 
@@ -916,8 +924,8 @@ def _open_env(args: Args, env: Callable[..., Any] | None) -> FlatEnv:
 
 def _in_env(frames: Iterable[tuple[Any, int]]) -> bool:
     """Whether a stack is inside an environment or an evaluation, so that no update is half done."""
-    names = "FlatEnv.step", "FlatEnv.reset", "_Worker.receive", "evaluate"
-    return any(frame.f_code.co_qualname in names for frame, _ in frames)
+    names = r"(FlatEnv|_\w+Envs)\.(step|reset)|_attach|evaluate"
+    return any(re.fullmatch(names, frame.f_code.co_qualname) for frame, _ in frames)
 
 
 def snapshot(policy: nn.Module) -> nn.Module:
@@ -1154,6 +1162,10 @@ def _loose_parts(holder: Any, seen: set[int], path: str = "") -> Iterator[tuple[
                 yield name[:-1], holder, key
 
 
+def _as_python(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+
+
 def _is_plain(value: object) -> bool:
     members = value if type(value) in (list, tuple) else [value]
     return all(isinstance(member, int | float | str | np.number | None) for member in members)  # type: ignore
@@ -1176,29 +1188,36 @@ class _LooseState:
         for name, holder, key in self.parts():
             if _is_plain(value := holder[key]):
                 state |= {} if self.start.get(name, ...) == value else {name: ("value", value)}
-            elif isinstance(value, Tensor | np.ndarray):
-                state[name] = "array", torch.as_tensor(value).detach().cpu()
+            elif isinstance(value, Tensor):
+                state[name] = "tensor", value.detach().cpu()
+            elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+                state[name] = "array", torch.from_numpy(value.copy())
             elif isinstance(value, np.random.Generator):
                 state[name] = "numpy", value.bit_generator.state
+            elif isinstance(value, np.random.RandomState):
+                state[name] = "state", value.get_state()
             elif isinstance(value, torch.Generator):
-                state[name] = "torch", value.get_state()
+                state[name] = "state", value.get_state()
             elif hasattr(value, "load_state_dict"):
                 state[name] = "dict", value.state_dict()
-        return tree_map_only(np.generic, np.generic.item, state)  # weights_only=True refuses NumPy's numbers.
+        return tree_map_only((np.generic, np.ndarray), _as_python, state)  # weights_only=True refuses NumPy's types.
 
     def load_state_dict(self, state: Mapping[str, tuple[str, Any]]) -> None:
         found = {name: (holder, key) for name, holder, key in self.parts()}
         for name, (kind, saved) in state.items():
             try:
-                holder, key = found[name]
-                if kind == "value":
-                    holder[key] = saved
-                elif kind == "array":
-                    torch.as_tensor(holder[key]).data.copy_(saved)
+                (holder, key), _ = found[name], self.start.pop(name, None)
+                if kind == "tensor" and isinstance(holder[key], Tensor) and holder[key].shape == saved.shape:
+                    holder[key].data.copy_(saved)
+                elif kind == "array" and np.shape(holder[key]) == saved.shape != ():
+                    holder[key][...] = saved.numpy()
+                elif kind in ("value", "tensor", "array"):  # It may have begun as a plain number, or as None.
+                    device = next(self.owners["agent"].parameters()).device
+                    holder[key] = saved if kind == "value" else saved.numpy() if kind == "array" else saved.to(device)
                 elif kind == "numpy":
                     holder[key].bit_generator.state = saved
                 else:
-                    (holder[key].set_state if kind == "torch" else holder[key].load_state_dict)(saved)
+                    (holder[key].set_state if kind == "state" else holder[key].load_state_dict)(saved)
             except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
                 what = re.sub(r"\.\d+\b.*", "", name)
                 _warn_once(f"{what} could not be restored, and starts afresh; give it its full shape in __init__.")
@@ -1233,16 +1252,18 @@ def _probe_obs(policy: nn.Module, spaces: Spaces) -> Tensor:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    try:
+    """From args.json or, if that is lost or damaged, from the newest checkpoint."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
         return dict(json.loads((folder / "args.json").read_text()))
-    except (OSError, ValueError, TypeError, RecursionError):
-        return {}
+    with suppress(UsageError, IndexError, KeyError):
+        return load_checkpoint(list(_by_step(folder).values())[-1])["settings"]
+    return {}
 
 
 def choose_folder(args: Args, settings: dict[str, Any]) -> Path:
     """The folder of a new run, or of the one to resume if its settings agree. Writes nothing."""
     defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(args)}
-    defaults = json.loads(json.dumps(defaults, default=str))
+    defaults = json.loads(json.dumps(defaults, default=_as_python))
 
     def changed(folder: Path, *ignored: str) -> list[str]:
         saved = defaults | read_settings(folder)
@@ -1330,13 +1351,14 @@ class Run:
         settings = {"algorithm": ALGORITHM, **asdict(args), "data_checksum": facts.get("data_checksum")}
         settings |= {"script": Path(globals().get("__file__", "")).name, "versions": versions}
         settings["script_checksum"] = hashlib.sha256(_SOURCE).hexdigest()[:16]
-        self.settings = json.loads(json.dumps(settings, default=str))
+        self.settings = json.loads(json.dumps(settings, default=_as_python))
         self.folder = choose_folder(args, self.settings)
         self.step = self.previous_step = self.signal = 0
         self.last_step = args.steps
         self.rows: list[dict[str, float]] = []
         self.metrics: dict[str, Any] = {}  # The latest of each, which checkpoints keep for the next row.
         self.best_return, self.best_policy, self.best_is_saved = -math.inf, snapshot(agent.policy), False
+        self._best = _LooseState({"agent": self.best_policy})
         self.checkpoint: dict[str, Any] = {}
         self.cleanup = ExitStack()
         self._caller: Any = sys._getframe(1)
@@ -1367,6 +1389,7 @@ class Run:
             raise UsageError(f"{problem}; resume with {self.folder / 'script.py'}, or start a new run.") from error
         self.best_return, self.metrics = checkpoint["best_return"], dict(checkpoint.get("metrics", {}))
         self.best_policy.load_state_dict(checkpoint["best_policy"])
+        self._best.load_state_dict(checkpoint.get("best_loose", {}))
         _set_random_state(checkpoint)
         if self.step == self.last_step and not self._owes_evaluation():  # The score stays that of the old flags.
             scoring = [name for name in ("eval_episodes", "eval_epsilon") if name in checkpoint["settings"]]
@@ -1385,11 +1408,11 @@ class Run:
     def request_stop(self, number: int, _: Any) -> None:
         """Let the step finish. A second Ctrl-C does not wait, and the other signals wait only so long."""
         urgent = (self.signal and number == signal.SIGINT) or time.monotonic() > self._deadline
-        if not self.signal and number == signal.SIGINT:
+        self.signal = self.signal or number
+        if not urgent and number == signal.SIGINT:
             with suppress(OSError):  # Not print: the signal may have come in the middle of one.
                 os.write(2, b"\nFinishing the step. Press Ctrl-C again to stop at once.\n")
-        self.signal = self.signal or number
-        if urgent and self._whole and _in_env(traceback.walk_stack(_)):
+        if urgent and _in_env(traceback.walk_stack(_)):
             self._save_last_whole_step()
             raise Interrupted(self.signal, self.folder)
         if urgent and number == signal.SIGINT:
@@ -1464,6 +1487,17 @@ class Run:
         self._loose.load_state_dict(loose)
         if self.checkpoint:
             _set_random_state(self.checkpoint)  # Replaying an episode may have drawn from them.
+            schedulers = any(kind == "dict" and "last_epoch" in state for kind, state in loose.values())
+            if schedulers and self.checkpoint["settings"]["steps"] != self.settings["steps"]:
+                warn("--steps has changed, but a scheduler goes on with the length that it began with.")
+
+    def _notice_idle_settings(self) -> None:
+        """A setting that changes in the loop does not reach a copy that was taken at the start."""
+        for name, value in vars(self.agent.args).items():
+            if isinstance(value, int | float) and value != self.settings.get(name, value):
+                source = _SOURCE.decode(errors="replace").partition("# The algorithm ends here")[0]
+                if re.search(rf"def __init__(.*\n {{8}})+.*args\.{name}\b", source):
+                    _warn_once(f"args.{name} has changed, but not what an __init__ made from it; change that as well.")
 
     def steps(self, stride: int = 1) -> Iterator[int]:
         """Count the steps that are left. After each, write its log row, and stop if a signal came."""
@@ -1528,10 +1562,11 @@ class Run:
             rate = (self.step - self.lap[0]) / max(time.time() - self.lap[1], 1e-9)
             rate = rate or self.latest().get("steps_per_second", 0.0)
             self.rows.append({"step": self.step, **values, "steps_per_second": rate})
+            self._notice_idle_settings()
         self.rows[-1] |= values | {"seconds": time.time() - self.started}
         if values.get("eval_return", -math.inf) > self.best_return:
             self.best_return, self.best_is_saved = values["eval_return"], False
-            self.best_policy = snapshot(self.agent.policy)
+            self.best_policy = self._best.owners["agent"] = snapshot(self.agent.policy)
 
     def latest(self) -> dict[str, float]:
         return {name: value for row in self.rows for name, value in row.items()}
@@ -1595,6 +1630,7 @@ class Run:
             "probes": {"obs": obs, "policy": _probe(self.agent.policy, obs), "agent": _probe(self.agent, obs)},
             "best_return": self.best_return,
             "best_policy": self.best_policy.state_dict(),
+            "best_loose": self._best.state_dict(),
             "log": json.dumps(self.rows),
             "metrics": {name: float(value) for name, value in self.metrics.items()},
         }

@@ -80,7 +80,7 @@ def ids(actions, **options):
 )
 def test_the_number_of_actions(options, last, unseen, capsys):
     assert ids([0, 2, 3], **options) == ([0], [last])
-    assert capsys.readouterr().err.endswith(f"known of them: {unseen}\n")
+    assert capsys.readouterr().err.endswith(f"never chosen: {unseen}\n")
 
 
 @pytest.mark.parametrize(

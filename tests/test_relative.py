@@ -28,7 +28,8 @@ def train(name, **changes):
 
 
 def test_a_step_is_mapped_around_its_position_and_stays_within_the_limits():
-    relative = {"to": [1, None], "low": [[-0.1, 0.0]], "high": [[0.3, 4.0]], "change": [0.3, 9.0], "firm": True}
+    relative = {"to": [1, None], "low": [[-0.1, 0.0]], "high": [[0.3, 4.0]], "change": [0.3, 9.0]}
+    relative["stated"] = [[True, True]] * 2
     scale = iql._ActionScale(iql.Spaces([], [-1.0, 0.0], [1.0, 4.0], relative=relative))
     obs = torch.tensor([[7.0, 0.5], [np.inf, 0.9]])
     np.testing.assert_allclose(
@@ -37,7 +38,7 @@ def test_a_step_is_mapped_around_its_position_and_stays_within_the_limits():
     np.testing.assert_allclose(scale.from_unit(torch.tensor([[0.5, -0.5], [1, 1]]), obs), [[0.7, 1], [1, 4]], atol=1e-6)
     outside, guessed = (
         torch.tensor([[0.0, 2.0]]),
-        iql.Spaces([], [-1.0, 0.0], [1.0, 4.0], relative=relative | {"firm": False}),
+        iql.Spaces([], [-1.0, 0.0], [1.0, 4.0], relative=relative | {"stated": [[True, True], [False, False]]}),
     )
     targets = [each.from_unit(torch.zeros(1, 2), outside)[0, 0].item() for each in (scale, iql._ActionScale(guessed))]
     assert targets == pytest.approx([1.0, 1.9])
@@ -50,7 +51,13 @@ def test_a_chunk_starts_from_the_newest_observation_and_never_leaps():
     obs = np.float32([[0], [1], [3], [10], [11]])
     arrays = {"obs": obs, "actions": obs + 1, "rewards": obs, "terminated": np.array([0, 0, 1, 0, 1])}
     found = spaces(dql, arrays, relative_to=("0",), horizon_steps=2, action_low=(-99,), action_high=(99,))
-    assert found.relative == {"to": [0], "low": [[1], [1]], "high": [[1], [3]], "change": [2], "firm": True}
+    assert found.relative == {
+        "to": [0],
+        "low": [[1], [1]],
+        "high": [[1], [3]],
+        "change": [2],
+        "stated": [[True], [True]],
+    }
     found.relative["high"][1] = [9.0]
     history = torch.tensor([[[50.0], [5.0]]])
     assert dql._ActionScale(found).from_unit(torch.ones(1, 2, 1), history).flatten().tolist() == [6, 8]
