@@ -69,6 +69,10 @@ class Args:
     eval_epsilon: float = 0.001  # Share of random actions in evaluation. The exported policy is greedy.
     keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # Options of the environment, as in '{"g": 3.0}'.
+    cnn: bool = False  # Send pictures through a convolutional encoder, in place of flattening them.
+    frame_stack: int = 1  # How many of the latest observations the policy sees, oldest first.
+    obs_keys: tuple[str, ...] = ()  # The members of a Dict observation to use; by default all.
+    action_mask: bool = False  # Choose only among the actions that the array action_mask, or the info's, marks with 1.
 
 
 def constrained_argmax(q: Tensor, logits: Tensor, threshold: float) -> Tensor:
@@ -135,6 +139,33 @@ def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int) -> nn.Sequential
     return nn.Sequential(*layers[:-1])  # The output layer is linear.
 
 
+def convolutions(channels: int, height: int, width: int) -> nn.Sequential:
+    """The Nature DQN's encoder (Mnih et al., 2015) where it fits, and MinAtar's for smaller pictures."""
+    large, net = min(height, width) >= 36, nn.Sequential()
+    for filters, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1)]:
+        net.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()])
+        channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+    net.extend([nn.Flatten(), nn.Linear(channels * height * width, 512 if large else 128), nn.ReLU()])
+    for name, weight in net.named_parameters():
+        nn.init.orthogonal_(weight, gain=math.sqrt(2)) if "weight" in name else nn.init.zeros_(weight)
+    return net
+
+
+class Encoder(nn.Module):
+    """With --cnn, turns each picture into features, which the other observations then join. Else it does nothing."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.layout = _Layout(spaces)  # Knows where the pictures, the numbers and the mask lie in an observation.
+        self.nets = nn.ModuleList(convolutions(*shape) for shape in self.layout.shapes)
+        with torch.no_grad():
+            self.size = self(torch.zeros(2, spaces.obs_dim)).shape[1]
+
+    def forward(self, obs: Tensor) -> Tensor:
+        features = [torch.cat([*map(net, self.layout.scaled(obs, index))]) for index, net in enumerate(self.nets)]
+        return torch.cat([*features, self.layout.numbers(obs)], dim=1) if features else obs
+
+
 class Policy(nn.Module):
     """A raw observation in, the id of an action out."""
 
@@ -142,15 +173,16 @@ class Policy(nn.Module):
         super().__init__()
         self.first_id, self.count = int(spaces.low[0]), int(spaces.high[0] - spaces.low[0]) + 1
         self.threshold = args.unlikely_action_threshold
-        self.standardize = Standardizer(spaces.obs_dim)
-        self.q = mlp(spaces.obs_dim, args.hidden_sizes, self.count)
-        self.behavior = mlp(spaces.obs_dim, args.hidden_sizes, self.count)  # The logits of p(a | s).
+        self.standardize, self.encoder = _InputScale(spaces), Encoder(spaces)
+        self.q = mlp(self.encoder.size, args.hidden_sizes, self.count)
+        self.behavior = mlp(self.encoder.size, args.hidden_sizes, self.count)  # The logits of p(a | s).
         unseen = torch.tensor(spaces.unseen).long() - self.first_id  # Nothing is known of an id that was never logged.
-        self.barred = nn.Buffer(torch.zeros(self.count).index_fill(0, unseen, -math.inf), persistent=False)
+        self.barred = nn.Buffer(torch.zeros(self.count).index_fill(0, unseen, -1e30), persistent=False)
 
     def choose(self, obs: Tensor) -> Tensor:
         """The index of the best allowed action at a standardised observation."""
-        return constrained_argmax(self.q(obs) + self.barred, self.behavior(obs) + self.barred, self.threshold)
+        features, barred = self.encoder(obs), self.encoder.layout.masked(self.barred, obs, -math.inf)  # If illegal.
+        return constrained_argmax(self.q(features) + barred, self.behavior(features) + barred, self.threshold)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.first_id + self.choose(self.standardize(obs))
@@ -164,17 +196,20 @@ class Agent(nn.Module):
         self.args, self.spaces = args, spaces
         self.policy = Policy(args, spaces)
         self.target_q = copy.deepcopy(self.policy.q).requires_grad_(False)
+        self.target_encoder = copy.deepcopy(self.policy.encoder).requires_grad_(False)
         self.optimizer = Adam(self.policy.parameters(), args.lr)
 
     @torch.no_grad()
     def target(self, batch: Jumps) -> Tensor:
         """Equation 2. The online networks choose the next action, and the target network values it."""
         next_obs = self.policy.standardize(batch.next_obs)
-        next_q = self.target_q(next_obs).gather(1, self.policy.choose(next_obs)[:, None]).squeeze(1)
+        next_q = (
+            self.target_q(self.target_encoder(next_obs)).gather(1, self.policy.choose(next_obs)[:, None]).squeeze(1)
+        )
         return batch.reward + batch.discount * next_q
 
     def update(self, batch: Jumps) -> dict[str, Tensor]:
-        obs = self.policy.standardize(batch.obs)
+        obs = self.policy.encoder(self.policy.standardize(batch.obs))
 
         # (3) Q learns what the logged action is worth, and p how likely it was.
         q = self.policy.q(obs).gather(1, batch.action[:, None]).squeeze(1)
@@ -186,13 +221,14 @@ class Agent(nn.Module):
 
     def q_value(self, obs: Tensor, action: Tensor) -> Tensor:
         """What the diagnostics and the tools ask, with raw observations and action ids."""
-        return self.policy.q(self.policy.standardize(obs)).gather(1, action[:, None] - self.policy.first_id).squeeze(1)
+        q = self.policy.q(self.policy.encoder(self.policy.standardize(obs)))
+        return q.gather(1, action[:, None] - self.policy.first_id).squeeze(1)
 
 
 def train(args: Args, data: Mapping[str, Any] | None = None, env: Callable[..., Any] | None = None) -> dict[str, Any]:
     """Train, write the run folder and return its summary. `data` holds arrays by name; `env` makes an environment."""
     args = prepare(args, data, env)
-    dataset, eval_env = load_data(args, data, env)
+    dataset, eval_env = _load_viewed(args, data, env)
     args = _cloning_without_rewards(args, dataset)
     require(eval_env or args.stop_return is None, "--stop-return needs evaluations; give an --env-id, or drop it.")
     args = replace(args, n_step=choose_n_step(args, dataset))
@@ -203,10 +239,11 @@ def train(args: Args, data: Mapping[str, Any] | None = None, env: Callable[..., 
     _, last = episode_rows(dataset, args.device)
     jumps = n_step_jumps(log, last, args.n_step or 1, args.gamma, agent.policy.first_id)
     train_rows, check_rows = split_rows(dataset, args.device, hold_out=eval_env is None)
-    check_batch = take(jumps, check_rows)
+    fill_in = _picture_filler(dataset, args.device)  # With --cnn the log holds frames by their numbers.
+    check_batch = fill_in(take(jumps, check_rows[:128] if args.cnn else check_rows))
 
     def learn() -> dict[str, Tensor]:
-        return agent.update(take(jumps, sample_rows(train_rows, args.batch_size)))
+        return agent.update(fill_in(take(jumps, sample_rows(train_rows, args.batch_size))))
 
     def judge() -> None:
         run.log(evaluate(epsilon_greedy(agent), eval_env, args.eval_episodes, dataset.reference_returns))
@@ -219,6 +256,7 @@ def train(args: Args, data: Mapping[str, Any] | None = None, env: Callable[..., 
             run.metrics = update()
             if step % args.target_update_freq == 0:
                 agent.target_q.load_state_dict(agent.policy.q.state_dict())
+                agent.target_encoder.load_state_dict(agent.policy.encoder.state_dict())
 
             if run.due(args.log_freq) or run.due(args.eval_freq):
                 run.log(run.metrics | ({} if eval_env else held_out_errors(agent, check_batch)))
@@ -259,7 +297,7 @@ import tomllib
 import traceback
 import zipfile
 import zlib
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
 from contextvars import ContextVar
@@ -308,6 +346,7 @@ def prepare(args: Args, data: object = None, env: object = None) -> Args:
     check_range(args, "[0, inf)", "imitation_logits_penalty")
     check_range(args, "(0, inf)", "n_step", "target_update_freq", "num_actions", "reward_scale", "time_limit")
     check_range(args, "(-inf, inf)", "reward_shift", "stop_return")
+    check_range(args, "[1, 1000]", "frame_stack")
     if args.dataset is None and data is None:
         args = replace(args, env_id=args.env_id or (None if env else "CartPole-v1"), steps=args.steps or 10_000)
     return start_torch(replace(args, steps=args.steps or 100_000))
@@ -329,9 +368,16 @@ def stop_if_reached(run: Run, goal: float | None) -> None:
 
 
 def epsilon_greedy(agent: Agent) -> Callable[[Tensor], Tensor]:
-    greedy, spaces = snapshot(agent.policy), agent.spaces
-    ids = torch.from_numpy(np.setdiff1d(np.arange(int(spaces.low[0]), int(spaces.high[0]) + 1), spaces.unseen))
-    return lambda obs: ids[torch.randint(len(ids), (1,))] if torch.rand(()) < agent.args.eval_epsilon else greedy(obs)
+    greedy, spaces, layout = snapshot(agent.policy), agent.spaces, _Layout(agent.spaces)
+    ids = torch.arange(int(spaces.low[0]), int(spaces.high[0]) + 1)
+    seen = torch.from_numpy(np.isin(ids, spaces.unseen, invert=True)).float()
+
+    def choose(obs: Tensor) -> Tensor:
+        if torch.rand(()) < agent.args.eval_epsilon and len(allowed := ids[layout.masked(seen, obs, 0.0).ravel() > 0]):
+            return allowed[torch.randint(len(allowed), (1,))]
+        return greedy(obs)
+
+    return choose
 
 
 # Messages and checks
@@ -562,6 +608,87 @@ class Standardizer(nn.Module):
         return ((obs - self.mean) / self.std).clamp(-self.clip, self.clip)
 
 
+class _Layout:
+    """Where things lie in a flat observation: first the pictures, then the numbers, of which a mask's are the last.
+
+    Where the pictures are bytes, so is the row, and each number takes four. A row of floats will also do.
+    """
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.parts, self.pictures = spaces.obs_parts, [part for part in spaces.obs_parts if "shape" in part]
+        self.pixels = sum(part["size"] for part in self.pictures)
+        self.shapes = [next(self.scaled(torch.zeros(1, self.pixels), i)).shape[1:] for i in range(len(self.pictures))]
+        has_mask = any(part["key"] == "action_mask" for part in self.parts)
+        self.choices = [int(high - low) + 1 for low, high in zip(spaces.low, spaces.high, strict=True) if has_mask]
+
+    def scaled(self, obs: Tensor, index: int) -> Iterator[Tensor]:
+        """One of the pictures, as floats up to 1 in [batch, channels, height, width], and a few hundred at a time."""
+        start, part = sum(part["size"] for part in self.pictures[:index]), self.pictures[index]
+        for rows in [obs] if torch.compiler.is_compiling() else obs.split(512):
+            picture = rows[:, start : start + part["size"]].unflatten(1, [1, *part["shape"]])
+            yield (picture.movedim(-1, -3) if part["channels_last"] else picture).flatten(1, -3).float() / part["high"]
+
+    def numbers(self, obs: Tensor) -> Tensor:
+        rest = obs[..., self.pixels :]
+        packed = self.pixels and rest.dtype == torch.uint8 and rest.shape[-1]
+        return rest.clone(memory_format=torch.contiguous_format).view(torch.float32) if packed else rest.float()
+
+    def masked(self, scores: Tensor, obs: Tensor, illegal: float) -> Tensor:
+        """Overwrites the scores of illegal actions. Each dimension's scores are padded to the longest."""
+        if not self.choices:
+            return scores
+        masks = self.numbers(obs)[:, -sum(self.choices) :].split(self.choices, dim=1)
+        legal = torch.cat([nn.functional.pad(mask, (0, max(self.choices) - mask.shape[1])) for mask in masks], dim=1)
+        return torch.where(legal > 0, scores, illegal)
+
+
+class _InputScale(Standardizer):
+    """Standardises an observation's numbers, and leaves its pictures and its mask as they are."""
+
+    def __init__(self, spaces: Spaces, clip: float = 1e6) -> None:
+        super().__init__(spaces.obs_dim - (layout := _Layout(spaces)).pixels, clip)
+        self.layout = layout
+
+    def set(self, mean: Tensor, std: Tensor) -> None:
+        super().set(mean[len(mean) - len(self.mean) :], std[len(mean) - len(self.mean) :])
+        mask = slice(len(self.mean) - sum(self.layout.choices), None)
+        self.mean[mask], self.std[mask] = 0.0, 1.0
+
+    def follow(self, moments: Any, obs: np.ndarray) -> None:
+        """Add some observations to the running moments, and standardise by those from now on."""
+        if len(self.mean):
+            self.set(*moments.add(self.layout.numbers(torch.from_numpy(obs))))
+
+    def forward(self, obs: Any) -> Tensor:
+        """With pictures it takes flat rows, or what `members` makes of them."""
+        if not self.layout.pixels:
+            return super().forward(obs)
+        if isinstance(obs, Mapping):
+            obs = torch.cat([obs[part["key"].removeprefix("obs/")].flatten(1).float() for part in self.layout.parts], 1)
+        if not len(self.mean):
+            return obs.flatten(1)
+        numbers = super().forward(self.layout.numbers(obs))
+        return torch.cat([obs[:, : self.layout.pixels], numbers.view(obs.dtype) if obs.itemsize == 1 else numbers], 1)
+
+    def members(self, obs: Tensor) -> Any:
+        """A picture as the environment gives it; where there is more to an observation, a dict."""
+        layout, found = self.layout, {}
+        if not layout.pixels:
+            return obs.clone()
+        floats = torch.cat([obs[:, : layout.pixels].float(), layout.numbers(obs)], dim=1)
+        for part, piece in zip(layout.parts, floats.split([part["size"] for part in layout.parts], 1), strict=True):
+            piece = piece.unflatten(1, part["shape"]).to(getattr(torch, part["dtype"])) if "shape" in part else piece
+            found[part["key"].removeprefix("obs/")] = piece.contiguous()
+        return found if len(found) > 1 else found.popitem()[1]
+
+    def examples(self, noise: Tensor) -> Tensor:
+        """Observations of the usual size, from standard normal ones."""
+        *pictures, numbers = noise.split([*(part["size"] for part in self.layout.pictures), len(self.mean)], dim=1)
+        highs = (part["high"] for part in self.layout.pictures)
+        pixels = [(high * picture.sigmoid()).round() for high, picture in zip(highs, pictures, strict=True)]
+        return torch.cat([*pixels, self.mean.cpu() + self.std.cpu() * numbers], dim=1)
+
+
 def action_ids(args: Args, data: Dataset) -> tuple[list[float], list[float]]:
     """The first and last id: from the environment, else from --num-actions, else from the data."""
     continuous = "bcq_discrete needs one id per step. Save one-hots as their argmax; for continuous ones use iql.py."
@@ -763,6 +890,9 @@ def onednn_products() -> object:
 # Environments
 
 
+_NUMERIC = gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary
+
+
 def leaves(tree: Any, name: str = "obs") -> dict[str, Any]:
     """The members of a nested observation or space, by names such as obs/arm/angle."""
     if not isinstance(tree, Mapping | tuple | gym.spaces.Tuple):
@@ -772,13 +902,14 @@ def leaves(tree: Any, name: str = "obs") -> dict[str, Any]:
 
 
 def space_parts(space: gym.Space) -> list[dict[str, Any]]:
-    """How observations become vectors: members sorted by name, Box ones flattened and Discrete ones one-hot."""
+    """How observations become vectors: members sorted by name, Box ones flattened and discrete ones one-hot."""
     parts: list[dict[str, Any]] = []
     for key, leaf in sorted(leaves(space).items()):
-        supported = isinstance(leaf, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiBinary)
-        require(supported, f"the observation {key} is a {type(leaf).__name__}; wrap it as a Box, Discrete or Dict.")
+        require(isinstance(leaf, _NUMERIC), f"the observation {key} is a {type(leaf).__name__}; wrap it as a Box.")
         start = int(leaf.start) if isinstance(leaf, gym.spaces.Discrete) else None
         parts.append({"key": key, "size": int(gym.spaces.flatdim(leaf)), "one_hot_start": start})
+        if isinstance(leaf, gym.spaces.MultiDiscrete):
+            parts[-1] |= {"one_hot_start": leaf.start.ravel().tolist(), "counts": leaf.nvec.ravel().tolist()}
     return parts
 
 
@@ -790,9 +921,12 @@ def flatten_obs(members: Mapping[str, Any], parts: list[dict[str, Any]], rows: i
         if key not in members:
             raise UsageError(f"the observations lack {key} and hold {', '.join(members)}; supply the same keys.")
         column = np.asarray(members[key], dtype=np.float32).reshape(rows, -1)
-        if start is not None and column.shape[1] == 1:
-            column = (column == start + np.arange(size)).astype(np.float32)
-            require(column.any(1).all(), f"{key} has an id outside {start} to {start + size - 1}; check --env-id.")
+        if start is not None and column.shape[1] == len(counts := part.get("counts", [size])):
+            ids = np.repeat(start, counts) + np.concatenate([np.arange(count) for count in counts])
+            column = (column.repeat(counts, axis=1) == ids).astype(np.float32)
+            require(
+                column.sum() == rows * len(counts), f"{key} has an id outside {ids[0]} to {ids[-1]}; check --env-id."
+            )
         if column.shape[1] != size:
             raise UsageError(f"{key} has {column.shape[1]} values where {size} are expected; check --env-id.")
         columns.append(column)
@@ -805,6 +939,8 @@ def action_limits(space: Any) -> tuple[list[float], list[float]]:
         limits = np.array([space.low, space.high], dtype=float).reshape(2, -1)
         low, high = np.where(np.abs(limits) < 1e38, limits, np.copysign(np.inf, limits))
         return low.tolist(), high.tolist()
+    if isinstance(space, gym.spaces.MultiBinary):
+        return [0] * math.prod(space.shape), [1] * math.prod(space.shape)
     count = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
     return np.ravel(space.start).tolist(), np.ravel(space.start + count - 1).tolist()
 
@@ -812,10 +948,10 @@ def action_limits(space: Any) -> tuple[list[float], list[float]]:
 class FlatEnv(gym.Wrapper):
     """Gives flat float32 observations, takes flat actions, checks both, and keeps the episode's score."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, parts: list[dict[str, Any]] | None = None) -> None:
         super().__init__(env)
         discrete = not isinstance(env.action_space, gym.spaces.Box)
-        self.spaces = Spaces(space_parts(env.observation_space), *action_limits(env.action_space), discrete)
+        self.spaces = Spaces(parts or space_parts(env.observation_space), *action_limits(env.action_space), discrete)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.spaces.obs_dim,))
         self.flat_shape = self.observation_space.shape if isinstance(env.observation_space, gym.spaces.Box) else None
         self.action_type = env.action_space.dtype, env.action_space.shape
@@ -829,10 +965,13 @@ class FlatEnv(gym.Wrapper):
             obs = flatten_obs(leaves(obs), self.spaces.obs_parts, 1)[0]
         return obs.astype(np.float32)  # Always a copy, since some environments reuse their array.
 
+    def _observe(self, obs: Any, info: Any, ended: bool | None = None) -> np.ndarray:
+        return self.flatten(obs)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         try:
             obs, info = self.env.reset(seed=seed, options=options)
-            obs = self.flatten(obs)
+            obs = self._observe(obs, info)
         except Exception as error:
             raise TrainingError(f"the environment's reset failed ({_fault(error)}); mend it.") from error
         if not np.isfinite(obs).all():
@@ -854,7 +993,7 @@ class FlatEnv(gym.Wrapper):
         try:
             obs, reward, terminated, truncated, info = result  # type: ignore[misc]
             reward, terminated, truncated = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
-            obs = self.flatten(obs)
+            obs = self._observe(obs, info, terminated or truncated)
         except (TypeError, ValueError) as error:
             wanted = "five values: obs, reward (one number), terminated, truncated (one flag each), info"
             raise UsageError(f"the environment's step must follow Gymnasium's API and give {wanted}.") from error
@@ -871,16 +1010,24 @@ class FlatEnv(gym.Wrapper):
             self.env.close()
 
 
-def make_env(env_id: Any, **options: Any) -> FlatEnv:
+def _spec(env_id: Any) -> Any:
+    """Import the module of module:Name-v0. If it has a plainrl_spec(name), ask that: others may use the same name."""
+    if not (isinstance(env_id, str) and ":" in env_id):
+        return env_id
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # So that the user's module is found wherever this script lies.
+    module, _, name = env_id.partition(":")
+    return getattr(importlib.import_module(module), "plainrl_spec", str)(name)
+
+
+def make_env(env_id: Any, _flat: Callable[[Any], FlatEnv] = FlatEnv, **options: Any) -> FlatEnv:
     """From an id, a spec, or a function that makes an environment."""
-    if isinstance(env_id, str) and ":" in env_id and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # So that module:Name-v0 finds the user's module wherever this script lies.
     require(not isinstance(env_id, gym.Env), "env= takes a function that makes an environment, as in lambda: Arm().")
     name = "the environment" if callable(env_id) else getattr(env_id, "id", env_id)
     with ExitStack() as on_failure:
         try:
-            env = env_id(**options) if callable(env_id) else gym.make(env_id, disable_env_checker=True, **options)
-            on_failure.callback(env.close)
+            make = env_id if callable(env_id) else partial(gym.make, _spec(env_id), disable_env_checker=True)
+            on_failure.callback((env := make(**options)).close)
             first = env.reset(seed=0)
         except (gym.error.Error, ImportError) as error:
             remedy = "Check --env-id: its package must be installed, and may need naming, as in ale_py:ALE/Pong-v5."
@@ -895,8 +1042,8 @@ def make_env(env_id: Any, **options: Any) -> FlatEnv:
         require(isinstance(space, ACTION_SPACES), f"{problem}; choose another --env-id or another script.")
         truncates = isinstance(space, gym.spaces.Box) and space.dtype.kind != "f"
         require(not truncates, f"{name} has a Box of integers for actions; make it floats, Discrete or MultiDiscrete.")
-        flat = FlatEnv(env)
-        require(np.isfinite(flat.flatten(first[0])).all(), f"{name} resets to a NaN or infinite observation; mend it.")
+        flat = _flat(env)
+        require(np.isfinite(flat._observe(*first)).all(), f"{name} resets to a NaN or infinite observation; mend it.")
         on_failure.pop_all()
     (opened := _OPENED.get(ExitStack())).callback(flat.close)
     in_use = [other.unwrapped for other in vars(opened).setdefault("envs", []) if not other.closed]
@@ -906,9 +1053,106 @@ def make_env(env_id: Any, **options: Any) -> FlatEnv:
     return flat
 
 
-def _open_env(args: Args, env: Callable[..., Any] | None) -> FlatEnv:
+def _open_env(args: Args, env: Callable[..., Any] | None, flat: Callable[[Any], FlatEnv] = FlatEnv) -> FlatEnv:
     require(env is None or not args.env_id, "give the environment once: as env=, or as env_id.")
-    return make_env(args.env_id if env is None else env, **args.env_kwargs)
+    return make_env(args.env_id if env is None else env, flat, **args.env_kwargs)
+
+
+def _parts_seen(members: Mapping[str, Any], args: Args, choices: int) -> list[dict[str, Any]]:
+    """space_parts for some members' spaces under --obs-keys, --cnn, --frame-stack and --action-mask."""
+    names = {key: key.removeprefix("obs/") for key in members}
+    wanted = [[key for key in members if f"{key}/".startswith(f"obs/{name}/")] for name in args.obs_keys]
+    usable = " ".join(name for key, name in names.items() if isinstance(members[key], _NUMERIC))
+    remedy = f"choose with --obs-keys among: {usable}" if usable and len(members) > 1 else "wrap it as a Box"
+    for name in (name for name, found in zip(args.obs_keys, wanted, strict=True) if not found):
+        raise UsageError(
+            f"the observation has no member {name}; {remedy if 'obs' not in members else 'drop --obs-keys'}."
+        )
+    parts, stack = [], [args.frame_stack] * (args.frame_stack > 1)
+    for key in sorted({key for found in wanted for key in found} or members):
+        space = members[key]
+        require(isinstance(space, _NUMERIC), f"the observation {key} is a {type(space).__name__}; {remedy}.")
+        part, shape = space_parts(space)[0] | {"key": key}, space.shape
+        parts.append(part := part | ({"size": part["size"] * stack[0], "frames": stack[0]} if stack else {}))
+        last = len(shape) > 2 and not (shape[-3] < min(shape[-2:]) or shape[-3] != shape[-2] == shape[-1])
+        if part["one_hot_start"] is not None or len(shape) < 2 or min(shape[-3:-1] if last else shape[-2:]) < 4:
+            continue
+        if args.cnn:
+            high = float(np.max(getattr(space, "high", 1)))
+            part |= {"shape": [*stack, *shape], "channels_last": last, "high": high if 0 < high < 2**16 else 1.0}
+            is_bytes = space.dtype.kind in "biu" and np.min(getattr(space, "low", 0)) >= 0 and high < 256
+            part["dtype"] = "bool" if space.dtype == bool else "uint8" if is_bytes else "float32"
+            say(f"{names[key]} is a picture of {shape}, with channels {'last' if last else 'first, or none'}")
+        elif len(shape) > 2 or space.dtype.itemsize == 1:
+            _warn_once(f"{names[key]} looks like a picture of {shape}, and is flattened. Consider --cnn.")
+    shapes = ", ".join(str(members[part["key"]].shape) for part in parts)
+    problem = f"--cnn needs a picture of 4 x 4 or more, and the observation has the shape {shapes}"
+    require(not args.cnn or any("shape" in part for part in parts), f"{problem}; drop the flag.")
+    require(choices or not args.action_mask, "--action-mask needs discrete actions; drop it.")
+    mask = [{"key": "action_mask", "size": choices, "one_hot_start": None}] * args.action_mask
+    return sorted(parts, key=lambda part: "shape" not in part) + mask
+
+
+def _rows(members: Mapping[str, Any], parts: list[dict[str, Any]], count: int, before: Any = None) -> np.ndarray:
+    """flatten_obs as _Layout describes it. A stack goes on from the rows `before`; else it repeats this frame."""
+    kinds, columns, start = {part["dtype"] for part in parts if "shape" in part}, [], 0
+    as_bytes = kinds and "float32" not in kinds
+    for part in parts:
+        key, frames = part["key"], part.get("frames", 1)
+        if as_bytes and "shape" in part:
+            column = np.reshape(members[key], (count, -1))
+            if column.dtype.kind == "f" or column.shape[1] * frames != part["size"]:
+                raise UsageError(f"{key} is not the picture of whole numbers that its space declares; mend either.")
+            column = column.astype(np.uint8, copy=False)
+        else:
+            column = np.ascontiguousarray(flatten_obs(members, [part | {"size": part["size"] // frames}], count))
+            if not np.isfinite(column).all():
+                raise TrainingError(f"the environment's observation {key} is not finite; mend it.")
+            column = column.view(np.uint8) if as_bytes else column
+        end = start + frames * column.shape[1]
+        columns += [column] * frames if before is None else [before[:, start + column.shape[1] : end], column]
+        start = end
+    return np.concatenate(columns, axis=1)
+
+
+def _mask(info: Any, spaces: Spaces, ended: np.ndarray, steps: Any) -> dict[str, np.ndarray]:
+    """The checked masks of some environments, as a member of their observations. After an end, any mask will do."""
+    if (part := spaces.obs_parts[-1])["key"] != "action_mask":
+        return {}
+    require(
+        "action_mask" in info or ended.all(), "the environment's info has no action_mask; add it, or drop the flag."
+    )
+    mask = info.get("action_mask", np.ones((len(ended), part["size"])))
+    mask = np.hstack(mask) if isinstance(mask, tuple) else np.asarray(mask)  # Gymnasium's way for MultiDiscrete.
+    valid = mask.size == len(ended) * part["size"] and ((mask == 0) | (mask == 1)).all()
+    require(valid, f"the action_mask must be {part['size']} values, 1 for a legal action and 0 for another; mend it.")
+    mask, counts = mask.reshape(len(ended), -1) == 1, np.subtract(spaces.high, spaces.low).astype(int) + 1
+    stuck = ~np.logical_or.reduceat(mask, counts.cumsum() - counts, axis=1).all(1)
+    for index in np.flatnonzero(stuck & ~ended):
+        problem = f"the action_mask allows no action after step {steps[index]} of an episode"
+        raise TrainingError(f"{problem}; allow one there, or end the episode.")
+    return {"action_mask": mask | stuck[:, None]}
+
+
+class _ViewedEnv(FlatEnv):
+    """For parts with pictures, stacks or a mask."""
+
+    def _observe(self, obs: Any, info: Any, ended: bool | None = None) -> np.ndarray:
+        step = 0 if ended is None else self.episode_length + 1
+        self.members = leaves(obs) | _mask(info, self.spaces, np.array([bool(ended)]), [step])
+        self.row: np.ndarray = _rows(self.members, self.spaces.obs_parts, 1, None if ended is None else self.row)
+        return self.row[0]
+
+
+def _has_view(args: Args) -> bool:
+    return bool(args.cnn or args.frame_stack > 1 or args.obs_keys or args.action_mask)
+
+
+def _viewed(args: Args, parts: list[dict[str, Any]] | None, env: gym.Env) -> FlatEnv:
+    low, high = action_limits(env.action_space)
+    choices = 0 if isinstance(env.action_space, gym.spaces.Box) else int(sum(high) - sum(low)) + len(low)
+    parts = parts or _parts_seen(leaves(env.observation_space), args, choices)
+    return (_ViewedEnv if _has_view(args) else FlatEnv)(env, parts)
 
 
 def _in_env(frames: Iterable[tuple[Any, int]]) -> bool:
@@ -1043,6 +1287,209 @@ def load_data(
     return dataset, made
 
 
+@dataclass
+class _Viewed(Dataset):
+    """In place of each picture, its observations hold the number of a frame."""
+
+    albums: list[np.ndarray] = field(default_factory=list)  # For each picture, its frames as [frames, size].
+
+    def facts(self) -> dict[str, Any]:
+        digest = hashlib.sha256((facts := super().facts())["data_checksum"].encode())
+        for album in self.albums:
+            digest.update(album.data)
+        return facts | {"data_checksum": digest.hexdigest()[:16]}
+
+
+def _load_viewed(args: Args, data: Any, env: Callable[..., Any] | None) -> tuple[Dataset, FlatEnv | None]:
+    """load_data, under --obs-keys, --cnn, --frame-stack and --action-mask."""
+    if not _has_view(args):
+        dataset, made = load_data(args, data, env)
+        if made:
+            _parts_seen(leaves(made.env.observation_space), args, 0)  # It may suggest --cnn.
+        return dataset, made
+    require(data is None or args.dataset is None, "give the data once: as data=, or as dataset.")
+    flat = partial(_viewed, args, None)
+    made, recorded = _open_env(args, env, flat) if env or args.env_id else None, None
+    if data is None and args.dataset is None:
+        say("No --dataset: collecting 100,000 steps of a random policy.")
+        data = _random_members(made, 100_000, args.seed)
+    elif data is None and not Path(args.dataset or "").is_file():
+        data, recorded = read_minari(args.dataset or "")
+        made = made or recorded_env(recorded, _flat=flat, **args.env_kwargs)
+    require(made or not args.env_kwargs, "--env-kwargs needs an environment; give an --env-id, or drop the flag.")
+    reader = _ViewReader(args, made.spaces.obs_parts if made else None)
+    if data is None:
+        arrays = read_file(Path(args.dataset or ""), reader.read)
+    else:
+        given = {name[1:]: array for name, array in leaves(data, "").items()}
+        arrays = reader.read("data=", {name: _header(name, array) for name, array in given.items()}, given)
+    limit = args.time_limit or (made.time_limit if made else None)
+    dataset = _Viewed(**vars(build_dataset(arrays, reader.stored, limit, args.episode_ends)), albums=reader.albums)
+    dataset.action_space = source.action_space if (source := made or recorded) else None
+    if args.action_mask:
+        dataset.action_space = dataset.action_space or gym.spaces.Discrete(reader.parts[-1]["size"])
+        _check_masks(dataset, reader.knows_next_mask)
+    if args.frame_stack > 1:
+        _stack_frames(dataset, args.frame_stack)
+    dataset.obs_parts = reader.parts
+    return dataset, made
+
+
+def _random_members(env: Any, steps: int, seed: int) -> dict[str, np.ndarray]:
+    """collect_random, with only legal actions, and with the members as the environment gives them."""
+    check_memory(4 * steps * env.reset(seed=seed)[0].nbytes, "cpu", "the random data", "give a smaller --dataset")
+    rng, rows, keys = np.random.default_rng(seed), [], [part["key"] for part in env.spaces.obs_parts]
+    for _ in tqdm(range(steps), leave=False, disable=None):
+        row = {key: np.array(env.members[key]) for key in keys}
+        legal = np.flatnonzero(row.get("action_mask", np.ones(env.action_space.n)))
+        row["action"] = env.action_space.start + rng.choice(legal)
+        _, row["reward"], row["terminated"], row["truncated"], _ = env.step(row["action"])
+        rows.append(row | {f"next_{key}": np.array(env.members[key]) for key in keys})
+        if row["terminated"] or row["truncated"]:
+            env.reset()
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+class _ViewReader:
+    """Stands before _read_arrays: drops unwanted members, numbers the frames, and makes the mask a member."""
+
+    def __init__(self, args: Args, parts: Any) -> None:
+        self.args, self.parts = args, parts
+        self.stored: list[dict[str, Any]] = []  # The parts of what `read` returns.
+        self.albums: list[np.ndarray] = []
+
+    def read(self, source: Any, headers: dict[str, Any], file: Any) -> dict[str, np.ndarray]:
+        roots, headers = {name.split("/")[0].lower(): name.split("/")[0] for name in headers}, dict(headers)
+        now, then = (next((roots[name] for name in KEYS[role] if name in roots), "") for role in ("obs", "next_obs"))
+        members = {name: headers.pop(name) for name in list(headers) if name.split("/")[0] in (now, then)}
+        masks = [roots[name] for name in ("action_mask", "next_action_mask") if name in roots and self.args.action_mask]
+        require(now, f"{source} holds no observations; name them observations, obs or states.")
+        require(
+            "action_mask" in roots or not self.args.action_mask,
+            f"{source} has no action_mask; add it, or drop the flag.",
+        )
+        spaces = {
+            "obs" + name[len(now) :]: gym.spaces.Box(0, 1, shape[1:], "u1" if dtype in ("u1", "?") else "f")
+            for name, (shape, dtype) in members.items()
+            if name.split("/")[0] == now and dtype.kind in "biuf"
+        }
+        own = self.parts is None
+        self.parts = self.parts or _parts_seen(spaces, self.args, math.prod(headers[masks[0]][0][1:]) if masks else 0)
+        new, self.knows_next_mask = {}, not then or len(masks) == 2
+        for part in self.parts:
+            key, size = part["key"].replace("action_mask", "obs/~mask"), part["size"] // part.get("frames", 1)
+            names = [root + key[3:] for root in (now, then) if root]
+            if part["key"] == "action_mask":  # The following row's, where no next mask is given.
+                arrays = [np.asarray(file[name]) for name in masks if headers.pop(name)]
+                arrays += [np.roll(arrays[0], -1, axis=0)]
+            elif missing := [name for name in names if name not in members]:
+                raise UsageError(f"{source} lacks {missing[0]} and holds {', '.join(members)}; check --obs-keys.")
+            elif "shape" in part:
+                shape, found = tuple(part["shape"]["frames" in part :]), {members[name][0] for name in names}
+                fits = len(found) == 1 and min(found)[1:] in (shape, (size,))
+                require(fits, f"{' and '.join(names)} must be [rows, *{shape}], not {sorted(found)}; mend the data.")
+                album, arrays = _numbered_frames(file, names, min(found)[0], size, part["dtype"])
+                part |= {"high": float(album.max()) or 1.0} if own else {}
+                self.albums, size = [*self.albums, album], 1
+            else:
+                arrays = [np.asarray(file[name]) for name in names]
+            new |= dict(zip(names, arrays, strict=False))
+            self.stored.append(part | {"key": key, "size": size})
+        headers |= {name: (array.shape, array.dtype) for name, array in new.items()}
+        return _read_arrays(source, headers, ChainMap(new, file))
+
+
+def _blocks(file: Any, name: str, size: int, dtype: Any) -> Iterator[np.ndarray]:
+    """An array as [rows, size], a few megabytes at a time."""
+    rows = max(1, 2**22 // size)
+    with file.zip.open(f"{name}.npy") if hasattr(file, "zip") else nullcontext() as member:
+        header = member and np.lib.format.read_magic(member) == (1, 0) and np.lib.format.read_array_header_1_0(member)
+        if member and header and not header[1]:  # NumPy would read all of it at once.
+            raw = iter(partial(member.read, rows * size * header[2].itemsize), b"")
+            blocks: Iterator[np.ndarray] = (np.frombuffer(content, header[2]) for content in raw)
+        else:
+            array = file[name]
+            blocks = (np.asarray(array[start : start + rows]) for start in range(0, len(array), rows))
+        for block in blocks:
+            cast = as_float32(name, block) if dtype == np.float32 else block.astype(dtype, copy=False)
+            same = cast is block or dtype == np.float32 or (cast == block).all()
+            require(same, f"{name} holds other values than the environment's bytes; save the pictures unscaled.")
+            yield cast.reshape(-1, size)
+
+
+def _numbered_frames(file: Any, names: list[str], rows: int, size: int, kind: str) -> tuple[np.ndarray, list[Any]]:
+    """The frames of a picture, and each row's number among them. A next frame that the following row shows is not kept
+    again, so a log in time order holds each frame once. Blank frames have the number 0."""
+    dtype = np.dtype(np.float32 if kind == "float32" else np.uint8)
+    check_memory(rows * size * dtype.itemsize, "cpu", f"loading {names[0]}", "train on a part of it")
+    require(rows < 2**23, f"{names[0]} has {rows:,} frames; train on up to 8 million.")  # Numbers must fit float32.
+    album, start = np.zeros((rows + 2, size), dtype), 1
+    for block in _blocks(file, names[0], size, dtype):
+        album[start : (start := start + len(block))] = block
+    numbers = np.arange(rows + 2) * album.any(1)
+    following, start = numbers[2:].copy(), 0
+    for block in _blocks(file, names[1], size, dtype) if names[1:] else ():
+        new = np.flatnonzero((block != album[2 + start : 2 + start + len(block)]).any(1))
+        following[start + new], start = (len(album) + np.arange(len(new))) * block[new].any(1), start + len(block)
+        album.resize((len(album) + len(new), size), refcheck=False)  # In place.
+        album[len(album) - len(new) :] = block[new]
+    return album, [numbers[1:-1], following]
+
+
+def _check_masks(data: Dataset, knows_next: bool) -> None:
+    (first,), (last,) = action_limits(data.action_space)
+    mask, following = (obs[:, -int(last - first + 1) :] for obs in (data.obs, data.next_obs))
+    taken = (np.arange(first, last + 1) == data.action[:, :1]) & (mask == 1)
+    problems = {
+        "is neither 0 nor 1": ((mask != 0) & (mask != 1)).any(1),
+        "allows no action": ~mask.any(1),
+        "forbids the logged action": ~taken.any(1),
+        "allows no next action": ~following.any(1) & ~data.terminated,
+    }
+    for problem, rows in problems.items():
+        require(not rows.any(), f"the action_mask {problem} in row {rows.argmax()}; mend it. 1 marks a legal action.")
+    if not knows_next and not data.terminated.all():
+        keep = ~data.truncated
+        require(data.returns is not None and keep.any(), "no row follows on from another; add a next_action_mask.")
+        say(f"Without a next_action_mask, leaving out the last rows of the {(~keep).sum():,} cut-off episodes.")
+        data.truncated = np.roll(data.truncated, -1) & ~data.terminated
+        for name in "obs", "action", "reward", "next_obs", "terminated", "truncated":
+            setattr(data, name, getattr(data, name)[keep])
+
+
+def _stack_frames(data: Dataset, count: int) -> None:
+    """Give each part but the mask its history, in which an episode's first observation stands for those before it."""
+    require(data.returns is not None, "--frame-stack needs rows in time order, not shuffled; use 1.")
+    check_memory(32 * count * data.obs.size, "cpu", "stacking the observations", "lower --frame-stack")
+    ends = np.cumsum([part["size"] for part in data.obs_parts])
+    spans = [
+        (part.get("frames", 1), range(end - part["size"], end)) for part, end in zip(data.obs_parts, ends, strict=True)
+    ]
+    age, column = np.array([(age, at) for frames, span in spans for age in range(frames)[::-1] for at in span]).T
+    rows, first = np.arange(len(data.obs))[:, None], episode_rows(data, "cpu")[0].numpy()[:, None]
+    older = data.obs[np.clip(rows + 1 - age, first, rows), column]
+    data.next_obs = np.where(age == 0, data.next_obs[:, column], older)
+    data.obs = data.obs[np.maximum(rows - age, first), column]
+    data.statistics = None if data.statistics is None else data.statistics[:, column]
+    data.about.pop("obs_names", None)
+
+
+def _picture_filler(data: Dataset, device: str) -> Callable[[Any], Any]:
+    """Gives a batch its pictures in place of their numbers."""
+    albums = getattr(data, "albums", [])
+    if device != "cpu":
+        check_memory(sum(album.nbytes for album in albums), device, "the frames", "use --device cpu, or a part of them")
+    albums = [torch.from_numpy(album).to(device) for album in albums]
+    widths = [part.get("frames", 1) for part in data.obs_parts[: len(albums)]]
+
+    def filled(obs: Tensor) -> Tensor:
+        *numbers, rest = obs.split([*widths, obs.shape[1] - sum(widths)], dim=1)
+        pictures = [album[rows.long()].flatten(1).float() for album, rows in zip(albums, numbers, strict=True)]
+        return torch.cat([*pictures, rest], dim=1)
+
+    return lambda batch: batch._replace(obs=filled(batch.obs), next_obs=filled(batch.next_obs)) if albums else batch
+
+
 def _cloning_without_rewards(args: Args, data: Dataset) -> Args:
     if not data.about.get("no_rewards"):
         return args
@@ -1070,21 +1517,22 @@ def collect_random(env: FlatEnv, steps: int, seed: int) -> dict[str, np.ndarray]
     return {name: np.array(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)}
 
 
-def read_file(path: Path) -> dict[str, np.ndarray]:
+def read_file(path: Path, _read: Callable[..., Any] | None = None) -> dict[str, np.ndarray]:
     """The arrays of an NPZ or HDF5 file that have a known name. Their sizes are checked first; nothing is unpickled."""
+    read = _read or _read_arrays
     try:
         with path.open("rb") as stream, ExitStack() as stack:
             if stream.read(2) == b"PK":
                 file = stack.enter_context(np.load(path, allow_pickle=False))
                 headers = {name: npy_header(file.zip, name) for name in file if f"{name}.npy" in file.zip.namelist()}
-                return _read_arrays(path, headers, file)
+                return read(path, headers, file)
             starts = [0, *(2**power for power in range(9, 31))]  # HDF5 may begin after a block of the user's own.
             if not any(stream.seek(start) >= 0 and stream.read(4) == b"\x89HDF" for start in starts):
                 what = "neither NPZ nor HDF5" if path.stat().st_size else "empty"
                 raise UsageError(f"{path} is {what}. {CONVERT.format(shlex.quote(str(path)))}")
             file = stack.enter_context(optional_package("h5py", "h5py").File(path))
             items = leaves({name: file.get(name) for name in file}, "").items()
-            return _read_arrays(path, {name[1:]: (a.shape, a.dtype) for name, a in items if hasattr(a, "dtype")}, file)
+            return read(path, {name[1:]: (a.shape, a.dtype) for name, a in items if hasattr(a, "dtype")}, file)
     except (UsageError, MemoryError):
         raise
     except Exception as error:  # A damaged file fails in as many ways as there are decoders.
@@ -1115,10 +1563,13 @@ def _read_arrays(source: Path | str, headers: Mapping[str, tuple[Any, np.dtype]]
         name: np.asarray(file[name]).astype(str) for name in _TEXTS if name in headers and headers[name][1].kind in "US"
     }
     if unused := [root for root in roots if root not in (*used, *texts, "version")]:
-        say(f"Not using these arrays: {', '.join(unused)}")
+        hint = ". bcq_discrete.py obeys a mask with --action-mask." * ("action_mask" in unused)
+        say(f"Not using these arrays: {', '.join(unused)}{hint}")
     headers, skipped = ({n: h for n, h in headers.items() if root_of[n] in each} for each in (used, unused))
     for name, (shape, dtype) in headers.items():
         require(dtype.kind in "biuf", f"{name} in {source} holds {dtype} values; save it as an array of numbers.")
+        if usual[root_of[name]] == chosen[0] and len(shape) > 2 + (dtype.itemsize > 1) and math.prod(shape[1:]) >= 25:
+            warn(f"{name} looks like pictures; add --cnn in bcq_discrete.py, or convert with --image-encoder.")
         if usual.get(name) == chosen[2]:
             require(math.prod(shape[1:]) == 1, f"{name} has shape {shape}; give it one number per row. {convert}")
             for other in (n for n, (own, _) in skipped.items() if own in (shape[:1], (*shape[:1], 1))):
@@ -1313,7 +1764,7 @@ def read_flags(flags: dict[str, np.ndarray], rows: int) -> tuple[np.ndarray, np.
     """The rows that a file presents as terminals, and those that it presents as ending an episode for any reason."""
     never = np.zeros(rows, dtype=bool)
     done, truncated = flags.get("done", never), flags.get("truncated", never)
-    end = flags.get("end", done | truncated | np.roll(flags.get("start", never), -1))
+    end = truncated | flags.get("end", done | np.roll(flags.get("start", never), -1))
     if "terminated" in flags:
         return flags["terminated"], end | flags["terminated"]
     terminated = end & ~truncated
@@ -1571,9 +2022,7 @@ class _LooseState:
                 state[name] = "array", torch.from_numpy(value.copy())
             elif isinstance(value, np.random.Generator):
                 state[name] = "numpy", value.bit_generator.state
-            elif isinstance(value, np.random.RandomState):
-                state[name] = "state", value.get_state()
-            elif isinstance(value, torch.Generator):
+            elif isinstance(value, np.random.RandomState | torch.Generator):
                 state[name] = "state", value.get_state()
             elif hasattr(value, "load_state_dict"):
                 state[name] = "dict", value.state_dict()
@@ -1625,7 +2074,14 @@ def _probe_obs(policy: nn.Module, spaces: Spaces) -> Tensor:
     shape = getattr(policy, "obs_shape", (spaces.obs_dim,))
     obs = torch.randn(min(max(2, 1024 // math.prod(shape)), 16), *shape, generator=torch.Generator().manual_seed(0))
     scaler: Any = getattr(policy, "standardize", None)
+    if hasattr(scaler, "examples"):
+        return scaler.examples(obs)
     return scaler.mean.cpu() + scaler.std.cpu() * obs if getattr(scaler, "std", obs).shape == shape[-1:] else obs
+
+
+def _as_given(policy: nn.Module, obs: Tensor) -> Any:
+    """Flat observations as the exported file takes them, which differs only for pictures."""
+    return getattr(getattr(policy, "standardize", None), "members", Tensor.clone)(obs.cpu())
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -2031,11 +2487,14 @@ class Run:
         obs = _probe_obs(policy, self.agent.spaces)
         try:
             with _own_randomness(0), redirect_stderr(io.StringIO()):  # A batch of 1 would be baked in.
-                any_batch = ({0: torch.export.Dim.DYNAMIC},)
-                program = torch.export.export(self._deployed(policy), (obs[:2].clone(),), dynamic_shapes=any_batch)
+                example = (_as_given(policy, obs[:2]),)
+                any_batch = tree_map_only(Tensor, lambda _: {0: torch.export.Dim.DYNAMIC}, example)
+                program = torch.export.export(self._deployed(policy), example, dynamic_shapes=any_batch)
         except Exception as error:
             remedy = "Policy.forward may not read a tensor's values, as `if` and .item() do. Mend it, and add --resume"
             raise TrainingError(f"{name} cannot be exported ({_fault(error)}). {remedy}.") from error
+        for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+            program.graph.erase_node(node)  # So that pictures may come as bytes or as floats.
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # These, and whole paths, would tell of this machine's folders.
         paths = {key: Path(path).name for key in ("dataset", "run_dir", "run") if (path := self.settings.get(key))}
@@ -2053,7 +2512,7 @@ class Run:
         actions = []
         for policy in self._deployed(live), torch.export.load(self.folder / "policy.pt2").module():
             with _own_randomness(0):
-                actions.append(torch.cat([policy(rows.cpu()).double() for rows in (obs[:7], obs[:1])]))
+                actions.append(torch.cat([policy(_as_given(live, rows)).double() for rows in (obs[:7], obs[:1])]))
         if not torch.allclose(actions[0], actions[1], atol=1e-5):
             raise TrainingError("policy.pt2 does not give the live policy's actions; do not deploy it.")
         best = self.best_return if self.best_return > -math.inf else None

@@ -898,6 +898,9 @@ def onednn_products() -> object:
 # Environments
 
 
+_NUMERIC = gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary
+
+
 def leaves(tree: Any, name: str = "obs") -> dict[str, Any]:
     """The members of a nested observation or space, by names such as obs/arm/angle."""
     if not isinstance(tree, Mapping | tuple | gym.spaces.Tuple):
@@ -907,13 +910,14 @@ def leaves(tree: Any, name: str = "obs") -> dict[str, Any]:
 
 
 def space_parts(space: gym.Space) -> list[dict[str, Any]]:
-    """How observations become vectors: members sorted by name, Box ones flattened and Discrete ones one-hot."""
+    """How observations become vectors: members sorted by name, Box ones flattened and discrete ones one-hot."""
     parts: list[dict[str, Any]] = []
     for key, leaf in sorted(leaves(space).items()):
-        supported = isinstance(leaf, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiBinary)
-        require(supported, f"the observation {key} is a {type(leaf).__name__}; wrap it as a Box, Discrete or Dict.")
+        require(isinstance(leaf, _NUMERIC), f"the observation {key} is a {type(leaf).__name__}; wrap it as a Box.")
         start = int(leaf.start) if isinstance(leaf, gym.spaces.Discrete) else None
         parts.append({"key": key, "size": int(gym.spaces.flatdim(leaf)), "one_hot_start": start})
+        if isinstance(leaf, gym.spaces.MultiDiscrete):
+            parts[-1] |= {"one_hot_start": leaf.start.ravel().tolist(), "counts": leaf.nvec.ravel().tolist()}
     return parts
 
 
@@ -925,9 +929,12 @@ def flatten_obs(members: Mapping[str, Any], parts: list[dict[str, Any]], rows: i
         if key not in members:
             raise UsageError(f"the observations lack {key} and hold {', '.join(members)}; supply the same keys.")
         column = np.asarray(members[key], dtype=np.float32).reshape(rows, -1)
-        if start is not None and column.shape[1] == 1:
-            column = (column == start + np.arange(size)).astype(np.float32)
-            require(column.any(1).all(), f"{key} has an id outside {start} to {start + size - 1}; check --env-id.")
+        if start is not None and column.shape[1] == len(counts := part.get("counts", [size])):
+            ids = np.repeat(start, counts) + np.concatenate([np.arange(count) for count in counts])
+            column = (column.repeat(counts, axis=1) == ids).astype(np.float32)
+            require(
+                column.sum() == rows * len(counts), f"{key} has an id outside {ids[0]} to {ids[-1]}; check --env-id."
+            )
         if column.shape[1] != size:
             raise UsageError(f"{key} has {column.shape[1]} values where {size} are expected; check --env-id.")
         columns.append(column)
@@ -940,6 +947,8 @@ def action_limits(space: Any) -> tuple[list[float], list[float]]:
         limits = np.array([space.low, space.high], dtype=float).reshape(2, -1)
         low, high = np.where(np.abs(limits) < 1e38, limits, np.copysign(np.inf, limits))
         return low.tolist(), high.tolist()
+    if isinstance(space, gym.spaces.MultiBinary):
+        return [0] * math.prod(space.shape), [1] * math.prod(space.shape)
     count = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
     return np.ravel(space.start).tolist(), np.ravel(space.start + count - 1).tolist()
 
@@ -947,10 +956,10 @@ def action_limits(space: Any) -> tuple[list[float], list[float]]:
 class FlatEnv(gym.Wrapper):
     """Gives flat float32 observations, takes flat actions, checks both, and keeps the episode's score."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, parts: list[dict[str, Any]] | None = None) -> None:
         super().__init__(env)
         discrete = not isinstance(env.action_space, gym.spaces.Box)
-        self.spaces = Spaces(space_parts(env.observation_space), *action_limits(env.action_space), discrete)
+        self.spaces = Spaces(parts or space_parts(env.observation_space), *action_limits(env.action_space), discrete)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.spaces.obs_dim,))
         self.flat_shape = self.observation_space.shape if isinstance(env.observation_space, gym.spaces.Box) else None
         self.action_type = env.action_space.dtype, env.action_space.shape
@@ -964,10 +973,13 @@ class FlatEnv(gym.Wrapper):
             obs = flatten_obs(leaves(obs), self.spaces.obs_parts, 1)[0]
         return obs.astype(np.float32)  # Always a copy, since some environments reuse their array.
 
+    def _observe(self, obs: Any, info: Any, ended: bool | None = None) -> np.ndarray:
+        return self.flatten(obs)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         try:
             obs, info = self.env.reset(seed=seed, options=options)
-            obs = self.flatten(obs)
+            obs = self._observe(obs, info)
         except Exception as error:
             raise TrainingError(f"the environment's reset failed ({_fault(error)}); mend it.") from error
         if not np.isfinite(obs).all():
@@ -989,7 +1001,7 @@ class FlatEnv(gym.Wrapper):
         try:
             obs, reward, terminated, truncated, info = result  # type: ignore[misc]
             reward, terminated, truncated = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
-            obs = self.flatten(obs)
+            obs = self._observe(obs, info, terminated or truncated)
         except (TypeError, ValueError) as error:
             wanted = "five values: obs, reward (one number), terminated, truncated (one flag each), info"
             raise UsageError(f"the environment's step must follow Gymnasium's API and give {wanted}.") from error
@@ -1006,16 +1018,24 @@ class FlatEnv(gym.Wrapper):
             self.env.close()
 
 
-def make_env(env_id: Any, **options: Any) -> FlatEnv:
+def _spec(env_id: Any) -> Any:
+    """Import the module of module:Name-v0. If it has a plainrl_spec(name), ask that: others may use the same name."""
+    if not (isinstance(env_id, str) and ":" in env_id):
+        return env_id
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # So that the user's module is found wherever this script lies.
+    module, _, name = env_id.partition(":")
+    return getattr(importlib.import_module(module), "plainrl_spec", str)(name)
+
+
+def make_env(env_id: Any, _flat: Callable[[Any], FlatEnv] = FlatEnv, **options: Any) -> FlatEnv:
     """From an id, a spec, or a function that makes an environment."""
-    if isinstance(env_id, str) and ":" in env_id and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # So that module:Name-v0 finds the user's module wherever this script lies.
     require(not isinstance(env_id, gym.Env), "env= takes a function that makes an environment, as in lambda: Arm().")
     name = "the environment" if callable(env_id) else getattr(env_id, "id", env_id)
     with ExitStack() as on_failure:
         try:
-            env = env_id(**options) if callable(env_id) else gym.make(env_id, disable_env_checker=True, **options)
-            on_failure.callback(env.close)
+            make = env_id if callable(env_id) else partial(gym.make, _spec(env_id), disable_env_checker=True)
+            on_failure.callback((env := make(**options)).close)
             first = env.reset(seed=0)
         except (gym.error.Error, ImportError) as error:
             remedy = "Check --env-id: its package must be installed, and may need naming, as in ale_py:ALE/Pong-v5."
@@ -1030,8 +1050,8 @@ def make_env(env_id: Any, **options: Any) -> FlatEnv:
         require(isinstance(space, ACTION_SPACES), f"{problem}; choose another --env-id or another script.")
         truncates = isinstance(space, gym.spaces.Box) and space.dtype.kind != "f"
         require(not truncates, f"{name} has a Box of integers for actions; make it floats, Discrete or MultiDiscrete.")
-        flat = FlatEnv(env)
-        require(np.isfinite(flat.flatten(first[0])).all(), f"{name} resets to a NaN or infinite observation; mend it.")
+        flat = _flat(env)
+        require(np.isfinite(flat._observe(*first)).all(), f"{name} resets to a NaN or infinite observation; mend it.")
         on_failure.pop_all()
     (opened := _OPENED.get(ExitStack())).callback(flat.close)
     in_use = [other.unwrapped for other in vars(opened).setdefault("envs", []) if not other.closed]
@@ -1041,9 +1061,9 @@ def make_env(env_id: Any, **options: Any) -> FlatEnv:
     return flat
 
 
-def _open_env(args: Args, env: Callable[..., Any] | None) -> FlatEnv:
+def _open_env(args: Args, env: Callable[..., Any] | None, flat: Callable[[Any], FlatEnv] = FlatEnv) -> FlatEnv:
     require(env is None or not args.env_id, "give the environment once: as env=, or as env_id.")
-    return make_env(args.env_id if env is None else env, **args.env_kwargs)
+    return make_env(args.env_id if env is None else env, flat, **args.env_kwargs)
 
 
 def _in_env(frames: Iterable[tuple[Any, int]]) -> bool:
@@ -1213,21 +1233,22 @@ def collect_random(env: FlatEnv, steps: int, seed: int) -> dict[str, np.ndarray]
     return {name: np.array(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)}
 
 
-def read_file(path: Path) -> dict[str, np.ndarray]:
+def read_file(path: Path, _read: Callable[..., Any] | None = None) -> dict[str, np.ndarray]:
     """The arrays of an NPZ or HDF5 file that have a known name. Their sizes are checked first; nothing is unpickled."""
+    read = _read or _read_arrays
     try:
         with path.open("rb") as stream, ExitStack() as stack:
             if stream.read(2) == b"PK":
                 file = stack.enter_context(np.load(path, allow_pickle=False))
                 headers = {name: npy_header(file.zip, name) for name in file if f"{name}.npy" in file.zip.namelist()}
-                return _read_arrays(path, headers, file)
+                return read(path, headers, file)
             starts = [0, *(2**power for power in range(9, 31))]  # HDF5 may begin after a block of the user's own.
             if not any(stream.seek(start) >= 0 and stream.read(4) == b"\x89HDF" for start in starts):
                 what = "neither NPZ nor HDF5" if path.stat().st_size else "empty"
                 raise UsageError(f"{path} is {what}. {CONVERT.format(shlex.quote(str(path)))}")
             file = stack.enter_context(optional_package("h5py", "h5py").File(path))
             items = leaves({name: file.get(name) for name in file}, "").items()
-            return _read_arrays(path, {name[1:]: (a.shape, a.dtype) for name, a in items if hasattr(a, "dtype")}, file)
+            return read(path, {name[1:]: (a.shape, a.dtype) for name, a in items if hasattr(a, "dtype")}, file)
     except (UsageError, MemoryError):
         raise
     except Exception as error:  # A damaged file fails in as many ways as there are decoders.
@@ -1258,10 +1279,13 @@ def _read_arrays(source: Path | str, headers: Mapping[str, tuple[Any, np.dtype]]
         name: np.asarray(file[name]).astype(str) for name in _TEXTS if name in headers and headers[name][1].kind in "US"
     }
     if unused := [root for root in roots if root not in (*used, *texts, "version")]:
-        say(f"Not using these arrays: {', '.join(unused)}")
+        hint = ". bcq_discrete.py obeys a mask with --action-mask." * ("action_mask" in unused)
+        say(f"Not using these arrays: {', '.join(unused)}{hint}")
     headers, skipped = ({n: h for n, h in headers.items() if root_of[n] in each} for each in (used, unused))
     for name, (shape, dtype) in headers.items():
         require(dtype.kind in "biuf", f"{name} in {source} holds {dtype} values; save it as an array of numbers.")
+        if usual[root_of[name]] == chosen[0] and len(shape) > 2 + (dtype.itemsize > 1) and math.prod(shape[1:]) >= 25:
+            warn(f"{name} looks like pictures; add --cnn in bcq_discrete.py, or convert with --image-encoder.")
         if usual.get(name) == chosen[2]:
             require(math.prod(shape[1:]) == 1, f"{name} has shape {shape}; give it one number per row. {convert}")
             for other in (n for n, (own, _) in skipped.items() if own in (shape[:1], (*shape[:1], 1))):
@@ -1464,7 +1488,7 @@ def read_flags(flags: dict[str, np.ndarray], rows: int) -> tuple[np.ndarray, np.
     """The rows that a file presents as terminals, and those that it presents as ending an episode for any reason."""
     never = np.zeros(rows, dtype=bool)
     done, truncated = flags.get("done", never), flags.get("truncated", never)
-    end = flags.get("end", done | truncated | np.roll(flags.get("start", never), -1))
+    end = truncated | flags.get("end", done | np.roll(flags.get("start", never), -1))
     if "terminated" in flags:
         return flags["terminated"], end | flags["terminated"]
     terminated = end & ~truncated
@@ -1728,9 +1752,7 @@ class _LooseState:
                 state[name] = "array", torch.from_numpy(value.copy())
             elif isinstance(value, np.random.Generator):
                 state[name] = "numpy", value.bit_generator.state
-            elif isinstance(value, np.random.RandomState):
-                state[name] = "state", value.get_state()
-            elif isinstance(value, torch.Generator):
+            elif isinstance(value, np.random.RandomState | torch.Generator):
                 state[name] = "state", value.get_state()
             elif hasattr(value, "load_state_dict"):
                 state[name] = "dict", value.state_dict()
@@ -1782,7 +1804,14 @@ def _probe_obs(policy: nn.Module, spaces: Spaces) -> Tensor:
     shape = getattr(policy, "obs_shape", (spaces.obs_dim,))
     obs = torch.randn(min(max(2, 1024 // math.prod(shape)), 16), *shape, generator=torch.Generator().manual_seed(0))
     scaler: Any = getattr(policy, "standardize", None)
+    if hasattr(scaler, "examples"):
+        return scaler.examples(obs)
     return scaler.mean.cpu() + scaler.std.cpu() * obs if getattr(scaler, "std", obs).shape == shape[-1:] else obs
+
+
+def _as_given(policy: nn.Module, obs: Tensor) -> Any:
+    """Flat observations as the exported file takes them, which differs only for pictures."""
+    return getattr(getattr(policy, "standardize", None), "members", Tensor.clone)(obs.cpu())
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -2188,11 +2217,14 @@ class Run:
         obs = _probe_obs(policy, self.agent.spaces)
         try:
             with _own_randomness(0), redirect_stderr(io.StringIO()):  # A batch of 1 would be baked in.
-                any_batch = ({0: torch.export.Dim.DYNAMIC},)
-                program = torch.export.export(self._deployed(policy), (obs[:2].clone(),), dynamic_shapes=any_batch)
+                example = (_as_given(policy, obs[:2]),)
+                any_batch = tree_map_only(Tensor, lambda _: {0: torch.export.Dim.DYNAMIC}, example)
+                program = torch.export.export(self._deployed(policy), example, dynamic_shapes=any_batch)
         except Exception as error:
             remedy = "Policy.forward may not read a tensor's values, as `if` and .item() do. Mend it, and add --resume"
             raise TrainingError(f"{name} cannot be exported ({_fault(error)}). {remedy}.") from error
+        for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+            program.graph.erase_node(node)  # So that pictures may come as bytes or as floats.
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # These, and whole paths, would tell of this machine's folders.
         paths = {key: Path(path).name for key in ("dataset", "run_dir", "run") if (path := self.settings.get(key))}
@@ -2210,7 +2242,7 @@ class Run:
         actions = []
         for policy in self._deployed(live), torch.export.load(self.folder / "policy.pt2").module():
             with _own_randomness(0):
-                actions.append(torch.cat([policy(rows.cpu()).double() for rows in (obs[:7], obs[:1])]))
+                actions.append(torch.cat([policy(_as_given(live, rows)).double() for rows in (obs[:7], obs[:1])]))
         if not torch.allclose(actions[0], actions[1], atol=1e-5):
             raise TrainingError("policy.pt2 does not give the live policy's actions; do not deploy it.")
         best = self.best_return if self.best_return > -math.inf else None

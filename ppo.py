@@ -76,6 +76,11 @@ class Args:
     keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # Options of the environment, as in '{"g": 3.0}'.
     single_env: bool = False  # Make one environment and evaluate on it between episodes, as a real machine needs.
+    cnn: bool = False  # Send pictures through a convolutional encoder, in place of flattening them.
+    frame_stack: int = 1  # How many of the latest observations the policy sees, oldest first.
+    obs_keys: tuple[str, ...] = ()  # The members of a Dict observation to use; by default all.
+    action_mask: bool = False  # Choose only among the actions that info["action_mask"] marks with 1.
+    vector: Literal["copies", "native"] = "copies"  # native uses the environment's own batched implementation.
 
 
 def advantages(rollout: Rollout, value: np.ndarray, next_value: np.ndarray, gamma: float, lam: float) -> np.ndarray:
@@ -136,6 +141,33 @@ def mlp(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequent
     return nn.Sequential(*layers[:-1])  # The output layer is linear.
 
 
+def convolutions(channels: int, height: int, width: int) -> nn.Sequential:
+    """The Nature DQN's encoder (Mnih et al., 2015) where it fits, and MinAtar's for smaller pictures."""
+    large, net = min(height, width) >= 36, nn.Sequential()
+    for filters, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1)]:
+        net.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()])
+        channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+    net.extend([nn.Flatten(), nn.Linear(channels * height * width, 512 if large else 128), nn.ReLU()])
+    for name, weight in net.named_parameters():
+        nn.init.orthogonal_(weight, gain=math.sqrt(2)) if "weight" in name else nn.init.zeros_(weight)
+    return net
+
+
+class Encoder(nn.Module):
+    """With --cnn, turns each picture into features, which the other observations then join. Else it does nothing."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.layout = _Layout(spaces)  # Knows where the pictures, the numbers and the mask lie in an observation.
+        self.nets = nn.ModuleList(convolutions(*shape) for shape in self.layout.shapes)
+        with torch.no_grad():
+            self.size = self(torch.zeros(2, spaces.obs_dim)).shape[1]
+
+    def forward(self, obs: Tensor) -> Tensor:
+        features = [torch.cat([*map(net, self.layout.scaled(obs, index))]) for index, net in enumerate(self.nets)]
+        return torch.cat([*features, self.layout.numbers(obs)], dim=1) if features else obs
+
+
 class Gaussian(nn.Module):
     """Box actions: the actor gives a mean, on a scale where the bounds are -1 and 1."""
 
@@ -165,7 +197,7 @@ class Gaussian(nn.Module):
 
 
 class Categorical(nn.Module):
-    """Discrete and MultiDiscrete actions: the actor gives a row of logits for each dimension, padded to the longest."""
+    """Discrete actions, in one or more dimensions: the actor gives a row of logits for each, padded to the longest."""
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
@@ -201,16 +233,18 @@ class Policy(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.standardize = Standardizer(spaces.obs_dim, clip=10.0 if args.norm_obs else 1e20)
+        self.standardize = _InputScale(spaces, clip=10.0 if args.norm_obs else 1e20)
+        self.encoder = Encoder(spaces)
         self.head = Categorical(spaces) if spaces.discrete else Gaussian(spaces)
-        self.actor = mlp(spaces.obs_dim, self.head.size, args, output_gain=0.01)  # Starts out with no preference.
+        self.actor = mlp(self.encoder.size, self.head.size, args, output_gain=0.01)  # Starts out with no preference.
 
-    def output(self, obs: Tensor) -> Tensor:
-        """What the head turns into a distribution over actions, from a raw observation."""
-        return self.actor(self.standardize(obs))
+    def output(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """At a standardised observation: what the head turns into a distribution, and the features, which V shares."""
+        features = self.encoder(obs)
+        return self.encoder.layout.masked(self.actor(features), obs, -1e30), features  # An illegal action's logit.
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.head.greedy(self.output(obs))
+        return self.head.greedy(self.output(self.standardize(obs))[0])
 
 
 class RunningMoments(nn.Module):
@@ -262,9 +296,10 @@ class Agent(nn.Module):
         super().__init__()
         self.args, self.spaces = args, spaces
         self.policy = Policy(args, spaces)
-        self.value = mlp(spaces.obs_dim, 1, args, output_gain=1.0)
+        self.value = mlp(self.policy.encoder.size, 1, args, output_gain=1.0)
         self.optimizer = Adam(self.parameters(), args.lr, args.max_grad_norm, eps=1e-5)
-        self.obs_moments, self.reward_scaler = RunningMoments(spaces.obs_dim), RewardScaler(args.num_envs, args.gamma)
+        self.obs_moments = RunningMoments(len(self.policy.standardize.mean))
+        self.reward_scaler = RewardScaler(args.num_envs, args.gamma)
 
     @torch.no_grad()
     def assess(self, rollout: Rollout) -> Samples:
@@ -272,19 +307,21 @@ class Agent(nn.Module):
         args, policy = self.args, self.policy
         if args.norm_reward:
             rollout = rollout._replace(reward=self.reward_scaler(rollout))
-        obs, next_obs, action = tensors(args.device, rollout.obs, rollout.next_obs, rollout.action)
+        columns = tensors(args.device, rollout.obs, rollout.next_obs, rollout.action)
+        obs, next_obs, action = (column.flatten(0, 1) for column in columns)
         obs, next_obs = policy.standardize(obs), policy.standardize(next_obs)
-        log_prob, _ = policy.head.log_prob_and_entropy(policy.actor(obs), action)
-        value, next_value = arrays(self.value(obs).squeeze(-1), self.value(next_obs).squeeze(-1))
-        advantage = advantages(rollout, value, next_value, args.gamma, args.gae_lambda)
-        columns = obs, action, log_prob, *tensors(args.device, value, advantage)
-        return Samples(*(column.flatten(0, 1) for column in columns))
+        output, features = policy.output(obs)
+        log_prob, _ = policy.head.log_prob_and_entropy(output, action)
+        value, next_value = (self.value(x).view(rollout.reward.shape) for x in (features, policy.encoder(next_obs)))
+        advantage = advantages(rollout, *arrays(value, next_value), gamma=args.gamma, lam=args.gae_lambda)
+        return Samples(obs, action, log_prob, value.flatten(), *tensors(args.device, advantage.ravel()))
 
     def update(self, batch: Samples) -> dict[str, Tensor]:
         args, policy = self.args, self.policy
 
         # (3) Make the actions that turned out well likelier, within the clip.
-        log_prob, entropy = policy.head.log_prob_and_entropy(policy.actor(batch.obs), batch.action)
+        output, features = policy.output(batch.obs)
+        log_prob, entropy = policy.head.log_prob_and_entropy(output, batch.action)
         log_ratio = log_prob - batch.log_prob
         ratio, advantage = log_ratio.exp(), batch.advantage
         if args.norm_adv:
@@ -292,7 +329,7 @@ class Agent(nn.Module):
         policy_loss = clipped_policy_loss(ratio, advantage, args.clip_coef)
 
         # (4) Move V towards what actually followed.
-        value, target = self.value(batch.obs).squeeze(-1), batch.value + batch.advantage
+        value, target = self.value(features).squeeze(-1), batch.value + batch.advantage
         if args.clip_vloss:
             value_loss = clipped_value_loss(value, batch.value, target, args.clip_coef)
         else:
@@ -311,11 +348,12 @@ class Agent(nn.Module):
     # What the tools ask, with raw observations, actions and rewards.
 
     def state_value(self, obs: Tensor) -> Tensor:
-        return self.value(self.policy.standardize(obs)).squeeze(-1) * self.reward_scaler.scale()
+        return self.value(self.policy.encoder(self.policy.standardize(obs))).squeeze(-1) * self.reward_scaler.scale()
 
     def sample(self, obs: Tensor) -> Tensor:
         draw = self.policy.head.sampler(np.random.default_rng(int(torch.randint(2**31, ()))))
-        return torch.from_numpy(draw(*arrays(self.policy.output(obs)))[1]).view_as(self.policy(obs))
+        output, _ = self.policy.output(self.policy.standardize(obs))
+        return torch.from_numpy(draw(*arrays(output))[1]).view_as(self.policy(obs))
 
 
 def play(
@@ -342,7 +380,7 @@ def minibatches(samples: Samples, size: int) -> Iterator[Samples]:
 def train(args: Args, env: Callable[..., Any] | None = None) -> dict[str, Any]:
     """Train, write the run folder and return its summary. `env` makes an environment, in place of args.env_id."""
     args = prepare(args, env)
-    eval_env = _open_env(args, env)
+    eval_env = _evaluation_env(args, env)
     agent = Agent(args, eval_env.spaces).to(args.device)
 
     def judge() -> None:
@@ -353,7 +391,7 @@ def train(args: Args, env: Callable[..., Any] | None = None) -> dict[str, Any]:
         obs = _attach(run, envs.envs)  # Checkpoints hold these too.
         for step in run.steps(stride=args.num_envs * args.num_steps):
             length, rng = (step - run.previous_step) // args.num_envs, np.random.default_rng([args.seed, step])
-            rollout, obs = play(agent.policy, envs, obs, length, rng)
+            rollout, obs = _skipping_resets(play, envs)(agent.policy, envs, obs, length, rng)
             samples = agent.assess(rollout)
 
             lr = args.lr * (1 - run.previous_step / args.steps if args.anneal_lr else 1)
@@ -364,7 +402,7 @@ def train(args: Args, env: Callable[..., Any] | None = None) -> dict[str, Any]:
                 if args.target_kl is not None and run.metrics["approx_kl"] > args.target_kl:
                     break
             if args.norm_obs:  # Only now, so that the update saw the observations as the acting policy did.
-                agent.policy.standardize.set(*agent.obs_moments.add(rollout.obs))
+                agent.policy.standardize.follow(agent.obs_moments, rollout.obs)
 
             if run.due(args.log_freq) or run.due(args.eval_freq):
                 run.log(run.metrics | {"explained_variance": explained_variance(samples), "learning_rate": lr})
@@ -430,7 +468,12 @@ _OWN_CLASSES = [  # Those above, whose objects checkpoints look into. Named tupl
 ]
 
 
-ACTION_SPACES: tuple[type[gym.Space], ...] = (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete)
+ACTION_SPACES: tuple[type[gym.Space], ...] = (
+    gym.spaces.Box,
+    gym.spaces.Discrete,
+    gym.spaces.MultiDiscrete,
+    gym.spaces.MultiBinary,
+)
 ALIASES = {
     "--total-timesteps": "--steps",
     "--learning-rate": "--lr",
@@ -458,6 +501,9 @@ def prepare(args: Args, env: object = None) -> Args:
     check_range(args, "[1, 100000]", "num_envs")
     check_range(args, "[0, inf)", "ent_coef", "vf_coef", "max_grad_norm")
     check_range(args, "[0, 1]", "gae_lambda")
+    check_range(args, "[1, 1000]", "frame_stack")
+    for name, given in ("--workers", args.workers), ("--single-env", args.single_env), ("env=", env):
+        require(args.vector == "copies" or not given, f"--vector native makes --env-id as one batch; drop {name}.")
     single = args.batch_size == 1 and getattr(args, "norm_adv", False)
     require(not single, "one advantage cannot be standardised; raise --batch-size.")
     args = start_torch(_without_default_env(args) if env else args)
@@ -703,6 +749,87 @@ class Standardizer(nn.Module):
         return ((obs - self.mean) / self.std).clamp(-self.clip, self.clip)
 
 
+class _Layout:
+    """Where things lie in a flat observation: first the pictures, then the numbers, of which a mask's are the last.
+
+    Where the pictures are bytes, so is the row, and each number takes four. A row of floats will also do.
+    """
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.parts, self.pictures = spaces.obs_parts, [part for part in spaces.obs_parts if "shape" in part]
+        self.pixels = sum(part["size"] for part in self.pictures)
+        self.shapes = [next(self.scaled(torch.zeros(1, self.pixels), i)).shape[1:] for i in range(len(self.pictures))]
+        has_mask = any(part["key"] == "action_mask" for part in self.parts)
+        self.choices = [int(high - low) + 1 for low, high in zip(spaces.low, spaces.high, strict=True) if has_mask]
+
+    def scaled(self, obs: Tensor, index: int) -> Iterator[Tensor]:
+        """One of the pictures, as floats up to 1 in [batch, channels, height, width], and a few hundred at a time."""
+        start, part = sum(part["size"] for part in self.pictures[:index]), self.pictures[index]
+        for rows in [obs] if torch.compiler.is_compiling() else obs.split(512):
+            picture = rows[:, start : start + part["size"]].unflatten(1, [1, *part["shape"]])
+            yield (picture.movedim(-1, -3) if part["channels_last"] else picture).flatten(1, -3).float() / part["high"]
+
+    def numbers(self, obs: Tensor) -> Tensor:
+        rest = obs[..., self.pixels :]
+        packed = self.pixels and rest.dtype == torch.uint8 and rest.shape[-1]
+        return rest.clone(memory_format=torch.contiguous_format).view(torch.float32) if packed else rest.float()
+
+    def masked(self, scores: Tensor, obs: Tensor, illegal: float) -> Tensor:
+        """Overwrites the scores of illegal actions. Each dimension's scores are padded to the longest."""
+        if not self.choices:
+            return scores
+        masks = self.numbers(obs)[:, -sum(self.choices) :].split(self.choices, dim=1)
+        legal = torch.cat([nn.functional.pad(mask, (0, max(self.choices) - mask.shape[1])) for mask in masks], dim=1)
+        return torch.where(legal > 0, scores, illegal)
+
+
+class _InputScale(Standardizer):
+    """Standardises an observation's numbers, and leaves its pictures and its mask as they are."""
+
+    def __init__(self, spaces: Spaces, clip: float = 1e6) -> None:
+        super().__init__(spaces.obs_dim - (layout := _Layout(spaces)).pixels, clip)
+        self.layout = layout
+
+    def set(self, mean: Tensor, std: Tensor) -> None:
+        super().set(mean[len(mean) - len(self.mean) :], std[len(mean) - len(self.mean) :])
+        mask = slice(len(self.mean) - sum(self.layout.choices), None)
+        self.mean[mask], self.std[mask] = 0.0, 1.0
+
+    def follow(self, moments: Any, obs: np.ndarray) -> None:
+        """Add some observations to the running moments, and standardise by those from now on."""
+        if len(self.mean):
+            self.set(*moments.add(self.layout.numbers(torch.from_numpy(obs))))
+
+    def forward(self, obs: Any) -> Tensor:
+        """With pictures it takes flat rows, or what `members` makes of them."""
+        if not self.layout.pixels:
+            return super().forward(obs)
+        if isinstance(obs, Mapping):
+            obs = torch.cat([obs[part["key"].removeprefix("obs/")].flatten(1).float() for part in self.layout.parts], 1)
+        if not len(self.mean):
+            return obs.flatten(1)
+        numbers = super().forward(self.layout.numbers(obs))
+        return torch.cat([obs[:, : self.layout.pixels], numbers.view(obs.dtype) if obs.itemsize == 1 else numbers], 1)
+
+    def members(self, obs: Tensor) -> Any:
+        """A picture as the environment gives it; where there is more to an observation, a dict."""
+        layout, found = self.layout, {}
+        if not layout.pixels:
+            return obs.clone()
+        floats = torch.cat([obs[:, : layout.pixels].float(), layout.numbers(obs)], dim=1)
+        for part, piece in zip(layout.parts, floats.split([part["size"] for part in layout.parts], 1), strict=True):
+            piece = piece.unflatten(1, part["shape"]).to(getattr(torch, part["dtype"])) if "shape" in part else piece
+            found[part["key"].removeprefix("obs/")] = piece.contiguous()
+        return found if len(found) > 1 else found.popitem()[1]
+
+    def examples(self, noise: Tensor) -> Tensor:
+        """Observations of the usual size, from standard normal ones."""
+        *pictures, numbers = noise.split([*(part["size"] for part in self.layout.pictures), len(self.mean)], dim=1)
+        highs = (part["high"] for part in self.layout.pictures)
+        pixels = [(high * picture.sigmoid()).round() for high, picture in zip(highs, pictures, strict=True)]
+        return torch.cat([*pixels, self.mean.cpu() + self.std.cpu() * numbers], dim=1)
+
+
 class ActionBounds(nn.Module):
     """Maps each action dimension between its bounds and [-1, 1]. An unbounded one keeps its scale."""
 
@@ -773,7 +900,7 @@ def numpy_actor(policy: Policy, obs: np.ndarray | None = None) -> Callable[[np.n
 
     @torch.no_grad()
     def plain(obs: np.ndarray) -> np.ndarray:
-        return policy.output(torch.from_numpy(obs).to(device)).cpu().numpy()
+        return policy.output(policy.standardize(torch.from_numpy(obs).to(device)))[0].cpu().numpy()
 
     def fast(obs: np.ndarray) -> np.ndarray:
         x = ((obs - mean) / std).clip(-clip, clip)
@@ -782,6 +909,8 @@ def numpy_actor(policy: Policy, obs: np.ndarray | None = None) -> Callable[[np.n
         return x
 
     with suppress(Exception):  # An edit may have changed anything, and then the plain way is the right one.
+        if policy.standardize.layout.pixels or policy.standardize.layout.choices:
+            return plain
         assert type(policy.actor) is nn.Sequential
         (mean, std), clip = arrays(policy.standardize.mean, policy.standardize.std), policy.standardize.clip
         layers += [arrays(f.weight.T, f.bias) if type(f) is nn.Linear else activations[type(f)] for f in policy.actor]
@@ -914,6 +1043,9 @@ def onednn_products() -> object:
 # Environments
 
 
+_NUMERIC = gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary
+
+
 def leaves(tree: Any, name: str = "obs") -> dict[str, Any]:
     """The members of a nested observation or space, by names such as obs/arm/angle."""
     if not isinstance(tree, Mapping | tuple | gym.spaces.Tuple):
@@ -923,13 +1055,14 @@ def leaves(tree: Any, name: str = "obs") -> dict[str, Any]:
 
 
 def space_parts(space: gym.Space) -> list[dict[str, Any]]:
-    """How observations become vectors: members sorted by name, Box ones flattened and Discrete ones one-hot."""
+    """How observations become vectors: members sorted by name, Box ones flattened and discrete ones one-hot."""
     parts: list[dict[str, Any]] = []
     for key, leaf in sorted(leaves(space).items()):
-        supported = isinstance(leaf, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiBinary)
-        require(supported, f"the observation {key} is a {type(leaf).__name__}; wrap it as a Box, Discrete or Dict.")
+        require(isinstance(leaf, _NUMERIC), f"the observation {key} is a {type(leaf).__name__}; wrap it as a Box.")
         start = int(leaf.start) if isinstance(leaf, gym.spaces.Discrete) else None
         parts.append({"key": key, "size": int(gym.spaces.flatdim(leaf)), "one_hot_start": start})
+        if isinstance(leaf, gym.spaces.MultiDiscrete):
+            parts[-1] |= {"one_hot_start": leaf.start.ravel().tolist(), "counts": leaf.nvec.ravel().tolist()}
     return parts
 
 
@@ -941,9 +1074,12 @@ def flatten_obs(members: Mapping[str, Any], parts: list[dict[str, Any]], rows: i
         if key not in members:
             raise UsageError(f"the observations lack {key} and hold {', '.join(members)}; supply the same keys.")
         column = np.asarray(members[key], dtype=np.float32).reshape(rows, -1)
-        if start is not None and column.shape[1] == 1:
-            column = (column == start + np.arange(size)).astype(np.float32)
-            require(column.any(1).all(), f"{key} has an id outside {start} to {start + size - 1}; check --env-id.")
+        if start is not None and column.shape[1] == len(counts := part.get("counts", [size])):
+            ids = np.repeat(start, counts) + np.concatenate([np.arange(count) for count in counts])
+            column = (column.repeat(counts, axis=1) == ids).astype(np.float32)
+            require(
+                column.sum() == rows * len(counts), f"{key} has an id outside {ids[0]} to {ids[-1]}; check --env-id."
+            )
         if column.shape[1] != size:
             raise UsageError(f"{key} has {column.shape[1]} values where {size} are expected; check --env-id.")
         columns.append(column)
@@ -956,6 +1092,8 @@ def action_limits(space: Any) -> tuple[list[float], list[float]]:
         limits = np.array([space.low, space.high], dtype=float).reshape(2, -1)
         low, high = np.where(np.abs(limits) < 1e38, limits, np.copysign(np.inf, limits))
         return low.tolist(), high.tolist()
+    if isinstance(space, gym.spaces.MultiBinary):
+        return [0] * math.prod(space.shape), [1] * math.prod(space.shape)
     count = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
     return np.ravel(space.start).tolist(), np.ravel(space.start + count - 1).tolist()
 
@@ -963,10 +1101,10 @@ def action_limits(space: Any) -> tuple[list[float], list[float]]:
 class FlatEnv(gym.Wrapper):
     """Gives flat float32 observations, takes flat actions, checks both, and keeps the episode's score."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, parts: list[dict[str, Any]] | None = None) -> None:
         super().__init__(env)
         discrete = not isinstance(env.action_space, gym.spaces.Box)
-        self.spaces = Spaces(space_parts(env.observation_space), *action_limits(env.action_space), discrete)
+        self.spaces = Spaces(parts or space_parts(env.observation_space), *action_limits(env.action_space), discrete)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.spaces.obs_dim,))
         self.flat_shape = self.observation_space.shape if isinstance(env.observation_space, gym.spaces.Box) else None
         self.action_type = env.action_space.dtype, env.action_space.shape
@@ -980,10 +1118,13 @@ class FlatEnv(gym.Wrapper):
             obs = flatten_obs(leaves(obs), self.spaces.obs_parts, 1)[0]
         return obs.astype(np.float32)  # Always a copy, since some environments reuse their array.
 
+    def _observe(self, obs: Any, info: Any, ended: bool | None = None) -> np.ndarray:
+        return self.flatten(obs)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         try:
             obs, info = self.env.reset(seed=seed, options=options)
-            obs = self.flatten(obs)
+            obs = self._observe(obs, info)
         except Exception as error:
             raise TrainingError(f"the environment's reset failed ({_fault(error)}); mend it.") from error
         if not np.isfinite(obs).all():
@@ -1005,7 +1146,7 @@ class FlatEnv(gym.Wrapper):
         try:
             obs, reward, terminated, truncated, info = result  # type: ignore[misc]
             reward, terminated, truncated = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
-            obs = self.flatten(obs)
+            obs = self._observe(obs, info, terminated or truncated)
         except (TypeError, ValueError) as error:
             wanted = "five values: obs, reward (one number), terminated, truncated (one flag each), info"
             raise UsageError(f"the environment's step must follow Gymnasium's API and give {wanted}.") from error
@@ -1022,16 +1163,24 @@ class FlatEnv(gym.Wrapper):
             self.env.close()
 
 
-def make_env(env_id: Any, **options: Any) -> FlatEnv:
+def _spec(env_id: Any) -> Any:
+    """Import the module of module:Name-v0. If it has a plainrl_spec(name), ask that: others may use the same name."""
+    if not (isinstance(env_id, str) and ":" in env_id):
+        return env_id
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # So that the user's module is found wherever this script lies.
+    module, _, name = env_id.partition(":")
+    return getattr(importlib.import_module(module), "plainrl_spec", str)(name)
+
+
+def make_env(env_id: Any, _flat: Callable[[Any], FlatEnv] = FlatEnv, **options: Any) -> FlatEnv:
     """From an id, a spec, or a function that makes an environment."""
-    if isinstance(env_id, str) and ":" in env_id and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # So that module:Name-v0 finds the user's module wherever this script lies.
     require(not isinstance(env_id, gym.Env), "env= takes a function that makes an environment, as in lambda: Arm().")
     name = "the environment" if callable(env_id) else getattr(env_id, "id", env_id)
     with ExitStack() as on_failure:
         try:
-            env = env_id(**options) if callable(env_id) else gym.make(env_id, disable_env_checker=True, **options)
-            on_failure.callback(env.close)
+            make = env_id if callable(env_id) else partial(gym.make, _spec(env_id), disable_env_checker=True)
+            on_failure.callback((env := make(**options)).close)
             first = env.reset(seed=0)
         except (gym.error.Error, ImportError) as error:
             remedy = "Check --env-id: its package must be installed, and may need naming, as in ale_py:ALE/Pong-v5."
@@ -1046,8 +1195,8 @@ def make_env(env_id: Any, **options: Any) -> FlatEnv:
         require(isinstance(space, ACTION_SPACES), f"{problem}; choose another --env-id or another script.")
         truncates = isinstance(space, gym.spaces.Box) and space.dtype.kind != "f"
         require(not truncates, f"{name} has a Box of integers for actions; make it floats, Discrete or MultiDiscrete.")
-        flat = FlatEnv(env)
-        require(np.isfinite(flat.flatten(first[0])).all(), f"{name} resets to a NaN or infinite observation; mend it.")
+        flat = _flat(env)
+        require(np.isfinite(flat._observe(*first)).all(), f"{name} resets to a NaN or infinite observation; mend it.")
         on_failure.pop_all()
     (opened := _OPENED.get(ExitStack())).callback(flat.close)
     in_use = [other.unwrapped for other in vars(opened).setdefault("envs", []) if not other.closed]
@@ -1057,9 +1206,106 @@ def make_env(env_id: Any, **options: Any) -> FlatEnv:
     return flat
 
 
-def _open_env(args: Args, env: Callable[..., Any] | None) -> FlatEnv:
+def _open_env(args: Args, env: Callable[..., Any] | None, flat: Callable[[Any], FlatEnv] = FlatEnv) -> FlatEnv:
     require(env is None or not args.env_id, "give the environment once: as env=, or as env_id.")
-    return make_env(args.env_id if env is None else env, **args.env_kwargs)
+    return make_env(args.env_id if env is None else env, flat, **args.env_kwargs)
+
+
+def _parts_seen(members: Mapping[str, Any], args: Args, choices: int) -> list[dict[str, Any]]:
+    """space_parts for some members' spaces under --obs-keys, --cnn, --frame-stack and --action-mask."""
+    names = {key: key.removeprefix("obs/") for key in members}
+    wanted = [[key for key in members if f"{key}/".startswith(f"obs/{name}/")] for name in args.obs_keys]
+    usable = " ".join(name for key, name in names.items() if isinstance(members[key], _NUMERIC))
+    remedy = f"choose with --obs-keys among: {usable}" if usable and len(members) > 1 else "wrap it as a Box"
+    for name in (name for name, found in zip(args.obs_keys, wanted, strict=True) if not found):
+        raise UsageError(
+            f"the observation has no member {name}; {remedy if 'obs' not in members else 'drop --obs-keys'}."
+        )
+    parts, stack = [], [args.frame_stack] * (args.frame_stack > 1)
+    for key in sorted({key for found in wanted for key in found} or members):
+        space = members[key]
+        require(isinstance(space, _NUMERIC), f"the observation {key} is a {type(space).__name__}; {remedy}.")
+        part, shape = space_parts(space)[0] | {"key": key}, space.shape
+        parts.append(part := part | ({"size": part["size"] * stack[0], "frames": stack[0]} if stack else {}))
+        last = len(shape) > 2 and not (shape[-3] < min(shape[-2:]) or shape[-3] != shape[-2] == shape[-1])
+        if part["one_hot_start"] is not None or len(shape) < 2 or min(shape[-3:-1] if last else shape[-2:]) < 4:
+            continue
+        if args.cnn:
+            high = float(np.max(getattr(space, "high", 1)))
+            part |= {"shape": [*stack, *shape], "channels_last": last, "high": high if 0 < high < 2**16 else 1.0}
+            is_bytes = space.dtype.kind in "biu" and np.min(getattr(space, "low", 0)) >= 0 and high < 256
+            part["dtype"] = "bool" if space.dtype == bool else "uint8" if is_bytes else "float32"
+            say(f"{names[key]} is a picture of {shape}, with channels {'last' if last else 'first, or none'}")
+        elif len(shape) > 2 or space.dtype.itemsize == 1:
+            _warn_once(f"{names[key]} looks like a picture of {shape}, and is flattened. Consider --cnn.")
+    shapes = ", ".join(str(members[part["key"]].shape) for part in parts)
+    problem = f"--cnn needs a picture of 4 x 4 or more, and the observation has the shape {shapes}"
+    require(not args.cnn or any("shape" in part for part in parts), f"{problem}; drop the flag.")
+    require(choices or not args.action_mask, "--action-mask needs discrete actions; drop it.")
+    mask = [{"key": "action_mask", "size": choices, "one_hot_start": None}] * args.action_mask
+    return sorted(parts, key=lambda part: "shape" not in part) + mask
+
+
+def _rows(members: Mapping[str, Any], parts: list[dict[str, Any]], count: int, before: Any = None) -> np.ndarray:
+    """flatten_obs as _Layout describes it. A stack goes on from the rows `before`; else it repeats this frame."""
+    kinds, columns, start = {part["dtype"] for part in parts if "shape" in part}, [], 0
+    as_bytes = kinds and "float32" not in kinds
+    for part in parts:
+        key, frames = part["key"], part.get("frames", 1)
+        if as_bytes and "shape" in part:
+            column = np.reshape(members[key], (count, -1))
+            if column.dtype.kind == "f" or column.shape[1] * frames != part["size"]:
+                raise UsageError(f"{key} is not the picture of whole numbers that its space declares; mend either.")
+            column = column.astype(np.uint8, copy=False)
+        else:
+            column = np.ascontiguousarray(flatten_obs(members, [part | {"size": part["size"] // frames}], count))
+            if not np.isfinite(column).all():
+                raise TrainingError(f"the environment's observation {key} is not finite; mend it.")
+            column = column.view(np.uint8) if as_bytes else column
+        end = start + frames * column.shape[1]
+        columns += [column] * frames if before is None else [before[:, start + column.shape[1] : end], column]
+        start = end
+    return np.concatenate(columns, axis=1)
+
+
+def _mask(info: Any, spaces: Spaces, ended: np.ndarray, steps: Any) -> dict[str, np.ndarray]:
+    """The checked masks of some environments, as a member of their observations. After an end, any mask will do."""
+    if (part := spaces.obs_parts[-1])["key"] != "action_mask":
+        return {}
+    require(
+        "action_mask" in info or ended.all(), "the environment's info has no action_mask; add it, or drop the flag."
+    )
+    mask = info.get("action_mask", np.ones((len(ended), part["size"])))
+    mask = np.hstack(mask) if isinstance(mask, tuple) else np.asarray(mask)  # Gymnasium's way for MultiDiscrete.
+    valid = mask.size == len(ended) * part["size"] and ((mask == 0) | (mask == 1)).all()
+    require(valid, f"the action_mask must be {part['size']} values, 1 for a legal action and 0 for another; mend it.")
+    mask, counts = mask.reshape(len(ended), -1) == 1, np.subtract(spaces.high, spaces.low).astype(int) + 1
+    stuck = ~np.logical_or.reduceat(mask, counts.cumsum() - counts, axis=1).all(1)
+    for index in np.flatnonzero(stuck & ~ended):
+        problem = f"the action_mask allows no action after step {steps[index]} of an episode"
+        raise TrainingError(f"{problem}; allow one there, or end the episode.")
+    return {"action_mask": mask | stuck[:, None]}
+
+
+class _ViewedEnv(FlatEnv):
+    """For parts with pictures, stacks or a mask."""
+
+    def _observe(self, obs: Any, info: Any, ended: bool | None = None) -> np.ndarray:
+        step = 0 if ended is None else self.episode_length + 1
+        self.members = leaves(obs) | _mask(info, self.spaces, np.array([bool(ended)]), [step])
+        self.row: np.ndarray = _rows(self.members, self.spaces.obs_parts, 1, None if ended is None else self.row)
+        return self.row[0]
+
+
+def _has_view(args: Args) -> bool:
+    return bool(args.cnn or args.frame_stack > 1 or args.obs_keys or args.action_mask)
+
+
+def _viewed(args: Args, parts: list[dict[str, Any]] | None, env: gym.Env) -> FlatEnv:
+    low, high = action_limits(env.action_space)
+    choices = 0 if isinstance(env.action_space, gym.spaces.Box) else int(sum(high) - sum(low)) + len(low)
+    parts = parts or _parts_seen(leaves(env.observation_space), args, choices)
+    return (_ViewedEnv if _has_view(args) else FlatEnv)(env, parts)
 
 
 def _in_env(frames: Iterable[tuple[Any, int]]) -> bool:
@@ -1175,7 +1421,7 @@ def _attach(run: Run, envs: Sequence[Any], buffer: Any = None) -> np.ndarray:
     """Restore the environments and the buffer, and have the run save them. Returns the observations to go on from."""
     if buffer is not None:
         buffer.resume(run.folder, run.step)
-    obs = np.stack([env.resume(run.checkpoint.get("envs"), not run.args.single_env) for env in envs])
+    obs = np.vstack([env.resume(run.checkpoint.get("envs"), not run.args.single_env) for env in envs])
     run._env_states, run._buffer = lambda: {"envs": [env.state_dict() for env in envs]}, buffer
     if run.args.single_env and (judge := run.judge):
         envs[0].between_episodes = lambda: judge() if run.step < run.last_step and run._owes_evaluation() else None
@@ -1188,14 +1434,16 @@ def episode_means(episodes: Sequence[tuple[float, int]]) -> dict[str, float]:
     return dict(zip(["episodic_return", "episodic_length"], np.mean(episodes, axis=0).tolist(), strict=True))
 
 
-def training_env(args: Args, index: int, parent: int, env: Any = None) -> ResumableEnv:
+def training_env(args: Args, index: int, parent: int, env: Any = None, parts: Any = None) -> ResumableEnv:
     if (worker := os.getpid()) != parent:
         # A worker has to outlive the signals that stop a run, and so has a simulator that it starts.
         getattr(os, "setpgrp", lambda: None)()
         for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
             signal.signal(number, lambda number, _: os.getpid() == worker or os._exit(128 + number))
         np.random.seed([args.seed, index])
-    return ResumableEnv(make_env(env or args.env_id, **args.env_kwargs), args.seed, index)
+    return ResumableEnv(
+        make_env(env or args.env_id, partial(_viewed, args, parts), **args.env_kwargs), args.seed, index
+    )
 
 
 def _serve(make: Callable[[], ResumableEnv], pipe: Any, parents_end: Any) -> None:
@@ -1304,6 +1552,131 @@ class InProcessEnvs(gym.vector.SyncVectorEnv):
         return np.array([env.reset()[0] if ended[env.index] else env.obs for env in self.envs]), {}
 
 
+def _make_native(env_id: Any, count: int, **options: Any) -> Any:
+    try:
+        return gym.make_vec(_spec(env_id), count, "vector_entry_point", **options)
+    except Exception as error:
+        remedy = "drop --vector native, or register a vector_entry_point that takes num_envs and the --env-kwargs"
+        raise UsageError(f"cannot make {env_id} as one batch ({_fault(error)}); {remedy}.") from error
+
+
+class _NativeEnvs:
+    """InProcessEnvs around an environment's own batched implementation, in any of Gymnasium's autoreset modes."""
+
+    def __init__(self, args: Args, single: FlatEnv) -> None:
+        self.env, self.envs = _make_native(args.env_id, args.num_envs, **args.env_kwargs), [self]
+        self.close, self.seed, self.spaces, self.count = self.env.close, args.seed, single.spaces, args.num_envs
+        self.action_type, self.modes = single.action_type, gym.vector.AutoresetMode
+        self.mode = self.modes(self.env.metadata.get("autoreset_mode", "NextStep"))  # make_vec warns if it is absent.
+        self.real: list[np.ndarray] = []  # For each step, the environments that did not merely reset in it.
+
+    def ask(self, name: str, *given: Any, **named: Any) -> Any:
+        try:
+            return getattr(self.env, name)(*given, **named)
+        except Exception as error:
+            raise TrainingError(f"the environment's {name} failed ({_fault(error)}); mend it.") from error
+
+    def rows(self, members: Any, info: Any, ended: np.ndarray, fresh: np.ndarray) -> np.ndarray:
+        """Where `fresh`, an episode starts, and so does a stack of frames."""
+        members, parts = members | _mask(info, self.spaces, ended, self.lengths), self.spaces.obs_parts
+        if "frames" not in parts[0] or fresh.all():
+            return _rows(members, parts, self.count)
+        return np.where(fresh[:, None], _rows(members, parts, self.count), _rows(members, parts, self.count, self.obs))
+
+    def resume(self, states: Sequence[dict[str, Any]] | None, replay: bool = True) -> np.ndarray:
+        self.starts, self.finished = (states[0]["starts"] + 1, list(states[0]["finished"])) if states else (0, [])
+        if states:
+            warn("a native vector environment cannot be replayed, so new episodes start: not bit for bit.")
+        self.returns, self.lengths, self.resetting = (np.zeros(self.count, kind) for kind in (float, int, bool))
+        obs, info = self.ask(
+            "reset", seed=int(np.random.SeedSequence([self.seed, self.starts]).generate_state(1)[0] >> 2)
+        )
+        self.obs: np.ndarray = self.rows(leaves(obs), info, self.resetting, ~self.resetting)
+        return self.obs
+
+    def step(self, actions: np.ndarray) -> Any:
+        dtype, shape = self.action_type
+        if np.isnan(actions).any():
+            raise TrainingError("the policy chose a NaN action; lower --lr, or scale the rewards down.")
+        obs, reward, terminated, truncated, info = self.ask("step", actions.astype(dtype).reshape(-1, *shape or ()))
+        real, members = ~self.resetting, leaves(obs)
+        terminated, truncated = real & np.asarray(terminated, bool), real & np.asarray(truncated, bool)
+        reward, ended, self.last = np.where(real, reward, 0.0), terminated | truncated, (obs, info)
+        if not np.isfinite(reward).all():
+            raise TrainingError("the environment's reward is not finite; mend it.")
+        self.returns, self.lengths = self.returns + reward, self.lengths + real
+        if self.mode is self.modes.SAME_STEP and ended.any():  # Those observations already start the next episodes.
+            require("final_obs" in info, "the environment resets in the same step, and must give info['final_obs'].")
+            members = {key: np.array(member) for key, member in members.items()}
+            for index in np.flatnonzero(ended):
+                for key, member in leaves(info["final_obs"][index]).items():
+                    members[key][index] = member
+        self.obs = self.rows(members, info, ended, self.resetting)
+        if self.mode is self.modes.NEXT_STEP:
+            self.real.append(real)
+            self.resetting = ended
+        return self.obs, reward, terminated, truncated, {}
+
+    def reset(self, *, options: Any) -> Any:
+        ended = options["reset_mask"]
+        self.finished += zip(self.returns[ended].tolist(), self.lengths[ended].tolist(), strict=True)
+        self.returns[ended], self.lengths[ended] = 0.0, 0
+        if self.mode is not self.modes.NEXT_STEP:
+            obs, info = self.last if self.mode is self.modes.SAME_STEP else self.ask("reset", options=dict(options))
+            self.obs = np.where(ended[:, None], self.rows(leaves(obs), info, ~ended, ended | True), self.obs)
+        return self.obs, {}
+
+    def call(self, name: Literal["pop_episodes"]) -> Any:
+        finished, self.finished = self.finished, []
+        return [finished]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"starts": self.starts, "finished": list(self.finished)}
+
+
+def _skipping_resets(play: Callable[..., Any], envs: Any) -> Callable[..., Any]:
+    """Where a reset takes a step of its own, play on until each environment has enough real steps, and keep those."""
+
+    def play_on(policy: Policy, envs: Any, obs: np.ndarray, steps: int, *rest: Any) -> Any:
+        pieces, envs.real, missing = [], [], steps
+        while missing:
+            piece, obs = play(policy, envs, obs, missing, *rest)
+            pieces.append(piece)
+            missing = steps - np.sum(envs.real, axis=0).min()
+        kept = np.argsort(~np.array(envs.real), axis=0, kind="stable")[:steps], np.arange(len(obs))
+        return piece._make(np.concatenate(column)[kept] for column in zip(*pieces, strict=True)), obs
+
+    return play_on if isinstance(envs, _NativeEnvs) and envs.mode is envs.modes.NEXT_STEP else play
+
+
+class _OneOfNative(gym.Env):
+    """Lets an environment that exists only as a batch be evaluated."""
+
+    def __init__(self, env_id: Any, **options: Any) -> None:
+        self.batch = _make_native(env_id, 1, **options)
+        self.observation_space, self.action_space = self.batch.single_observation_space, self.batch.single_action_space
+        self.close = self.batch.close  # type: ignore[method-assign]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return tree_map_only(np.ndarray, lambda array: array[0], self.batch.reset(seed=seed))
+
+    def step(self, action: Any) -> Any:
+        obs, *rest, info = tree_map_only(np.ndarray, lambda array: array[0], self.batch.step(np.array([action])))
+        return info.get("final_obs", obs), *rest, info | info.get("final_info", {})
+
+
+def _only_native(env_id: Any) -> Callable[..., Any] | None:
+    with suppress(Exception):  # make_env says what is wrong with an id.
+        return None if gym.registry[_spec(env_id)].entry_point else partial(_OneOfNative, env_id)
+    return None
+
+
+def _evaluation_env(args: Args, env: Callable[..., Any] | None) -> FlatEnv:
+    if args.vector == "native" and (maker := _only_native(args.env_id)):
+        return make_env(maker, partial(_viewed, args, None), **args.env_kwargs)
+    return _open_env(args, env, partial(_viewed, args, None))
+
+
 @contextmanager
 def vector_env(args: Args, env: Callable[..., Any] | None = None, eval_env: FlatEnv | None = None) -> Iterator[Any]:
     """Environments that are reset only on request, so that a step's observation is always the true next one."""
@@ -1312,11 +1685,14 @@ def vector_env(args: Args, env: Callable[..., Any] | None = None, eval_env: Flat
         size += 50_000_000 * args.num_envs * args.workers
         check_memory(size, "cpu", "a rollout", "lower --num-envs or --num-steps")
     source = env or gym.registry.get(args.env_id)  # A new process does not know what this one has registered.
-    makers: Any = [partial(training_env, args, index, os.getpid(), source) for index in range(args.num_envs)]
+    parts = eval_env and eval_env.spaces.obs_parts
+    makers: Any = [partial(training_env, args, index, os.getpid(), source, parts) for index in range(args.num_envs)]
     if eval_env and args.single_env:
         makers = [partial(ResumableEnv, eval_env, args.seed)]
     with ExitStack() as opened:
-        if args.workers:
+        if args.vector == "native":
+            yield opened.enter_context(closing(_NativeEnvs(args, eval_env or _evaluation_env(args, None))))
+        elif args.workers:
             yield _WorkerEnvs([opened.enter_context(closing(_Worker(make))) for make in makers])
         else:
             envs = InProcessEnvs(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
@@ -1443,9 +1819,7 @@ class _LooseState:
                 state[name] = "array", torch.from_numpy(value.copy())
             elif isinstance(value, np.random.Generator):
                 state[name] = "numpy", value.bit_generator.state
-            elif isinstance(value, np.random.RandomState):
-                state[name] = "state", value.get_state()
-            elif isinstance(value, torch.Generator):
+            elif isinstance(value, np.random.RandomState | torch.Generator):
                 state[name] = "state", value.get_state()
             elif hasattr(value, "load_state_dict"):
                 state[name] = "dict", value.state_dict()
@@ -1497,7 +1871,14 @@ def _probe_obs(policy: nn.Module, spaces: Spaces) -> Tensor:
     shape = getattr(policy, "obs_shape", (spaces.obs_dim,))
     obs = torch.randn(min(max(2, 1024 // math.prod(shape)), 16), *shape, generator=torch.Generator().manual_seed(0))
     scaler: Any = getattr(policy, "standardize", None)
+    if hasattr(scaler, "examples"):
+        return scaler.examples(obs)
     return scaler.mean.cpu() + scaler.std.cpu() * obs if getattr(scaler, "std", obs).shape == shape[-1:] else obs
+
+
+def _as_given(policy: nn.Module, obs: Tensor) -> Any:
+    """Flat observations as the exported file takes them, which differs only for pictures."""
+    return getattr(getattr(policy, "standardize", None), "members", Tensor.clone)(obs.cpu())
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -1903,11 +2284,14 @@ class Run:
         obs = _probe_obs(policy, self.agent.spaces)
         try:
             with _own_randomness(0), redirect_stderr(io.StringIO()):  # A batch of 1 would be baked in.
-                any_batch = ({0: torch.export.Dim.DYNAMIC},)
-                program = torch.export.export(self._deployed(policy), (obs[:2].clone(),), dynamic_shapes=any_batch)
+                example = (_as_given(policy, obs[:2]),)
+                any_batch = tree_map_only(Tensor, lambda _: {0: torch.export.Dim.DYNAMIC}, example)
+                program = torch.export.export(self._deployed(policy), example, dynamic_shapes=any_batch)
         except Exception as error:
             remedy = "Policy.forward may not read a tensor's values, as `if` and .item() do. Mend it, and add --resume"
             raise TrainingError(f"{name} cannot be exported ({_fault(error)}). {remedy}.") from error
+        for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+            program.graph.erase_node(node)  # So that pictures may come as bytes or as floats.
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # These, and whole paths, would tell of this machine's folders.
         paths = {key: Path(path).name for key in ("dataset", "run_dir", "run") if (path := self.settings.get(key))}
@@ -1925,7 +2309,7 @@ class Run:
         actions = []
         for policy in self._deployed(live), torch.export.load(self.folder / "policy.pt2").module():
             with _own_randomness(0):
-                actions.append(torch.cat([policy(rows.cpu()).double() for rows in (obs[:7], obs[:1])]))
+                actions.append(torch.cat([policy(_as_given(live, rows)).double() for rows in (obs[:7], obs[:1])]))
         if not torch.allclose(actions[0], actions[1], atol=1e-5):
             raise TrainingError("policy.pt2 does not give the live policy's actions; do not deploy it.")
         best = self.best_return if self.best_return > -math.inf else None

@@ -37,7 +37,7 @@ def resumes_exactly(script, monkeypatch, **options):
     [
         (ACTIVATION, "nn.ELU()]"),
         ("return nn.Sequential(*layers[:-1])", "return nn.Sequential(layers[0], nn.LayerNorm(16), *layers[1:-1])"),
-        ("return self.actor(self.standardize(obs))", "return self.actor(self.standardize(obs)) * 1"),
+        ("self.actor(features)", "self.actor(features) * 1"),
     ],
     ids=["elu", "layer_norm", "harmless"],
 )
@@ -47,7 +47,9 @@ def test_ppo_acts_with_the_network_that_it_trains(change, compile, monkeypatch, 
 
     def watched(module, obs):
         actor = fast(module, obs)
-        gaps.append(np.abs(actor(obs) - module.output(torch.from_numpy(obs)).detach().numpy()).max())
+        gaps.append(
+            np.abs(actor(obs) - module.output(module.standardize(torch.from_numpy(obs)))[0].detach().numpy()).max()
+        )
         return actor
 
     monkeypatch.setattr(script, "numpy_actor", watched)
@@ -60,10 +62,8 @@ def test_ppos_fast_actor_steps_aside_once_the_weights_show_a_difference(capsys):
     """The gain starts at 1, where the copy agrees."""
     script = edited(
         "ppo",
-        ("return self.actor(self.standardize(obs))", "return self.actor(self.standardize(obs)) * self.gain"),
+        ("self.actor(features)", "self.actor(features) * self.gain"),
         ("        self.head = Cat", "        self.gain = nn.Parameter(torch.ones(()))\n        self.head = Cat"),
-        ("policy.actor(batch.obs), batch.action", "policy.actor(batch.obs) * policy.gain, batch.action"),
-        ("policy.actor(obs), action", "policy.actor(obs) * policy.gain, action"),
     )
     run(script, steps=10, run_dir="one_rollout")
     assert not lines(capsys, "numpy_actor")
@@ -234,7 +234,8 @@ FURTHER = {
         ("minimize(policy_loss +", "minimize(self.weight * log_ratio.square().mean() + policy_loss +"),
         (
             "            if args.norm_obs:  #",
-            "            agent.weight *= 2 if run.metrics['approx_kl'] > 0.01 else 0.5\n            if args.norm_obs:  #",
+            "            agent.weight *= 2 if run.metrics['approx_kl'] > 0.01 else 0.5\n"
+            "            if args.norm_obs:  #",
         ),
     ),
     "bcq with a soft target and a counter on the agent": (
@@ -251,6 +252,20 @@ FURTHER = {
         "dql",
         ("x = mish(layer(x))", "x = (y := nn.functional.gelu(layer(x))) + y.roll(1, -1)"),
         ("means(q_mean=qs[0],", "means(gap=(qs[0] - qs[1]).abs(), q_mean=qs[0],"),
+    ),
+    "td3 with a number that becomes a tensor, a reversed array and an old generator": (
+        "td3",
+        (
+            "        self.policy = Policy",
+            "        self.level, self.gains, self.rng = 0.0, np.arange(3.0)[::-1], np.random.RandomState(0)\n"
+            "        self.policy = Policy",
+        ),
+        (
+            "            obs = new_obs\n",
+            "            obs = new_obs\n"
+            "            agent.level = 0.9 * agent.level + torch.tensor(reward) * agent.gains[0] * agent.rng.rand()\n"
+            "            buffer.rows[(buffer.added - 1) % len(buffer.rows), 4] -= agent.level\n",
+        ),
     ),
     "td3 with an object of its own in train": (
         "td3",
@@ -273,6 +288,26 @@ def test_a_further_edit_resumes_exactly_and_keeps_its_score(edit, compile, monke
     assert summary["compiled"] == compile
     results = evaluate.evaluate(evaluate.Args((Path("run"),), episodes=1, script=Path("mine.py")))
     assert results["policies"][0]["return"] == pytest.approx(summary["eval_return"])
+
+
+def test_the_best_policy_keeps_its_plain_values_over_a_resume():
+    script = edited(
+        "iql",
+        ("        heads = 2", "        self.gain = 0.0\n        heads = 2"),
+        ("return self.bounds.from_unit(mean, obs)", "return self.bounds.from_unit(mean * self.gain, obs)"),
+        (IQL_LOOP, f"{IQL_LOOP}            agent.policy.gain = 1.0\n"),
+    )
+    run(script, steps=20)
+    before = policy(name="policy_best.pt2")([[1, 0, 0]])
+    run(script, steps=20, resume=True)
+    assert policy(name="policy_best.pt2")([[1, 0, 0]]) == before != 0
+
+
+def test_a_changed_setting_that_was_copied_at_the_start_is_named(capsys, without_export):
+    change = "            obs = new_obs\n"
+    run(edited("td3", (change, f"{change}            args.exploration_noise, args.policy_noise = 0.9, 0.3\n")))
+    (line,) = lines(capsys, "has changed")
+    assert "args.exploration_noise" in line
 
 
 def test_a_policy_that_cannot_be_exported_is_named_and_loses_no_training():

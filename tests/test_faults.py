@@ -1,12 +1,15 @@
 """Everyday faults lose no work, and none is trained on."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
 from pathlib import Path
 
 import faulty_envs
+import gymnasium as gym
+import numpy as np
 import pytest
 from support import (
     ONLINE,
@@ -219,3 +222,35 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(name, monkeypatch, capsys)
     monkeypatch.setattr(os, "fsync", full)
     code, line = run_main(name, flags(small_options(name, resume=True, **options)), monkeypatch, capsys)
     assert code == 1 and "No space" in line and files("run/checkpoints") == before
+
+
+def test_a_worker_that_dies_during_the_update_costs_no_update_and_repeats_none(monkeypatch, capsys):
+    ppo, options = module("ppo"), FAULTY | {"workers": True, "save_freq": 0, "eval_freq": 0}
+    update = ppo.Agent.update
+
+    def killing(agent, batch):
+        if agent.optimizer.count == 9:  # Each rollout of 10 steps has 4 updates.
+            (child := multiprocessing.active_children()[0]).kill()
+            child.join()
+        return update(agent, batch)
+
+    monkeypatch.setattr(ppo.Agent, "update", killing)
+    with pytest.raises(ppo.TrainingError, match="process died"):
+        small_run("ppo", **options)
+    assert (checkpoint()["step"], checkpoint()["agent"]["optimizer.count"]) == (30, 12)
+    small_run("ppo", resume=True, **options)
+    assert checkpoint()["agent"]["optimizer.count"] == 16 and "not bit for bit" in capsys.readouterr().err
+
+
+def test_a_damaged_args_json_is_written_again():
+    small_run("td3", steps=20)
+    Path("run/args.json").write_text("{")
+    assert small_run("td3", resume=True)["steps"] == json.loads(Path("run/args.json").read_text())["steps"] == 40
+
+
+def test_from_python_a_shared_environment_is_refused_and_numbers_may_be_of_any_type():
+    ppo, one = module("ppo"), gym.make("Pendulum-v1")
+    with pytest.raises(ppo.UsageError, match="same environment twice.*single_env"):
+        ppo.train(ppo.Args(**small_options("ppo")), env=lambda: one)
+    small_run("ppo", steps=4e1, env_id="Pendulum-v1", env_kwargs={"g": np.float32(3)})
+    assert checkpoint()["step"] == 40 and checkpoint()["settings"]["env_kwargs"] == {"g": 3.0}

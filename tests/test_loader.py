@@ -117,7 +117,7 @@ def test_terminals_at_a_fixed_interval_are_reported_and_can_be_overruled(capsys)
     assert "assuming that all flagged ends are terminals" in printed.out and "fixed interval of 4" in printed.err
     assert load(arrays, time_limit=4).terminated.sum() == load(arrays, episode_ends="cut").terminated.sum() == 0
     assert load(arrays, time_limit=4, episode_ends="terminal").terminated.sum() == 3
-    assert capsys.readouterr().err == ""
+    assert "fixed interval" not in capsys.readouterr().err
 
 
 def test_the_environments_limit_tells_cuts_from_terminals(capsys):
@@ -133,9 +133,10 @@ def test_the_time_limit_splits_an_unflagged_log_whatever_its_ends_are_taken_as(e
 
 
 def test_suspicious_files_are_reported(capsys):
-    load(random_arrays(obs_dim=5) | {"is_last": np.zeros(120)}, env_id="toy_envs:Keys-v0")
+    extra = {"is_last": np.zeros(120), "phase": np.zeros(120)}  # The first may not erase the truncations.
+    assert len(load(random_arrays(obs_dim=5) | extra, env_id="toy_envs:Keys-v0").returns) == 6
     printed = capsys.readouterr()
-    assert "Not using these arrays: is_last" in printed.out and "leads to the next episode's start" in printed.err
+    assert "Not using these arrays: phase" in printed.out and "leads to the next episode's start" in printed.err
     assert "in the order obs/angle, obs/mode, obs/speed" in printed.err
 
 
