@@ -1253,7 +1253,7 @@ KEYS = {  # Each role's usual names, in any letter case; the first one present i
     "bootstrap": ("masks", "not_done"),
 }
 _TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from tools.convert, with these keys:
-_NOTES = ("no_rewards", "categories", "action_table", "action_columns")
+_NOTES = ("no_rewards", "categories", "action_table", "action_columns", "image_encoder")
 _LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
 EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
 CONVERT = "For other formats, run in a PlainRL clone: python -m tools.convert {} converted.npz"

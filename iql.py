@@ -1108,7 +1108,7 @@ KEYS = {  # Each role's usual names, in any letter case; the first one present i
 _TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from tools.convert, with these keys:
 
 
-_NOTES = ("no_rewards", "categories", "action_table", "action_columns")
+_NOTES = ("no_rewards", "categories", "action_table", "action_columns", "image_encoder")
 
 
 _LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")

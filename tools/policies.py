@@ -21,7 +21,7 @@ from . import _rebuild
 from .common import FORMAT_VERSION, Spaces, UsageError, load_checkpoint, require, say, snapshot, warn
 from .scripts import _naming_the_remedy, _script_for, load_agent, newest_checkpoint
 
-_ABOUT = ("obs_names", "action_names", "categories", "action_columns", "action_table")
+_ABOUT = ("obs_names", "action_names", "categories", "action_columns", "action_table", "image_encoder")
 
 
 def _json(words: list[str]) -> Any:
