@@ -21,6 +21,12 @@ FLAG_ROLES = [role for role in KEYS if role not in ("obs", "action", "reward", "
 def load_function(name: str) -> Callable[..., Any]:
     module, _, function = name.rpartition(":")
     require(module and function, f"--reward-from is {name}; give success, or module:function.")
+    return _imported(name, "--reward-from")
+
+
+def _imported(name: str, flag: str) -> Callable[..., Any]:
+    """The function that module:function or path/file.py:function names."""
+    module, _, function = name.rpartition(":")
     folder = os.getcwd()
     if module.endswith(".py"):
         folder, module = str(Path(module).absolute().parent), Path(module).stem
@@ -29,10 +35,8 @@ def load_function(name: str) -> Callable[..., Any]:
     try:
         found = importlib.import_module(module)
     except Exception as error:
-        raise UsageError(f"cannot import {module} ({_fault(error)}); check --reward-from.") from error
-    require(
-        callable(getattr(found, function, None)), f"{found.__file__} has no function {function}; check --reward-from."
-    )
+        raise UsageError(f"cannot import {module} ({_fault(error)}); check {flag}.") from error
+    require(callable(getattr(found, function, None)), f"{found.__file__} has no function {function}; check {flag}.")
     return getattr(found, function)
 
 

@@ -7,6 +7,7 @@ episode, and several sources are joined. Nothing is ever unpickled.
     python -m tools.convert buffer.hdf5 data.npz
     python -m tools.convert logs.csv robot.npz --obs 'pos_*' 'vel_*' --action 'target_*' --reward score
     python -m tools.convert monday/ tuesday/ demos.npz --reward-from success
+    python -m tools.convert lerobot/pick arm.npz --reward none --image-encoder resnet18.a1_in1k
 """
 
 import importlib
@@ -23,7 +24,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from . import _joining, _rewards
+from . import _feature_scales, _image_encoder, _joining, _rewards
 from .common import (
     KEYS,
     Dataset,
@@ -80,6 +81,7 @@ def convert(args: Args) -> Dataset:
     limit = step_limit(args.env_id) if args.env_id else None
     args = replace(args, time_limit=args.time_limit or limit)
     function = _rewards.load_function(args.reward_from) if args.reward_from not in (None, "success") else None
+    _image_encoder._network.cache_clear()  # An earlier call's may have changed since.
 
     built = [(name, *_build(arrays, parts, args)) for name, arrays, parts in _read_sources(sources, args, args.out)]
     for line in dict.fromkeys(line for *_, lines in built for line in lines[:-1]):
@@ -88,7 +90,9 @@ def convert(args: Args) -> Dataset:
     if len(built) > 1:
         for name, _, lines in built:
             say(f"{name}: {lines[-1].removeprefix('Data: ').partition(', mean return')[0]}")
+        _feature_scales._require_one_encoder([(name, each) for name, each, _ in built])
         data = _joining.join_sources([(name, each) for name, each, _ in built])
+    _feature_scales._set_scales(data)
     if data.discrete and len(odd := np.argwhere(data.action % 1 != 0)):
         raise UsageError(f"action {data.action[tuple(odd[0])]:g} is no whole number; use --action-type continuous.")
 

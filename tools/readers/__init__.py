@@ -8,8 +8,9 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
-from ..common import _recorded_parts, optional_package, read_minari, require
+from ..common import _recorded_parts, leaves, optional_package, read_minari, require
 from . import _array_steps, _folders, _lerobot, d3rlpy, dppo, flat, imitation, ogbench, robomimic, tianshou
+from ._cameras import _encode_loaded
 from ._shelf import Shelf, open_shelf, shelf_of
 from .archive import Archive, Arrays, is_archive, open_archive, refuse_pickle
 from .episodes import _success_in
@@ -64,14 +65,19 @@ def _is_minari(folder: Path) -> bool:
 
 def _read_minari(source: str, options: Options) -> tuple[Arrays, _Parts]:
     arrays, recorded = read_minari(source)
-    options.allow_only((), source)
+    options.allow_only(("image_encoder",), source)
     arrays["discrete_action"] = np.array(not isinstance(recorded.action_space, gym.spaces.Box))
     if options._reads_success:
         marks = []
         for episode in recorded.iterate_episodes():  # Infos may include one from the reset.
             marks.append(_success_in(episode.infos or {}, options, source)[-len(episode.rewards) :])
         arrays["success"] = np.concatenate(marks)
-    return arrays, _recorded_parts(recorded)
+    parts = _recorded_parts(recorded)
+    if options.image_encoder:
+        in_bytes = [key for key, space in leaves(recorded.observation_space).items() if space.dtype == np.uint8]
+        arrays |= {name: arrays[name].astype(np.uint8) for key in in_bytes for name in (key, f"next_{key}")}
+        _encode_loaded(source, arrays, parts, options)
+    return arrays, parts
 
 
 def _read_together(paths: list[Path], options: Options) -> Arrays | None:
@@ -106,7 +112,7 @@ def _is_episode(path: Path, options: Options) -> bool:
 
 def _layout(archive: Archive, options: Options) -> Any:
     layout = next((layout for layout in LAYOUTS[:-1] if layout.matches(archive)), flat)
-    named = any(getattr(options, name) not in (None, (), False, "none") for name in flat.FLAGS)
+    named = any(getattr(options, name) not in (None, (), False, "none") for name in {*flat.FLAGS} - {"image_encoder"})
     return flat if layout is ogbench and named else layout  # Home-made files use OGBench's names too.
 
 
@@ -121,8 +127,10 @@ def read_file(path: Path, options: Options) -> Arrays:
     require(is_archive(path), f"{problem}; save it as one of those or, if it was one, copy it again.")
     with open_archive(path) as archive:
         layout = _layout(archive, options)
-        options.allow_only(layout.FLAGS, path)
+        options.allow_only((*layout.FLAGS, "image_encoder"), path)
         arrays = layout.read(archive, options)
+        if options.image_encoder and "image_encoder" not in layout.FLAGS:
+            _encode_loaded(path, arrays, None, options)
         if options._reads_success and "success" not in arrays:
             arrays["success"] = _success_in(shelf_of(archive), options, path)
         return arrays

@@ -6,10 +6,10 @@ import re
 from ..common import KEYS, flag, require, say, warn
 from ._shelf import Shelf, chosen
 from .names import _bare, plain
-from .options import _WAYS_ON, Options
+from .options import _SEEING, _WAYS_ON, Options
 from .table_columns import USUAL, VECTORS, Roles, _report_unused, patterns, shorten
 
-FLAGS = (*VECTORS, "reward", "terminated", "truncated", "done", "episode", "steps_first")
+FLAGS = (*VECTORS, "reward", "terminated", "truncated", "done", "episode", "steps_first", "image_encoder")
 NAMES = {role: USUAL[role] for role in (*KEYS, "success")} | {"end": (*USUAL["end"], *KEYS["end"])}
 NAMES |= {"action": (*USUAL["action"], "acts"), "reward": (*USUAL["reward"], "rews"), "episode": ()}
 NAMES |= {"lengths": ("lengths", "episode_lengths", "ep_lengths", "ep_lens", "episode_len", "seq_lens")}
@@ -73,6 +73,7 @@ def choose_arrays(source: object, shelf: Shelf, options: Options) -> tuple[Roles
     if leading == 1:
         roles.pop("lengths", None)
     asked = [chosen(word, sorted(shelf)) for word in options.obs + options.next_obs if not re.search(r"[*?]", word)]
+    asked += [[name] for name, item in shelf.items() if options.image_encoder and item.is_camera(leading)]
     members = [name for name in roles["obs"] if len(roles["obs"]) > 1 and [name] not in asked]
     left_out = {name: why for name in members if (why := shelf[name].flaw(leading))}
     if len(roles.get("next_obs", ())) > 1:  # They follow the observations, whatever their group is called.
@@ -80,7 +81,7 @@ def choose_arrays(source: object, shelf: Shelf, options: Options) -> tuple[Roles
         later = [name for name in roles["next_obs"] if name.partition("/")[2] not in kept and [name] not in asked]
         left_out |= {name: why for name in later if (why := shelf[name].flaw(leading))}
     roles = {role: [name for name in names if name not in left_out] for role, names in roles.items()}
-    require(roles["obs"], f"{source} observes only images or text; choose with --obs from: {listed}.")
+    require(roles["obs"], f"{source} observes only images or text; choose with --obs from: {listed}. {_SEEING}")
     shared = [name for name in roles["action"] if name in roles["obs"]]
     require(not shared, f"--obs and --action both match {shorten(shared)}; narrow the patterns.")
     return roles, leading, left_out

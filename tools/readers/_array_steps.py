@@ -7,6 +7,7 @@ import numpy as np
 
 from ..common import KEYS, UsageError, as_float32, require, say, warn
 from ._array_roles import NOTES, announce, by_episode, choose_arrays, find_roles
+from ._cameras import _Cameras
 from ._copies import copies
 from ._shelf import Shelf
 from .archive import Arrays
@@ -21,12 +22,13 @@ Steps = dict[tuple[str, str], np.ndarray]  # By role and name, [rows, width]; ("
 def read(recordings: Iterable[tuple[Path, Shelf]], options: Options, stopped: bool = False) -> Arrays:
     """Join recordings end to end. With `stopped`, even the ends that only ids mark are cut-offs."""
     pieces: list[Steps] = []
-    paths, notes, padding = [], {}, 0
+    paths, notes, padding, cameras = [], {}, 0, _Cameras(options)
     for path, shelf in recordings:
         roles, leading, left_out = choose_arrays(path, shelf, options)
         if not pieces:
             announce(shelf, roles, leading, left_out, options)
             notes, stopped = read_notes(shelf), stopped or "episode" not in roles
+        shelf = cameras.encoded(path, shelf, roles["obs"] + roles.get("next_obs", []), leading)
         steps, unwritten = read_steps(path, shelf, roles, leading, options)
         paths.append(path)
         pieces.append(steps)
@@ -40,6 +42,7 @@ def read(recordings: Iterable[tuple[Path, Shelf]], options: Options, stopped: bo
         pieces = [piece for index, piece in enumerate(pieces) if index not in twice]
     steps = {key: join([piece.pop(key) for piece in pieces], 0) for key in list(pieces[0])}
     start, arrays = steps.pop(("first", ""))[:, 0], {}
+    notes |= cameras.notes((name, values.shape[1]) for (role, name), values in steps.items() if role == "obs")
 
     for role in dict.fromkeys(role for role, _ in steps):
         members = {name: steps.pop((own, name)) for own, name in list(steps) if own == role}
@@ -95,7 +98,8 @@ def read_steps(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Op
     for (role, _), values in grid.items():
         ended |= values[:, :, 0] == 1 if role in ENDS else False
     if lengths is None:
-        lengths = written(grid, ended, leading == 2)
+        lit = {key: values != blank for key, values in grid.items() if (blank := shelf[key[1]].blank) is not None}
+        lengths = written(grid | lit, ended, leading == 2)
     else:
         sound = lengths.shape == (episodes,) and ((lengths >= 0) & (lengths <= steps)).all()
         require(sound, f"the lengths in {path} do not fit {episodes:,} episodes of up to {steps:,} steps; mend them.")

@@ -1,4 +1,4 @@
-"""A LeRobot dataset's folder, v2 or v3: meta/info.json and the Parquet files under data/. Videos are not needed."""
+"""A LeRobot dataset's folder, v2 or v3: meta/info.json and the Parquet files under data/. Only cameras need more."""
 
 import json
 from dataclasses import replace
@@ -11,12 +11,13 @@ import numpy as np
 from ..common import optional_package, require, say
 from . import _array_steps
 from ._array_roles import choose_arrays
+from ._lerobot_frames import _camera
 from ._shelf import Item, Shelf
 from .archive import Arrays, damage_reported
 from .names import _numbered, natural_order
-from .options import Options
+from .options import _SEEING, Options
 
-FLAGS = ("obs", "action", "reward", "terminated", "truncated", "done")
+FLAGS = ("obs", "action", "reward", "terminated", "truncated", "done", "image_encoder")
 COUNTERS = ("frame_index", "index", "task_index", "timestamp")
 
 
@@ -41,19 +42,25 @@ def read(folder: Path, options: Options) -> Arrays:
     check_order(folder, episode, frame, frames, episodes)
 
     shelf = {name: each for name, each in shelf.items() if name not in COUNTERS}
+    for name in shelf if options.image_encoder else ():
+        shelf[name] = _camera(folder, info, name, files, episode) or shelf[name]
     actions = ("action",) if "action" in shelf else ("action*",)
     seen = tuple(name for name in shelf if name.startswith("observation"))
-    numeric = tuple(name for name in seen if not shelf[name].flaw())
+    numeric = tuple(name for name in seen if not shelf[name].flaw() or shelf[name].is_camera())
     if not options.obs:
-        require(numeric, f"{folder} observes only images or text; choose with --obs from: {', '.join(shelf)}.")
+        problem = f"{folder} observes only images or text"
+        require(numeric, f"{problem}; choose with --obs from: {', '.join(shelf)}. {_SEEING}")
         if left_out := [f"{name} ({features[name]['dtype']})" for name in seen if name not in numeric]:
-            say(f"Leaving out: {', '.join(left_out)}")
+            say(f"Leaving out: {', '.join(left_out)}" + f". {_SEEING}" * (not options.image_encoder))
         shelf = {name: each for name, each in shelf.items() if name in numeric or name not in seen}
     # next.done marks an episode's last frames, however it ended.
     options = replace(options, obs=options.obs or numeric, action=options.action or actions)
     options = replace(options, done=options.done or "none", episode=("episode_index",))
     arrays = _array_steps.read([(folder, shelf)], options, stopped=True)
     roles = choose_arrays(folder, shelf, options)[0]
+    for camera in json.loads(str(arrays["plainrl"]))["image_encoder"]["cameras"] if options.image_encoder else ():
+        features[camera["name"]]["names"] = None  # These are its axes'.
+        shelf[camera["name"]].shape = (frames, len(range(*camera["columns"])))
     return arrays | {f"{role}_names": joint_names(roles[role], features, shelf) for role in ("obs", "action")}
 
 

@@ -23,6 +23,8 @@ class Item:
     shape: tuple[int, ...]
     dtype: np.dtype
     load: Callable[[], np.ndarray]
+    stream: Callable[[int], Iterator[np.ndarray]] | None = None  # Step by step, given how many axes count steps.
+    blank: np.ndarray | None = None  # What a step of zeros loads as, if not as zeros.
 
     @classmethod
     def of(cls, value: Any) -> "Item":
@@ -37,6 +39,19 @@ class Item:
         large, in_bytes = math.prod(step) >= 256, self.dtype == np.uint8
         return "images" if len(step) > 2 or (len(step) == 2) + large + in_bytes >= 2 else None
 
+    def is_camera(self, leading: int = 1) -> bool:
+        """Whether --image-encoder takes it unasked. Pictures of other types may be depths or masks."""
+        return self.dtype == np.uint8 and bool(_frame_shape(self.shape[leading:]))
+
+
+def _frame_shape(step: tuple[int, ...]) -> tuple[int, ...]:
+    """(H, W, C) for a grey or RGB picture with its channels first, last or absent; else ()."""
+    if len(step) == 2:
+        return (*step, 1)
+    if len(step) != 3:
+        return ()
+    return step if step[2] in (1, 3) else (*step[1:], step[0]) if step[0] in (1, 3) else ()
+
 
 Shelf = dict[str, Item]
 
@@ -48,16 +63,45 @@ def shelf_of(archive: Archive, group: str = "") -> Shelf:
     shelf: Shelf = {}
     if isinstance(holder, np.lib.npyio.NpzFile):
         names = [name[:-4] for name in holder.zip.namelist() if name.endswith(".npy")]  # type: ignore[union-attr]
-        return {name: Item(*archive.header(name), partial(load, archive, name)) for name in names}
+        return {name: _item(archive, name, *archive.header(name)) for name in names}
     for name, member in holder.items():
         if isinstance(member, Mapping):
             shelf |= {f"{name}/{key}": item for key, item in shelf_of(archive, prefix + name).items()}
         elif getattr(member, "shape", None) is not None:
-            shelf[name] = Item(member.shape, member.dtype, partial(load, archive, prefix + name))
+            shelf[name] = _item(archive, prefix + name, member.shape, member.dtype)
     for name in holder.attrs:
         if _bare(name) in (*USUAL["success"], *USUAL["terminated"], *USUAL["truncated"]):
             shelf.setdefault(name, Item.of(holder.attrs[name]))
     return shelf
+
+
+def _item(archive: Archive, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Item:
+    return Item(shape, dtype, partial(load, archive, name), partial(_stream, archive, name))
+
+
+def _stream(archive: Archive, name: str, leading: int) -> Iterator[np.ndarray]:
+    """An array's steps in order, with only a few in memory."""
+    shape, dtype = archive.header(name)
+    with damage_reported(archive.path):
+        if not isinstance(archive.file, np.lib.npyio.NpzFile):
+            member = archive.file[name]
+            some = member.chunks[leading - 1] if member.chunks else 16  # A chunk is unpacked whole.
+            for episode in np.ndindex(shape[: leading - 1]):
+                for start in range(0, shape[leading - 1], some):
+                    yield from member[(*episode, slice(start, start + some))]
+            return
+        with archive.file.zip.open(f"{name}.npy") as file:  # type: ignore[union-attr]
+            if _npy_header(file)[1]:  # In Fortran's order, a step is spread over the whole array.
+                yield from archive.array(name).reshape(-1, *shape[leading:])
+                return
+            for _ in range(math.prod(shape[:leading])):
+                content = file.read(math.prod(shape[leading:]) * dtype.itemsize)
+                yield np.frombuffer(content, dtype).reshape(shape[leading:])
+
+
+def _npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
+    old = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
 
 
 def load(archive: Archive, name: str) -> np.ndarray:
@@ -100,15 +144,19 @@ ARCHIVE_SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf")
 
 def npy_item(path: Path) -> Item:
     with damage_reported(path), path.open("rb") as file:
-        old = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+        shape, _, dtype = _npy_header(file)
 
     def values() -> np.ndarray:
         require(not dtype.hasobject, f"{path} holds pickled objects, which are never loaded; save it as numbers.")
         with damage_reported(path):
             return np.array(np.load(path, mmap_mode="r", allow_pickle=False))
 
-    return Item(shape, dtype, values)
+    def stream(leading: int) -> Iterator[np.ndarray]:
+        with damage_reported(path):
+            mapped = np.load(path, mmap_mode="r", allow_pickle=False)
+        return (mapped[step] for step in np.ndindex(shape[:leading]))
+
+    return Item(shape, dtype, values, stream)
 
 
 def numbered_groups(shelf: Shelf) -> dict[str, Shelf]:

@@ -11,6 +11,7 @@ _WAYS_ON = (
     "add --reward none for cloning, --reward-from success for 1 at the end of each successful episode "
     "(--success all if all succeeded), or --reward-from module:function to compute rewards"
 )
+_SEEING = "To learn from cameras, add --image-encoder resnet18.a1_in1k."
 
 
 @dataclass(kw_only=True)
@@ -42,6 +43,8 @@ class Options:
     normalization: Path | None = None  # DPPO: the file with the scaling. Else normalization.npz beside the source.
     unscaled: bool = False  # DPPO: the file is in raw units already.
     split: str | None = None  # robomimic: read only the demos that mask/SPLIT lists.
+    # Turn cameras' frames into features with a frozen network: timm's, such as resnet18.a1_in1k, or module:function.
+    image_encoder: str | None = None
 
     @property
     def _reads_rewards(self) -> bool:
