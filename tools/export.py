@@ -14,7 +14,7 @@ import warnings
 from contextlib import redirect_stderr
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ from .scripts import _at_home, check_output, exit_codes
 TOLERANCE = 1e-5
 OPSET = 18
 _IR_VERSION = 8  # The one that came with that opset. torch writes 10, which onnxruntime refuses before 1.18.
+_OPTIONAL_NAME = tyro.constructors.PrimitiveConstructorSpec[str | None](
+    "*", "[NAME]", lambda words: " ".join(words) or "auto", lambda _: True, lambda name: [str(name)]
+)
 
 
 @dataclass
@@ -37,6 +40,8 @@ class Args:
     out: Path | None = None  # The file to write; by default policy.onnx in the run's folder.
     overwrite: bool = False  # Replace that file if it exists.
     script: Path | None = None  # The edited copy of a script that made the run, such as RUN/script.py. It is run.
+    # Take raw frames, through the encoder that convert used; NAME says where it is now. Then --out may be a .pt2 file.
+    image_encoder: Annotated[str | None, _OPTIONAL_NAME] = None
 
 
 class NoiseAsInput(nn.Module):
@@ -52,6 +57,11 @@ class NoiseAsInput(nn.Module):
 
 def export(args: Args) -> Path:
     """Write the model, provided that it gives torch's actions, and return its path."""
+    if args.image_encoder:
+        from ._export_encoder import _export_with_encoder  # It builds on this module.
+
+        policy, out = load_policy(args.policy, args.script), _at_home(args, "out").out
+        return _export_with_encoder(policy, args.image_encoder, out, args.overwrite)
     for package in "onnx", "onnxscript", "onnxruntime":
         optional_package(package, "onnx onnxscript onnxruntime")
     policy = load_policy(args.policy, args.script)
@@ -59,6 +69,8 @@ def export(args: Args) -> Path:
     check_output(out, ".onnx", args.overwrite)
 
     say(f"Exporting {policy.file}")
+    if encoder := policy.about.get("image_encoder"):
+        say(f"This model takes features among its obs. For raw frames, add --image-encoder {encoder['name']}")
     module = _pure(policy)
     torch.manual_seed(0)
     model = to_onnx(module, policy)
@@ -116,8 +128,8 @@ def squeeze(x: Any, dim: int) -> Any:
     return opset18.Squeeze(x, axes) if x.shape[dim] == 1 else opset18.Identity(x)
 
 
-def to_onnx(module: nn.Module, policy: SavedPolicy) -> bytes:
-    inputs = example_inputs(policy, 2)  # A batch of 1 would be baked in.
+def to_onnx(module: nn.Module, policy: SavedPolicy, inputs: dict[str, Tensor] | None = None) -> bytes:
+    inputs = inputs or example_inputs(policy, 2)  # A batch of 1 would be baked in.
     batch = torch.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the torchvision operators that it lacks.
     try:
