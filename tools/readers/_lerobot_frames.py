@@ -68,7 +68,7 @@ def _spans(folder: Path, info: dict[str, Any], name: str, episode: np.ndarray) -
     """Each episode's video, and its frames there. v2 has a video for each; v3 joins them, and lists their times."""
     import pyarrow.parquet as pq
 
-    listed = {}
+    listed: dict[int, list[Any]] = {}
     keys = [f"videos/{name}/{key}" for key in ("chunk_index", "file_index", "from_timestamp", "to_timestamp")]
     for path in folder.glob("meta/episodes/**/[!.]*.parquet"):
         with damage_reported(path), pq.ParquetFile(path) as file:
