@@ -64,10 +64,10 @@ class Port(Counter):
 
     opened, is_open = 0, False
 
-    def __init__(self):
+    def __init__(self, render_mode=None):
         if Port.is_open:
             raise OSError("the port is busy")
-        super().__init__()
+        super().__init__(render_mode=render_mode)
         Port.opened, Port.is_open = Port.opened + 1, True
 
     def close(self):

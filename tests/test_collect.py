@@ -1,12 +1,15 @@
+import signal
 import sys
 
 import numpy as np
 import pytest
 import torch
-from policy_fixtures import Port, constant, refusal, run_tool, save_run
+from policy_fixtures import Counter, Port, constant, refusal, run_tool, save_run
+from support import small_run
 
 import bcq_discrete
 import iql
+from benchmarks import arm
 from tools import collect
 
 COUNTER = "PolicyTestCounter-v0"
@@ -108,6 +111,38 @@ def test_minari_records_a_class_as_entry_point_and_leaves_out_a_lambda(capsys):
     run_tool(collect, "random", "--env-id", "toy_envs:Target-v0", "--steps", 7, "--minari-id", "lambda-v0")
     dataset = iql.read_minari("lambda-v0")[1]
     assert (dataset.total_steps, dataset.env_spec) == (7, None) and "--env-id" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault, code", [("error", 1), ("NaN", 1), ("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129)])
+def test_the_finished_episodes_outlive_a_fault(fault, code, monkeypatch, capsys):
+    steps, step, handler = [], Counter.step, signal.getsignal(signal.SIGTERM)
+
+    def faulty(env, action):
+        steps.append(result := step(env, action))
+        if len(steps) < 15:  # The last step of the third episode.
+            return result
+        if fault == "error":
+            raise OSError("no answer")
+        if fault != "NaN":
+            signal.raise_signal(getattr(signal, fault))
+        return result[0], np.nan, *result[2:]
+
+    monkeypatch.setattr(Counter, "step", faulty)
+    with pytest.raises(SystemExit, match=f"^{code}$"):
+        collected("random", "--env-id", COUNTER, "--steps", 40, "--minari-id", "part-v0")
+    assert len(np.load("data.npz")["rewards"]) == iql.read_minari("part-v0")[1].total_steps == 10
+    assert "wrote the 2 finished episodes: 10 of 40 steps" in capsys.readouterr().err
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+@pytest.mark.parametrize("script, options", [("iql", {}), ("dql", {"horizon_steps": 3})])
+def test_a_relative_policy_explores_within_its_steps_and_keeps_its_names(script, options, without_export):
+    np.savez("arm.npz", **arm.record(5))
+    small_run(script, dataset="arm.npz", env_id=None, relative_to=tuple(arm.OBS_NAMES[:3]), steps=1, **options)
+    for flag in "--noise", "--epsilon":
+        data = collected("run", "--env-id", arm.ENV_ID, "--steps", 100, flag, 0.5)
+        assert 0.05 < np.abs(data["actions"] - data["observations"][:, :3]).max() < arm.STEP + 1e-6
+    assert data["obs_names"].tolist() == arm.OBS_NAMES and data["action_names"][0] == "shoulder_target"
 
 
 def test_no_dataset_is_overwritten(tmp_path, capsys):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from policy_fixtures import constant, refusal, run_tool, save_run
+from support import small_run
 
 import dql
 import iql
@@ -145,6 +146,15 @@ def test_the_video_has_a_frame_for_every_step_of_a_chunk(tmp_path, capsys):
     assert "--overwrite" in refusal(capsys, evaluate, "run", "--video", "out/run.mp4")
 
 
+def test_a_machine_that_opens_only_once_can_be_filmed(capsys):
+    save_run("run", "td3", COUNTER)
+    words = "run", "--env-id", "PolicyTestPort-v0", "--episodes", 1
+    run_tool(evaluate, *words, "--video", "run.mp4")
+    with gym.make("PolicyTestPort-v0"):
+        line = refusal(capsys, evaluate, *words)
+    assert "the port is busy" in line and "--single-env" not in line
+
+
 def test_the_window_shows_every_step(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     shown = []
@@ -230,6 +240,24 @@ def test_dict_observations_in_both_ways_at_once(source, capsys):
     (row,) = found["policies"]
     assert (row["return"], len(row["values"]), row["value_std"]) == (2.5, 1, None)
     assert "raise --fqe.steps" in capsys.readouterr().err
+
+
+def test_a_runs_own_dataset_is_read_as_the_run_read_it(without_export, capsys):
+    save_log(uniform_actions(40), terminal=True)
+    small_run("iql", dataset="log.npz", env_id=None, steps=1, episode_ends="cut")
+    policies = [load_policy(Path("run"))]
+    data, _ = evaluate.read_dataset(evaluate.Args((), dataset="log.npz"), policies, None)
+    said = capsys.readouterr()
+    assert not data.terminated.any() and "--episode-ends cut, as run did" in said.out and "trained on" not in said.err
+    data, _ = evaluate.read_dataset(evaluate.Args((), dataset="log.npz", episode_ends="terminal"), policies, None)
+    assert data.terminated.any() and "not give the transitions that run was trained on" in capsys.readouterr().err
+
+
+def test_a_log_of_single_steps_has_no_distant_rewards(capsys):
+    save_log(uniform_actions(20), length=1, terminal=True)
+    save_run("run", "td3", COUNTER)
+    results("run", "--dataset", "log.npz", "--fqe.steps", 2)
+    assert "distant" not in capsys.readouterr().err
 
 
 def test_discounted_returns_and_value_range():

@@ -9,9 +9,10 @@ import numpy as np
 import onnxruntime
 import pytest
 from policy_fixtures import refusal, run_tool, save_run
-from support import ROOT, policy, random_arrays, small_run
+from support import ROOT, bandit, policy, random_arrays, small_run
 
 from tools import agents, collect, evaluate, export, finetune
+from tools.policies import load_policy
 
 MULTI = "PolicyTestCounterMulti-v0"
 NOTES = {"action_table": [[0, 1], [2, 0], [2, 1]], "action_columns": ["valve", "pump"], "categories": {"a": ["b"]}}
@@ -42,6 +43,11 @@ def test_joined_actions_become_columns_again_and_names_reach_the_model_and_the_m
     assert log["actions"].tolist() == policy()(log["observations"]).tolist()
     results = evaluate.evaluate(evaluate.Args((Path("run"),), MULTI, episodes=1))
     assert results["policies"][0]["return"] == log["rewards"].sum()
+    assert log["action_names"].tolist() == ["valve", "pump"]
+    run_tool(collect, "run", "--env-id", MULTI, "--steps", 50, "--epsilon", 1, "--out", "wild.npz")
+    data, _ = evaluate.read_dataset(evaluate.Args((), dataset="wild.npz"), [load_policy(Path("run"))], None)
+    columns, table = np.load("wild.npz")["actions"].tolist(), NOTES["action_table"]
+    assert data.action[:, 0].clip(max=3).tolist() == [table.index(row) if row in table else 3 for row in columns]
     assert "observes obs[1] (count)" in refusal(capsys, evaluate, "run", "--env-id", "Pendulum-v1")
     assert "acts from [0, 0] to [2, 1]" in refusal(
         capsys, evaluate, "run", "--env-id", "PolicyTestCounterSmallMulti-v0"
@@ -55,6 +61,55 @@ def test_a_log_with_its_columns_in_another_order_is_refused(capsys):
     save_run("run", "td3", "Pendulum-v1", facts={"about": {"obs_names": ["x", "y", "speed"]}})
     np.savez("log.npz", **random_arrays(), obs_names=["y", "x", "speed"])
     assert "(x, y, speed)" in refusal(capsys, evaluate, "run", "--dataset", "log.npz")
+
+
+def test_one_hot_columns_are_read_by_their_values(capsys):
+    def about(*cities):
+        return {"obs_names": [f"city={city}" for city in cities], "categories": {"city": list(cities)}}
+
+    save_run("run", "td3", "Pendulum-v1", facts={"about": about("Oslo", "Paris", "Rome")})
+    save_run("other", "td3", "Pendulum-v1", facts={"about": about("Bern", "Oslo", "Paris")})
+    for cities, wanted in [("Bern Oslo Paris", [[0, 0, 0], [1, 0, 0], [0, 1, 0]]), ("Rome", [[0, 0, 1]])]:
+        notes, obs = about(*cities.split()), np.eye(len(wanted))
+        arrays = bandit(obs[:, 0] / 2, obs[:, 0], obs)
+        np.savez("log.npz", **arrays, obs_names=notes["obs_names"], plainrl=json.dumps(notes))
+        data, _ = evaluate.read_dataset(evaluate.Args((), dataset="log.npz"), [load_policy(Path("run"))], None)
+        assert data.obs.tolist() == data.next_obs.tolist() == wanted
+    assert "never saw city = Bern" in capsys.readouterr().err
+    assert "same order" in refusal(capsys, evaluate, "run", "other", "--dataset", "log.npz")
+
+
+def test_a_run_on_minari_data_keeps_the_recorded_environment(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    recorded = "--env-id", "PolicyTestCounter-v0", "--env-kwargs", '{"bonus": 100}', "--time-limit", 3
+    run_tool(collect, "random", *recorded, "--steps", 30, "--minari-id", "me/bonus-v0")
+    small_run("iql", dataset="me/bonus-v0", env_id=None, steps=1)
+    capsys.readouterr()
+    assert 300 <= evaluate.evaluate(evaluate.Args((Path("run"),), episodes=1))["policies"][0]["return"] <= 303
+    data = collect.collect(collect.Args(("run",), Path("more.npz"), steps=6))
+    assert data.reward.min() >= 100 and data.truncated.sum() == 2 and "records" not in capsys.readouterr().err
+    tuning = "--steps", 1, "--no-compile", "--threads", 1, "--eval-episodes", 1
+    for tool, words in (evaluate, ("--episodes", 1)), (finetune, tuning):
+        run_tool(tool, "run", *recorded[:2], *words)
+        assert 'with {"bonus": 100, "max_episode_steps": 3}' in capsys.readouterr().err
+
+
+def test_finetune_refuses_other_members_of_the_same_size(without_export, capsys):
+    arrays = random_arrays(obs_dim=1) | {"actions": np.tile([0.5, 20.0], (120, 1))}
+    for name in "observations", "next_observations":
+        arrays |= {f"{name}/a": np.tile(arrays[name], 2), f"{name}/b": arrays.pop(name)}
+    np.savez("data.npz", **arrays)
+    small_run("iql", env_id=None, steps=1)
+    line = refusal(capsys, finetune, "run", "--env-id", "PolicyTestCounterNested-v0", "--threads", 1)
+    assert "observes obs/a[2], obs/b[1]" in line
+
+
+def test_a_run_that_went_on_after_its_export_gives_its_newest_checkpoint(capsys):
+    save_run("run", "td3", "Pendulum-v1", pt2=True, steps=2)
+    for steps, name in (2, "policy.pt2"), (1, "step_2.pt"):
+        Path("run/summary.json").write_text(json.dumps({"steps": steps}))
+        assert load_policy(Path("run")).file.name == name
+    assert capsys.readouterr().out.count("went on after its policy.pt2 of step 1") == 1
 
 
 def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):

@@ -67,17 +67,22 @@ def share_categories(every: list[Dataset]) -> None:
         for column, values in data.about.get("categories", {}).items():
             shared.setdefault(column, set()).update(values)
     for data in every:
-        for column, values in data.about.get("categories", {}).items() if "obs_names" in data.about else ():
-            wanted, names = sorted(shared[column], key=natural_order), data.about["obs_names"]
-            at, places = names.index(f"{column}={values[0]}"), [wanted.index(value) for value in values]
-            for array in VECTORS["obs"]:
-                before, own, after = np.split(getattr(data, array), [at, at + len(values)], axis=1)
-                hot = np.zeros((len(own), len(wanted)), np.float32)
-                hot[:, places] = own
-                setattr(data, array, np.hstack([before, hot, after]))
-            names[at : at + len(values)] = [f"{column}={value}" for value in wanted]
-            data.about["categories"][column] = wanted
-            data.statistics = data.statistics if len(wanted) == len(values) else None
+        for column in data.about.get("categories", {}) if "obs_names" in data.about else ():
+            recode(data, column, sorted(shared[column], key=natural_order))
+
+
+def recode(data: Dataset, column: str, wanted: list[str]) -> None:
+    """Give a one-hot column these values, in this order. Any other value becomes all zeros."""
+    names, values = data.about["obs_names"], data.about["categories"][column]
+    at, known = names.index(f"{column}={values[0]}"), [value in wanted for value in values]
+    for array in VECTORS["obs"]:
+        before, own, after = np.split(getattr(data, array), [at, at + len(values)], axis=1)
+        hot = np.zeros((len(own), len(wanted)), np.float32)
+        hot[:, [wanted.index(value) for value in values if value in wanted]] = own[:, known]
+        setattr(data, array, np.hstack([before, hot, after]))
+    names[at : at + len(values)] = [f"{column}={value}" for value in wanted]
+    data.about["categories"][column] = wanted
+    data.statistics = data.statistics if wanted == values else None
 
 
 def join_actions(data: Dataset) -> None:

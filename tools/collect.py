@@ -9,11 +9,14 @@ Several policies share the steps equally, in the order given. The word `random` 
 import copy
 import re
 import shutil
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,7 +44,7 @@ from .common import (
     warn,
 )
 from .npz import write_npz
-from .policies import _acting, _choose_env_kwargs, _EnvKwargs, _load_policies, _make_env, choose_env_id, play_episode
+from .policies import SavedPolicy, _acting, _choose_env, _EnvKwargs, _load_policies, _make_env, play_episode
 from .scripts import _at_home, _use_threads, check_output, exit_codes
 
 
@@ -75,20 +78,32 @@ class Episode(NamedTuple):
 class Explorer(gym.ActionWrapper):
     """Disturbs each action. It sits below the control loop, so every step of a chunk gets noise of its own."""
 
-    def __init__(self, env: gym.Env, epsilon: float, noise: float, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        env: gym.Env,
+        epsilon: float,
+        noise: float,
+        rng: np.random.Generator,
+        reach: Callable[[], Any] | None = None,
+    ) -> None:
+        """`reach` gives the bounds of the next action, where those are narrower than the environment's."""
         super().__init__(env)
-        self.epsilon, self.noise, self.rng = epsilon, noise, rng
+        self.epsilon, self.noise, self.rng, self.reach = epsilon, noise, rng, reach
         self.action_space.seed(int(rng.integers(2**32)))
 
     def action(self, action: Any) -> Any:
-        space = self.action_space
-        if self.rng.random() < self.epsilon:
+        space: Any = self.action_space
+        at_random = self.rng.random() < self.epsilon
+        if at_random and not self.reach:
             return space.sample()
         if not isinstance(space, gym.spaces.Box):
             return action
-        if self.noise:
-            action = action + self.rng.normal(0.0, self.noise * (space.high / 2 - space.low / 2))
-        return np.clip(action, space.low, space.high).astype(space.dtype)
+        low, high = self.reach() if self.reach else (space.low, space.high)
+        if at_random:
+            action = self.rng.uniform(low, high)
+        elif self.noise:
+            action = action + self.rng.normal(0.0, self.noise * (high / 2 - low / 2))
+        return np.clip(action, low, high).astype(space.dtype)
 
 
 class Recorder(gym.Wrapper):
@@ -127,30 +142,73 @@ def collect(args: Args) -> Dataset:
     _use_threads(args)
     names = [name for name in args.policies if name != "random"]
     policies = _load_policies([Path(name) for name in names], args.script)
-    env_id = choose_env_id(args.env_id, policies)
-    options = _choose_env_kwargs(args.env_kwargs, env_id, [policy.settings for policy in policies])
+    env_id, options = _choose_env(args.env_id, args.env_kwargs, policies)
     with closing(_make_env(env_id, policies, args.time_limit, options)) as env:
         check_env(args, env)
-        saved = {name: _acting(policy, env.spaces) for name, policy in zip(names, policies, strict=True)}
-        torch.manual_seed(args.seed)
-        rng, idle = np.random.default_rng(args.seed), torch.zeros(1, env.spaces.act_dim)
-        with tqdm(total=args.steps, unit="step", leave=False, disable=None) as bar:
-            recorder = Recorder(env.env, bar.update)
-            for index, name in enumerate(args.policies):
-                policy = saved.get(name, lambda _: idle)  # The Explorer replaces every one.
-                noisy = ppo.FlatEnv(Explorer(recorder, args.epsilon if name in saved else 1.0, args.noise, rng))
-                recorder.steps_left = steps = len(range(index, args.steps, len(args.policies)))
-                returns = []
-                while recorder.steps_left:
-                    returns.append(play_episode(policy, noisy, int(rng.integers(2**31))))
-                say(f"{name}: {steps:,} steps, {len(returns):,} episodes, mean return {np.mean(returns):,.1f}")
+        episodes: list[Episode] = []
+        with _on_termination(lambda *_: None):  # Once the playing is over, the writing finishes.
+            try:
+                with _on_termination(lambda number, _: sys.exit(128 + number)):
+                    for episode in _episodes(args, dict(zip(names, policies, strict=True)), env):
+                        episodes.append(episode)
+            except BaseException:
+                if episodes:
+                    steps = f"{len(_write(args, episodes, policies, env).obs):,} of {args.steps:,} steps"
+                    warn(f"stopped early, and wrote the {len(episodes):,} finished episodes: {steps}.")
+                raise
+            return _write(args, episodes, policies, env)
 
-        data = as_dataset(recorder.episodes, env.spaces)
-        if args.out:
-            write_npz(args.out, data)
-            say(f"Wrote {args.out}")
-        if args.minari_id:
-            write_minari(args, recorder.episodes, env.env)
+
+@contextmanager
+def _on_termination(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for number in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+            ignored = signal.getsignal(number) == signal.SIG_IGN  # As under nohup.
+            if not ignored and threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def _episodes(args: Args, saved: dict[str, SavedPolicy], env: ppo.FlatEnv) -> Iterator[Episode]:
+    """Each episode, once its last step has passed the checks."""
+    torch.manual_seed(args.seed)
+    rng, idle = np.random.default_rng(args.seed), torch.zeros(1, env.spaces.act_dim)
+    with tqdm(total=args.steps, unit="step", leave=False, disable=None) as bar:
+        recorder = Recorder(env.env, bar.update)
+        for index, name in enumerate(args.policies):
+            policy = _acting(saved[name], env.spaces) if name in saved else lambda _: idle  # The Explorer replaces it.
+            relative = getattr(saved[name].spaces, "relative", None) if name in saved else None
+            reach = partial(_reach, relative, env, recorder) if relative and (args.epsilon or args.noise) else None
+            noisy = ppo.FlatEnv(Explorer(recorder, args.epsilon if name in saved else 1.0, args.noise, rng, reach))
+            recorder.steps_left = steps = len(range(index, args.steps, len(args.policies)))
+            returns = []
+            while recorder.steps_left:
+                returns.append(play_episode(policy, noisy, int(rng.integers(2**31))))
+                yield recorder.episodes.pop()
+            say(f"{name}: {steps:,} steps, {len(returns):,} episodes, mean return {np.mean(returns):,.1f}")
+
+
+def _reach(relative: dict[str, Any], env: ppo.FlatEnv, recorder: Recorder) -> np.ndarray:
+    """The lowest and highest targets that a policy with --relative-to may set from the present position."""
+    obs = env.flatten(recorder.observations[-1])
+    position = np.array([0.0 if column is None else obs[column] for column in relative["to"]])
+    bounds = (position + np.array([relative["low"][0], relative["high"][0]])).clip(env.spaces.low, env.spaces.high)
+    return bounds.reshape(2, *env.action_space.shape or ())
+
+
+def _write(args: Args, episodes: Sequence[Episode], policies: Sequence[SavedPolicy], env: ppo.FlatEnv) -> Dataset:
+    data = as_dataset(episodes, env.spaces)
+    if policy := next((each for each in policies if each.about), None):
+        data.about = dict(policy.about)
+        if _acting(policy, env.spaces) is not policy.module:  # The environment got the columns, and not their ids.
+            del data.about["action_table"]
+            data.about.pop("action_names", None)
+            data.about |= {"action_names": names} if (names := data.about.pop("action_columns", None)) else {}
+    if args.out:
+        write_npz(args.out, data)
+        say(f"Wrote {args.out}")
+    if args.minari_id:
+        write_minari(args, episodes, env.env)
     return data
 
 

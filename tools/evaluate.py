@@ -20,11 +20,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tyro
+from gymnasium.envs.registration import EnvSpec
 from tqdm import tqdm
 
 import dql
 import ppo
 
+from . import _matching
 from .common import (
     _LONG_EPISODE,
     Dataset,
@@ -35,6 +37,7 @@ from .common import (
     _tidily,
     build_dataset,
     check_range,
+    flag,
     optional_package,
     parse_args,
     read_file,
@@ -46,17 +49,7 @@ from .common import (
     write_file,
 )
 from .fqe import TARGET_UPDATE_RATE, Log, Settings, _check_size, discounted_returns
-from .policies import (
-    SavedPolicy,
-    _acting,
-    _choose_env_kwargs,
-    _EnvKwargs,
-    _load_policies,
-    _make_env,
-    _named,
-    check_fit,
-    choose_env_id,
-)
+from .policies import SavedPolicy, _acting, _choose_env, _EnvKwargs, _load_policies, _make_env, check_fit
 from .scripts import _at_home, _use_threads, check_output, exit_codes
 
 D4RL_RETURNS = {  # Of a random and an expert policy, from d4rl/infos.py.
@@ -101,18 +94,21 @@ def evaluate(args: Args) -> dict[str, Any]:
     rows: list[Row] = [{"policy": policy.name} for policy in policies]
     results: dict[str, Any] = {"policies": rows}
     plays = args.dataset is None or args.env_id or args.video or args.window or args.env_kwargs is not None
-    env_id = choose_env_id(args.env_id, policies) if plays else None
 
-    if env_id is None:
+    if not plays:
         data, _ = read_dataset(args, policies, args.time_limit)
     else:
-        args = replace(args, env_kwargs=_choose_env_kwargs(args.env_kwargs, env_id, [p.settings for p in policies]))
-        with closing(limited_env(env_id, policies, args.time_limit, args.env_kwargs)) as env:
+        env_id, options = _choose_env(args.env_id, args.env_kwargs, policies)
+        args = replace(args, env_kwargs=options)
+        with ExitStack() as stack:
+            env = stack.enter_context(closing(limited_env(env_id, policies, args.time_limit, options)))
             data, recorded = read_dataset(args, policies, env.time_limit) if args.dataset else (None, {})
             if args.video or args.window:
+                env.close()  # A real machine can be open only once.
                 show(args, env_id, policies, env.time_limit)
+                env = stack.enter_context(closing(limited_env(env_id, [], args.time_limit, options)))
             references = args.reference_returns or known_references(env, recorded)
-            results |= {"env_id": env_id, "env_kwargs": args.env_kwargs}
+            results |= {"env_id": getattr(env_id, "id", env_id), "env_kwargs": options}
             results |= {"episodes": args.episodes, "reference_returns": references}
             for row, policy in zip(rows, policies, strict=True):
                 returns, successes = _scores(policy, env, args.episodes, args.seed)
@@ -162,7 +158,10 @@ def print_table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> None:
 
 
 def limited_env(
-    env_id: str, policies: Sequence[SavedPolicy], time_limit: int | None, options: dict[str, Any] | None = None
+    env_id: str | EnvSpec,
+    policies: Sequence[SavedPolicy],
+    time_limit: int | None,
+    options: dict[str, Any] | None = None,
 ) -> ppo.FlatEnv:
     """Without a time limit it may still end its episodes by itself; if they never end, play() cuts them short."""
     return _make_env(env_id, policies, time_limit, options or {})
@@ -258,7 +257,7 @@ def video_writer(path: Path, fps: float) -> Iterator[Callable[[Any], None]]:
     say(f"Wrote {path}")
 
 
-def show(args: Args, env_id: str, policies: Sequence[SavedPolicy], time_limit: int | None) -> None:
+def show(args: Args, env_id: str | EnvSpec, policies: Sequence[SavedPolicy], time_limit: int | None) -> None:
     """Play each policy's first episodes for the eye. This comes first, so that a missing renderer costs no waiting."""
     mode, option = ("rgb_array", "--video") if args.video else ("human", "--window")
     with ExitStack() as stack:
@@ -269,7 +268,7 @@ def show(args: Args, env_id: str, policies: Sequence[SavedPolicy], time_limit: i
             env.render()
         except Exception as error:  # Each renderer has errors of its own.
             remedy = f"Install its renderer (MuJoCo without a display needs MUJOCO_GL=egl or osmesa), or drop {option}."
-            raise UsageError(f"cannot render {env_id} ({error}). {remedy}") from error
+            raise UsageError(f"cannot render {getattr(env_id, 'id', env_id)} ({error}). {remedy}") from error
         if args.video:
             add_frame = stack.enter_context(video_writer(args.video, env.metadata.get("render_fps", 30)))
             env = ppo.FlatEnv(Filmed(env.env, add_frame))
@@ -289,12 +288,19 @@ def read_dataset(
     arrays, minari = (read_file(Path(source)), None) if Path(source).is_file() else read_minari(source)
     one_hot = any(part["one_hot_start"] is not None for part in spaces.obs_parts)  # A file may hold the bare ids.
     parts = space_parts(minari.observation_space) if minari else spaces.obs_parts if one_hot else None
-    data = build_dataset(arrays, parts, time_limit, args.episode_ends)
+    own = _matching.trained_on(policies, source)
+    data = build_dataset(arrays, parts, *_episode_options(args, own, time_limit))
+    checksum = data.facts()["data_checksum"] if own else None
+    if other := next((each for each in own if each.settings.get("data_checksum") not in (None, checksum)), None):
+        problem = f"{source} does not give the transitions that {other.name} was trained on"
+        warn(f"{problem}. If it is the same data, check --time-limit, --episode-ends and --env-id.")
+    _matching.adopt_vocabulary(policies[0], data, source)
+    _matching.adopt_action_table(policies[0], data)
     stated = data.discrete or (minari and isinstance(minari.action_space, gym.spaces.Discrete))
     data.discrete = bool(stated or (spaces.discrete and (data.action % 1 == 0).all()))
     for policy in policies:
         check_fit(policy, data.obs_parts, data.action.shape[1], source, "check --dataset")
-        _check_columns(policy, data, source)
+        _matching.check_columns(policy, data, source)
         kinds = ["discrete" if discrete else "continuous" for discrete in (policy.spaces.discrete, data.discrete)]
         problem = f"{policy.name} gives {kinds[0]} actions and {source} holds {kinds[1]} ones"
         require(policy.spaces.discrete == data.discrete, f"{problem}; check --dataset.")
@@ -304,17 +310,14 @@ def read_dataset(
     return data, minari.storage.metadata if minari else {}
 
 
-def _check_columns(policy: SavedPolicy, data: Dataset, source: str) -> None:
-    """Columns of the right number may still mean other things."""
-    for key in "obs_names", "action_names":
-        ours, theirs = policy.about.get(key), data.about.get(key)
-        if ours and theirs and ours != theirs:
-            problem = f"{policy.name} has the columns{_named(policy, key)}, and {source} ({', '.join(theirs[:12])})"
-            require(sorted(ours) != sorted(theirs), f"{problem}; convert it with them in the same order.")
-            warn(f"{problem}. Taking them to be the same, in that order.")
-    if policy.about.get("action_table") != data.about.get("action_table"):
-        problem = f"the action ids of {source} stand for other combinations of columns than those of {policy.name}"
-        raise UsageError(f"{problem}; give the --dataset that it was trained on, or one with the same action_table.")
+def _episode_options(args: Args, own: Sequence[SavedPolicy], time_limit: int | None) -> tuple[int | None, str]:
+    """--time-limit and --episode-ends as given, else as the first run on this dataset had them."""
+    taken: dict[str, Any] = {}
+    for name, unset in ("time_limit", None), ("episode_ends", "auto"):
+        if own and getattr(args, name) == unset and (value := own[0].settings.get(name, unset)) != unset:
+            say(f"Reading {args.dataset} with {flag(name)} {value}, as {own[0].name} did.")
+            taken[name] = value
+    return taken.get("time_limit", time_limit), taken.get("episode_ends", args.episode_ends)
 
 
 def spread(values: np.ndarray) -> Row:
@@ -333,7 +336,7 @@ def estimate(args: Args, data: Dataset, policies: Sequence[SavedPolicy], rows: l
         return None
     if data.returns is None:
         say("Shuffled rows show no episode starts: values are means over all rows, and the log's own is left out.")
-    if args.fqe.gamma ** (args.fqe.steps * TARGET_UPDATE_RATE) > 0.1:
+    if args.fqe.gamma ** (args.fqe.steps * TARGET_UPDATE_RATE) > 0.1 and not data.terminated.all():
         warn("the fit ends before distant rewards have reached Q; raise --fqe.steps, or lower --fqe.gamma.")
     for number, (row, policy) in enumerate(zip(rows, policies, strict=True), 1):
         values, stray = log.policy_value(policy)

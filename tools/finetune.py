@@ -28,7 +28,7 @@ import dql
 import iql
 import td3
 
-from . import _rebuild
+from . import _rebuild, _recorded
 from .common import (
     UsageError,
     _own_randomness,
@@ -42,7 +42,7 @@ from .common import (
     snapshot,
     warn,
 )
-from .policies import _choose_env_kwargs, _EnvKwargs
+from .policies import SavedPolicy, _choose_env_kwargs, _EnvKwargs, check_fit
 from .scripts import _at_home, _open_checkpoint, exit_codes, load_agent
 
 
@@ -239,8 +239,10 @@ def _environments(script: Any, agent: Any, settings: Any, offline_env: Any) -> t
         if offline_env:
             offline_env.close()
         eval_env = script.make_env(env_id, **settings.env_kwargs)
-    shapes = [(spaces.obs_dim, spaces.act_dim) for spaces in (agent.spaces, eval_env.spaces)]
-    require(shapes[0] == shapes[1], "the policy has {} observations and actions, and --env-id {}.".format(*shapes))
+        if offline_env and not settings.data_env_id:
+            _recorded.warn_of_other_options(eval_env.env.spec, offline_env.env.spec, settings.env_kwargs)
+    policy, theirs = SavedPolicy("the policy", Path(settings.run), agent.policy, {}, agent.spaces), eval_env.spaces
+    check_fit(policy, theirs.obs_parts, theirs.act_dim, settings.env_id or "the environment", "check --env-id")
     ours, allowed = (np.array([spaces.low, spaces.high]) for spaces in (agent.spaces, eval_env.spaces))
     problem = f"the policy's action bounds exceed {allowed.tolist()}"
     require(np.allclose(ours.clip(*allowed), ours), f"{problem}; train it with this --env-id, or its bounds.")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -12,12 +13,13 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 import tyro
+from gymnasium.envs.registration import EnvSpec
 from torch import Tensor, nn
 
 import dql
 import ppo
 
-from . import _rebuild
+from . import _rebuild, _recorded
 from .common import FORMAT_VERSION, Spaces, UsageError, load_checkpoint, require, say, snapshot, warn
 from .scripts import _naming_the_remedy, _script_for, load_agent, newest_checkpoint
 
@@ -92,6 +94,12 @@ def load_policy(path: Path, script: str | Path | None = None) -> SavedPolicy:
     if not file.exists():
         file = newest_checkpoint(path)
         say(f"{path} has not finished: using {file}.")
+    elif path.is_dir():
+        with suppress(UsageError, OSError, ValueError, KeyError, TypeError):
+            steps, newest = json.loads((path / "summary.json").read_text())["steps"], newest_checkpoint(path)
+            if int(newest.stem[5:]) > steps:
+                say(f"{path} went on after its policy.pt2 of step {steps:,}, and has not finished: using {newest}.")
+                file = newest
     try:
         return _read_policy(name, file, script)
     except _rebuild.Mismatch:
@@ -203,6 +211,20 @@ def choose_env_id(given: str | None, policies: Sequence[SavedPolicy]) -> str:
     return own[0]
 
 
+def _choose_env(given: str | None, options: Any, policies: Sequence[SavedPolicy]) -> tuple[Any, dict[str, Any]]:
+    """An id and its options. For runs that took their environment from Minari data, that dataset's spec."""
+    runs = [policy.settings for policy in policies]
+    named = given or any(settings.get("env_id") for settings in runs)
+    specs = [] if named else [spec for each in policies if (spec := _recorded.recorded_spec(each.file, each.settings))]
+    if not specs:
+        env_id = choose_env_id(given, policies)
+        return env_id, _choose_env_kwargs(options, env_id, runs)
+    problem = "the policies' datasets record different environments"
+    require(all(spec == specs[0] for spec in specs), f"{problem}; choose one with --env-id and --env-kwargs.")
+    _recorded.check_entry_points(specs[0])
+    return specs[0], _choose_env_kwargs(options, specs[0].id, runs)
+
+
 def _choose_env_kwargs(given: Any, env_id: str | None, runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The given options, else those with which these runs made this environment. Another one's do not carry over."""
     if given is not None:
@@ -226,14 +248,20 @@ def make_env(env_id: str, policies: Sequence[SavedPolicy], time_limit: int | Non
 
 
 def _make_env(
-    env_id: str, policies: Sequence[SavedPolicy], time_limit: int | None, options: Mapping[str, Any]
+    env_id: str | EnvSpec, policies: Sequence[SavedPolicy], time_limit: int | None, options: Mapping[str, Any]
 ) -> ppo.FlatEnv:
     """With the options apart, since an environment may have one named time_limit."""
-    limit = {"max_episode_steps": time_limit} if time_limit else {}
+    options = {**options, "max_episode_steps": time_limit} if time_limit else options
     with ExitStack() as on_failure:
-        env = on_failure.enter_context(ppo.make_env(env_id, **{**options, **limit}))  # PPO takes every kind of action.
+        try:
+            env = on_failure.enter_context(ppo.make_env(env_id, **options))  # PPO takes every kind of action.
+        except ppo.UsageError as error:  # These tools never have two open, and so lack that flag.
+            raise ppo.UsageError(re.sub(r" If [^.]*--single-env\.", "", str(error))) from error
         for policy in policies:
-            _check_actions(policy, env.spaces, env_id)
+            _check_actions(policy, env.spaces, env_id if isinstance(env_id, str) else env_id.id)
+            _recorded.warn_of_other_options(
+                env.env.spec, _recorded.recorded_spec(policy.file, policy.settings), options
+            )
         on_failure.pop_all()
     return env
 
