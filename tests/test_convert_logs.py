@@ -291,3 +291,23 @@ def test_a_folder_for_each_episodes_table(tmp_path):
         (folder := tmp_path / "runs" / f"run{number}").mkdir(parents=True)
         save(frame(episode, *FLAGS), folder / "log.csv")
     assert_same(run(tmp_path / "runs"), trimmed(TRUTH))
+
+
+@pytest.mark.parametrize("label", ["Overall", "All", "Mittelwert", "Gesamt"])
+def test_a_lone_word_among_numbered_episodes_is_refused(tmp_path, label):
+    table = frame(TRUTH, *FLAGS).assign(episode=episode_ids(TRUTH).astype(str))
+    path = save(pd.concat([table, table[-1:].assign(episode=label)]), tmp_path / "log.csv")
+    assert f"row {len(table) + 2} of {path} has a word for its episode" in refusal(path)
+    assert_same(run(save(table.replace({"episode": {"0": label}}), path)), trimmed(TRUTH))
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_an_unused_clock_that_runs_backwards_is_named(tmp_path, suffix, capsys):
+    table = frame(TRUTH).assign(episode=episode_ids(TRUTH))
+    table["Elapsed Time (s)"] = 0.1 * table.groupby("episode").cumcount()
+    forwards = run(save(table.assign(time_left=-ROWS), path := tmp_path / f"log{suffix}"))
+    assert "backwards" not in capsys.readouterr().err
+    run(save(table[::-1].reset_index(drop=True), path))
+    assert "--time 'Elapsed Time (s)' --sort" in capsys.readouterr().err
+    found = run(path, time="Elapsed Time (s)", sort=True)
+    assert sorted(found["rewards"]) == sorted(forwards["rewards"]) and "backwards" not in capsys.readouterr().err

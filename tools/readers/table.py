@@ -29,6 +29,7 @@ def read(paths: list[Path], options: Options) -> Arrays:
     rows.refuse_holes("obs", "episode")
     if options.one_step:
         return _arrays(rows)
+    _refuse_lone_words(rows)
     _read_clock(rows, options)
     from_rllib = rows.labels.get("episode") == ["eps_id"]
     if options.sort:
@@ -93,6 +94,16 @@ def _fill_blanks(rows: Rows) -> None:
     for ids in rows.values["episode"].T if "episode" in rows.values else ():
         if np.isnan(ids).any() and not (ids[1:] == ids[:-1])[~new_file[1:]].any():
             ids[:] = ids[np.maximum.accumulate(np.where(~np.isnan(ids) | new_file, np.arange(len(ids)), 0))]
+
+
+def _refuse_lone_words(rows: Rows) -> None:
+    """Among numbered episodes, a single row with a word for its id is a summary, in whatever language."""
+    for at, ids in enumerate(rows.values["episode"].T if "episode" in rows.values else ()):
+        words = np.flatnonzero(ids < 0)
+        in_files = set(zip(ids[words], rows.file[words], strict=True))
+        if 0 < len(in_files) == len(words) < len(ids) / 2:
+            problem = f"{rows.where(words[0])} has a word for its {rows.labels['episode'][at]}, and the others numbers"
+            raise UsageError(f"{problem}; remove that row if it is a summary, or else give it a number.")
 
 
 def _read_clock(rows: Rows, options: Options) -> None:

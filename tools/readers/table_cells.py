@@ -88,10 +88,11 @@ class Column:
         return text.str.replace(r"^(-?\d+)[.,]0$", r"\1", regex=True)
 
     def ids(self) -> np.ndarray:
-        """A number that stands for each label."""
+        """A number that stands for each label: a negative one if the label has no digit."""
         labels = self._labels()
         hashes = pd.util.hash_pandas_object(labels, index=False).to_numpy() >> 11  # What a float64 holds exactly.
-        return np.where(labels.str.lower().isin(MISSING), np.nan, hashes)[:, None]
+        signs = np.where(labels.str.contains(r"\d").to_numpy(bool), 1, -1)
+        return np.where(labels.str.lower().isin(MISSING), np.nan, signs * hashes)[:, None]
 
     def _codes(self, vocabulary: dict[str, int]) -> np.ndarray:
         """Each label's number in a vocabulary, which grows by the new ones."""

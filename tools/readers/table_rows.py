@@ -1,10 +1,13 @@
 """Load the chosen columns of some tables as numbers, remembering where each row came from."""
 
+import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from tqdm import tqdm
 
 from ..common import UsageError, check_memory, require, say, warn
@@ -18,6 +21,9 @@ from .table_files import Table, _open_tables
 
 PARSERS = dict.fromkeys((*VECTORS, "reward"), Column._exact_numbers)
 PARSERS |= {"episode": Column.ids, "time": Column._clock_readings}
+_LIKE_A_CLOCK = re.compile(
+    r"(^|_)(time(stamp)?|elapsed|clock|date(time)?|stamp|sec(ond)?s?|millis|ms|ticks?|zeit)(_|$)"
+)
 _Key = tuple[str, str]  # A role, and a column's name.
 
 
@@ -63,6 +69,8 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
                 roles, vocabularies = table.roles, _vocabularies(table, options)
                 announce(table, options)
             before = len(numbers)
+            if not (options.time or options.one_step or "time" in roles):
+                table = replace(table, blocks=_watching_clocks(label, table))
             with damage_reported(label):
                 for number, columns in parse_blocks(label, table, roles, vocabularies):
                     files.append(np.full(len(number), len(labels), dtype=np.int32))
@@ -104,6 +112,23 @@ def _tables(paths: list[Path], options: Options) -> Iterator[tuple[Path, Table]]
         if len(tables) > 1:
             say(f"Reading {len(tables)} sheets (--sheet chooses one): {shorten([each.name for each in tables])}")
         yield from tables.items()
+
+
+def _watching_clocks(path: Path, table: Table) -> Iterator[pd.DataFrame]:
+    """The table's blocks. Then a warning, if an unused column that is named like a clock mostly runs backwards."""
+    used = {name for names in table.roles.values() for name in names}
+    unused = {at: name for at, name in enumerate(table.names) if name not in used}
+    clocks = {at: name for at, name in unused.items() if _LIKE_A_CLOCK.search(plain(name))}
+    moves = {at: np.zeros(2) for at, name in clocks.items() if not re.search("left|remain|to_go", plain(name))}
+    for block in table.blocks:
+        for at in moves.keys() & block.columns:
+            gaps = np.diff(Column(path, clocks[at], block[at].iloc[:1000], table.decimal_comma).clock()[:, 0])
+            moves[at] += (gaps < 0).sum(), (gaps > 0).sum()
+        yield block
+    for at, (falls, rises) in moves.items():
+        if falls > 2 * rises + 1:  # It rises only from one episode to the next.
+            problem = f"the unused column {clocks[at]} of {path} runs backwards, as if the newest row is first"
+            warn(f"{problem}. If so, add --time {shlex.quote(clocks[at])} --sort; if not, --time none.")
 
 
 def _vocabularies(table: Table, options: Options) -> dict[_Key, dict[str, int]]:
