@@ -34,7 +34,20 @@ class Arm(gym.Env):
         return self.observe(), -1.0, reached, False, {"is_success": reached}
 
 
+class Holding(Arm):
+    """Goes to one pose and holds it, so that few rows of its log show a movement. Each step costs the distance left."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.goal = np.full(3, 0.3)
+        return self.observe(), {}
+
+    def step(self, target: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        return super().step(target)[0], -float(np.abs(self.goal - self.angles).sum()), False, False, {}
+
+
 gym.register("Arm-v0", "benchmarks.arm:Arm", max_episode_steps=PATIENCE)
+gym.register("Holding-v0", "benchmarks.arm:Holding", max_episode_steps=300)
 
 
 def operator(obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:

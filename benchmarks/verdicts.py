@@ -62,6 +62,16 @@ TASKS = {
         arm.operator,
         {"IQL, absolute": ("iql", "log", {"steps": 3000}), "IQL, relative": ("iql", "log", {"steps": 3000} | RELATIVE)},
     ),
+    "arm, holding": Task(
+        "benchmarks.arm:Holding-v0",
+        300,
+        arm.operator,
+        {
+            "IQL, absolute": ("iql", "log", {"steps": 400}),
+            "IQL, relative": ("iql", "log", {"steps": 400} | RELATIVE),
+            "IQL, hardly moving": ("iql", "log", {"steps": 40, "max_step": (0.001,)} | RELATIVE),
+        },
+    ),
     "Pendulum": Task(
         "Pendulum-v1",
         200,

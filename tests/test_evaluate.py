@@ -199,7 +199,8 @@ def test_fitted_values_match_the_geometric_series_and_time_limits_bootstrap(caps
     table = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [line[-1] for line in table if line[0] in ("1", "2", "3")] == ["high", "middle", "low"]
     alone = results("middle", "--dataset", "log.npz", *QUICK_FIT)
-    assert alone["policies"][0] == found["policies"][2]
+    assert all(row["trusted"] for row in found["policies"])
+    assert alone["policies"][0] == found["policies"][2] | {"rank": 1}
 
 
 def test_terminals_end_the_sum_with_discrete_actions():

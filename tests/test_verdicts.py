@@ -45,6 +45,14 @@ def test_an_error_that_is_small_in_the_range_and_large_in_the_step_is_caught():
     assert exact.trusted and noisy.trusted and not biased.trusted and "most in elbow_target" in biased.reason
 
 
+def test_a_log_that_mostly_holds_still_does_not_vouch_for_a_policy_that_never_moves():
+    log = {name: array[:4500] for name, array in verdicts.record(verdicts.TASKS["arm, holding"], 101).items()}
+    good, still = judge(
+        log, lambda obs: obs[:, :3] + (0.5 * (obs[:, 3:] - obs[:, :3])).clamp(-0.05, 0.05), lambda obs: obs[:, :3]
+    )
+    assert good.trusted and not still.trusted and "where the log moves most" in still.reason
+
+
 def test_each_of_two_ways_is_on_the_log_and_their_average_is_not():
     rng = np.random.default_rng(0)
     actions = rng.choice([-0.5, 0.5], (1000, 1)) + rng.normal(0, 0.03, (1000, 1))

@@ -4,6 +4,7 @@
 2. For each of some held-out rows, its nearest neighbours' actions are moved to that row's state along the model. So a
    target that follows a joint's angle is compared by its step, and a log with two ways to act keeps both.
 3. An action is off the log if it lies further from those than 95% of the log's own held-out actions do.
+4. The rows in which the state moves most are also judged by themselves: a log that mostly holds still would hide them.
 """
 
 from typing import NamedTuple
@@ -15,12 +16,13 @@ from .common import _own_randomness
 
 OWN_SHARE = 0.05  # The log's own actions are off it this often, at most.
 LIMIT = 0.10  # A policy that is off it more often is not trusted.
+MOVING_ROWS, MOVING_LIMIT = 25, 0.6  # The same for those few, which are the hardest to predict.
 FEWEST_ROWS = 200
 NEIGHBOURS = 64
 
 
 class Verdict(NamedTuple):
-    off_log: float | None  # The share of the logged states in which the policy's action is off the log.
+    off_log: float | None  # The share of the logged states, or of the moving ones if they decide, that it is off in.
     trusted: bool
     reason: str
 
@@ -54,14 +56,17 @@ class Support:
     """From rows of a log in random order: standardised observations, and actions, which are ids if `discrete`.
 
     `place` numbers the rows in time, with gaps between episodes. The first `held` rows are those to ask a policy about.
+    `change` is what each row's step does to the standardised observation.
     """
 
-    def __init__(self, obs: Tensor, action: Tensor, place: Tensor, discrete: bool) -> None:
+    def __init__(self, obs: Tensor, action: Tensor, place: Tensor, change: Tensor, discrete: bool) -> None:
         self.discrete, self.held = discrete, min(1000, len(obs) // 4)
         held, pool = slice(self.held), slice(self.held, None)
+        self.moving = (change[held] - change.median(0).values).norm(dim=1).topk(MOVING_ROWS).indices
         with _own_randomness(0):
             features = self.fit_ids(obs, action, pool) if discrete else self.fit_values(obs, action, pool)
-        gaps = torch.cdist(features[held], features[pool])
+            gaps = torch.cdist(features[held], features[pool])
+            gaps += 1e-3 * torch.rand_like(gaps)  # Else rows in one state share their neighbours, and any chance gap.
         # The moments just before and after a row share its operator's slips, and would make the spread seem small.
         gaps += 1e6 * ((place[held, None] - place[pool]).abs() <= 25)
         near = gaps.topk(NEIGHBOURS, largest=False).indices
@@ -103,11 +108,15 @@ class Support:
 
     def judge(self, chosen: Tensor, names: list[str]) -> Verdict:
         """On a policy's actions in the held-out rows. `names` are those of one step's action columns."""
-        share = 1 - float((self.distance(chosen) <= self.reach).double().mean())
+        off, rows = (self.distance(chosen) <= self.reach).logical_not().double(), torch.arange(self.held)
+        share, limit, states = float(off.mean()), LIMIT, "the log's states"
         if round(share, 6) <= LIMIT:
-            return Verdict(share, True, f"its actions are like the logged ones in {1 - share:.0%} of the log's states")
-        reason = f"in {share:.0%} of the log's states it acts unlike the log in similar ones (the limit is {LIMIT:.0%})"
+            if off[self.moving].mean() <= MOVING_LIMIT:
+                return Verdict(share, True, f"its actions are like the logged ones in {1 - share:.0%} of {states}")
+            rows, limit, states = self.moving, MOVING_LIMIT, "the states where the log moves most"
+            share = float(off[rows].mean())
+        reason = f"in {share:.0%} of {states} it acts unlike the log in similar ones (the limit is {limit:.0%})"
         if not self.discrete:
-            size, column = ((chosen - self.usual[: self.held]) / self.spread).square().mean(0).sqrt().max(0)
+            size, column = ((chosen[rows] - self.usual[rows]) / self.spread).square().mean(0).sqrt().max(0)
             reason += f", most in {names[int(column) % len(names)]}, by {size:.1f} times the log's spread there"
         return Verdict(share, False, reason)

@@ -235,7 +235,9 @@ class Log:
         most = min(20_000, max(2_000, 20_000_000 // (cond_steps * self.data.obs.shape[1])))
         rows = (whole if len(whole) >= FEWEST_ROWS else rows)[:most]
         some, place = self.windows(rows, cond_steps, act_steps), rows + 100 * self.first[rows]
-        support = Support(self.standardize(some.obs).flatten(1), some.action.flatten(1), place, self.data.discrete)
+        obs = self.standardize(some.obs)
+        change = self.standardize(some.next_obs[:, -1]) - obs[:, -1]
+        support = Support(obs.flatten(1), some.action.flatten(1), place, change, self.data.discrete)
         return support, some.obs[: support.held]
 
     def logged_value(self) -> np.ndarray | None:
