@@ -305,7 +305,7 @@ def test_a_lone_word_among_numbered_episodes_is_refused(tmp_path, label):
 def test_an_unused_clock_that_runs_backwards_is_named(tmp_path, suffix, capsys):
     table = frame(TRUTH).assign(episode=episode_ids(TRUTH))
     table["Elapsed Time (s)"] = 0.1 * table.groupby("episode").cumcount()
-    forwards = run(save(table.assign(time_left=-ROWS), path := tmp_path / f"log{suffix}"))
+    forwards = run(save(table.assign(time_left=-ROWS, raw_time=b"\xff"), path := tmp_path / f"log{suffix}"))
     assert "backwards" not in capsys.readouterr().err
     run(save(table[::-1].reset_index(drop=True), path))
     assert "--time 'Elapsed Time (s)' --sort" in capsys.readouterr().err

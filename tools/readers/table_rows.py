@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -122,8 +123,9 @@ def _watching_clocks(path: Path, table: Table) -> Iterator[pd.DataFrame]:
     moves = {at: np.zeros(2) for at, name in clocks.items() if not re.search("left|remain|to_go", plain(name))}
     for block in table.blocks:
         for at in moves.keys() & block.columns:
-            gaps = np.diff(Column(path, clocks[at], block[at].iloc[:1000], table.decimal_comma).clock()[:, 0])
-            moves[at] += (gaps < 0).sum(), (gaps > 0).sum()
+            with suppress(ValueError):  # An unused column may hold anything, such as bytes.
+                gaps = np.diff(Column(path, clocks[at], block[at].iloc[:1000], table.decimal_comma).clock()[:, 0])
+                moves[at] += (gaps < 0).sum(), (gaps > 0).sum()
         yield block
     for at, (falls, rises) in moves.items():
         if falls > 2 * rises + 1:  # It rises only from one episode to the next.
