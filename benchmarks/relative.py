@@ -26,8 +26,9 @@ from . import arm
 RELATIVE = {"relative_to": tuple(arm.OBS_NAMES[:3])}
 NARROW = tomllib.loads((Path(__file__).parent.parent / "configs" / "dql_narrow.toml").read_text())
 SETUPS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "iql": (iql, {}),
-    "iql-relative": (iql, RELATIVE),
+    "iql": (iql, {"steps": 10_000}),
+    "iql-relative": (iql, RELATIVE | {"steps": 10_000}),
+    "iql-relative-short": (iql, RELATIVE),
     "dql-relative": (dql, RELATIVE),
     "dql-relative-narrow": (dql, RELATIVE | NARROW),
 }
@@ -55,7 +56,7 @@ def measure(setup: str, seed: int, episodes: int, folder: Path) -> dict[str, Any
     """The folder holds the log, as arm.npz."""
     script, options = SETUPS[setup]
     run, log = folder / f"{setup}_{seed}", str(folder / "arm.npz")
-    options = options | {"steps": 3_000, "lr": 1e-3, "hidden_sizes": (64, 64, 64), "threads": 1, "eval_freq": 0}
+    options = {"steps": 3_000, "lr": 1e-3, "hidden_sizes": (64, 64, 64), "threads": 1, "eval_freq": 0} | options
     args = script.Args(**options, dataset=log, env_id=arm.ENV_ID, seed=seed, eval_episodes=episodes, run_dir=str(run))
     with redirect_stdout(io.StringIO()):
         success = script.train(args)["eval_success"]

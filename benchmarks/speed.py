@@ -95,7 +95,8 @@ def time_case(name: str, args: Args) -> None:
         if args.commit:
             archive = subprocess.run(["git", "archive", args.commit], cwd=ROOT, capture_output=True)
             iql.require(archive.returncode == 0, f"git does not know {args.commit}; give --commit one from git log.")
-            tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder / "commit", filter="data")
+            with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tree:
+                tree.extractall(folder / "commit", filter="data")
         field = [Contender(library, name, n, args.device, folder, stack) for library in libraries for n in args.threads]
         for contender in field:
             contender.play(args.seconds)

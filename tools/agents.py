@@ -80,6 +80,8 @@ class TrainedAgent:
 
     def _observations(self, obs: Any) -> tuple[Tensor, bool]:
         parts = self.module.spaces.obs_parts
+        if any("shape" in part for part in parts):
+            return _pictured(obs, parts)
         if isinstance(obs, Mapping) or (
             len(parts) == 1 and parts[0]["one_hot_start"] is not None and np.ndim(obs) == 0
         ):
@@ -118,6 +120,20 @@ class TrainedAgent:
             require(valid, "steps_left must be 1 or more, and finite at --gamma 1; give one, or one for each row.")
             result = result - shift * (steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma))
         return (result[0] if single else result) / self._scale
+
+
+def _pictured(obs: Any, parts: list[dict[str, Any]]) -> tuple[Tensor, bool]:
+    """As policy.pt2 takes them: a picture, or a dict of members. One flat row will also do."""
+    names = [part["key"].removeprefix("obs/") for part in parts]
+    if not isinstance(obs, Mapping) and np.shape(obs) == (size := sum(part["size"] for part in parts),):
+        return _batch(obs, (size,), "observation", None)
+    given = {key[1:]: value for key, value in leaves(obs, "").items()} if isinstance(obs, Mapping) else {names[0]: obs}
+    require(given.keys() >= set(names), f"the observation must be a dict of {', '.join(names)}; give all of those.")
+    found = [_batch(given[n], tuple(p.get("shape", [p["size"]])), n, None) for n, p in zip(names, parts, strict=True)]
+    require(
+        len({len(rows) for rows, _ in found}) == 1, "the members have unequal numbers of rows; give as many of each."
+    )
+    return torch.cat([rows.flatten(1) for rows, _ in found], dim=1), found[0][1]
 
 
 def _batch(given: Any, shape: tuple[int, ...], what: str, names: Any) -> tuple[Tensor, bool]:

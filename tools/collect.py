@@ -29,6 +29,7 @@ from tqdm import tqdm
 
 import ppo
 
+from . import _views
 from .common import (
     Dataset,
     _tidily,
@@ -63,6 +64,7 @@ class Args:
     overwrite: bool = False  # Replace the .npz file if it exists.
     script: Path | None = None  # The edited copy of a script that made the run, such as RUN/script.py. It is run.
     env_kwargs: _EnvKwargs = None  # Options of the environment, as in '{"g": 3.0}'. Else the run's.
+    action_mask: bool = False  # Keep info["action_mask"], and draw only legal actions. Always so for a masked policy.
 
 
 class Episode(NamedTuple):
@@ -85,17 +87,18 @@ class Explorer(gym.ActionWrapper):
         noise: float,
         rng: np.random.Generator,
         reach: Callable[[], Any] | None = None,
+        masks: _views.Masks | None = None,
     ) -> None:
         """`reach` gives the bounds of the next action, where those are narrower than the environment's."""
         super().__init__(env)
-        self.epsilon, self.noise, self.rng, self.reach = epsilon, noise, rng, reach
+        self.epsilon, self.noise, self.rng, self.reach, self.masks = epsilon, noise, rng, reach, masks
         self.action_space.seed(int(rng.integers(2**32)))
 
     def action(self, action: Any) -> Any:
         space: Any = self.action_space
         at_random = self.rng.random() < self.epsilon
         if at_random and not self.reach:
-            return space.sample()
+            return self.masks.draw(self.rng) if self.masks else space.sample()
         if not isinstance(space, gym.spaces.Box):
             return action
         low, high = self.reach() if self.reach else (space.low, space.high)
@@ -145,6 +148,11 @@ def collect(args: Args) -> Dataset:
     env_id, options = _choose_env(args.env_id, args.env_kwargs, policies)
     with closing(_make_env(env_id, policies, args.time_limit, options)) as env:
         check_env(args, env)
+        masked = [_views.flags(policy.settings).action_mask for policy in policies]
+        if args.action_mask or any(masked):
+            require(all(masked), "some of the policies know no mask, and would act illegally; collect them apart.")
+            require(not args.minari_id, "the scripts read no masks from Minari data; use --out alone.")
+            env.env = _views.Masks(env)
         episodes: list[Episode] = []
         with _on_termination(lambda *_: None):  # Once the playing is over, the writing finishes.
             try:
@@ -179,13 +187,27 @@ def _episodes(args: Args, saved: dict[str, SavedPolicy], env: ppo.FlatEnv) -> It
             policy = _acting(saved[name], env.spaces) if name in saved else lambda _: idle  # The Explorer replaces it.
             relative = getattr(saved[name].spaces, "relative", None) if name in saved else None
             reach = partial(_reach, relative, env, recorder) if relative and (args.epsilon or args.noise) else None
-            noisy = ppo.FlatEnv(Explorer(recorder, args.epsilon if name in saved else 1.0, args.noise, rng, reach))
+            epsilon, masks = args.epsilon if name in saved else 1.0, _masks(env)
+            noisy = _views.numeric(Explorer(recorder, epsilon, args.noise, rng, reach, masks))
+            noisy = _views.seen_by(saved[name], noisy) if name in saved else noisy
             recorder.steps_left = steps = len(range(index, args.steps, len(args.policies)))
             returns = []
             while recorder.steps_left:
                 returns.append(play_episode(policy, noisy, int(rng.integers(2**31))))
                 yield recorder.episodes.pop()
             say(f"{name}: {steps:,} steps, {len(returns):,} episodes, mean return {np.mean(returns):,.1f}")
+
+
+def _masks(env: ppo.FlatEnv) -> _views.Masks | None:
+    return env.env if isinstance(env.env, _views.Masks) else None
+
+
+def _by_members(policies: Sequence[SavedPolicy], env: ppo.FlatEnv) -> bool:
+    """Whether the file keeps the observation's members apart. A policy that flattens pictures gets flat data."""
+    pictures = any(
+        _views.is_picture(leaf) and leaf.dtype.itemsize == 1 for leaf in leaves(env.env.observation_space).values()
+    )
+    return bool(_masks(env) or any(_views.has_view(each.settings) for each in policies) or (pictures and not policies))
 
 
 def _reach(relative: dict[str, Any], env: ppo.FlatEnv, recorder: Recorder) -> np.ndarray:
@@ -197,7 +219,10 @@ def _reach(relative: dict[str, Any], env: ppo.FlatEnv, recorder: Recorder) -> np
 
 
 def _write(args: Args, episodes: Sequence[Episode], policies: Sequence[SavedPolicy], env: ppo.FlatEnv) -> Dataset:
-    data = as_dataset(episodes, env.spaces)
+    by_members = _by_members(policies, env)
+    data = (
+        _views.write_members(args.out, episodes, env, _masks(env)) if by_members else as_dataset(episodes, env.spaces)
+    )
     if policy := next((each for each in policies if each.about), None):
         data.about = dict(policy.about)
         if _acting(policy, env.spaces) is not policy.module:  # The environment got the columns, and not their ids.
@@ -205,7 +230,8 @@ def _write(args: Args, episodes: Sequence[Episode], policies: Sequence[SavedPoli
             data.about.pop("action_names", None)
             data.about |= {"action_names": names} if (names := data.about.pop("action_columns", None)) else {}
     if args.out:
-        write_npz(args.out, data)
+        if not by_members:
+            write_npz(args.out, data)
         say(f"Wrote {args.out}")
     if args.minari_id:
         write_minari(args, episodes, env.env)
@@ -238,9 +264,10 @@ def check_env(args: Args, env: ppo.FlatEnv) -> None:
         unbounded = np.flatnonzero(~np.isfinite(np.subtract(spaces.high, spaces.low))).tolist()
         problem = f"random actions and noise need finite bounds, which the action dimensions {unbounded} lack"
         require(not unbounded, f"{problem}; bound the environment's action space.")
-    flat_actions = not isinstance(env.action_space, gym.spaces.MultiDiscrete)
+    flat_actions = isinstance(env.action_space, gym.spaces.Box | gym.spaces.Discrete)
     require(flat_actions or not args.minari_id, "the scripts read no MultiDiscrete Minari data; use --out alone.")
-    check_memory(24 * args.steps * (spaces.obs_dim + spaces.act_dim), "cpu", "the dataset", "lower --steps")
+    copies = 4 if _by_members([], env) else 24  # Bytes for each value.
+    check_memory(copies * args.steps * (spaces.obs_dim + spaces.act_dim), "cpu", "the dataset", "lower --steps")
 
 
 def as_dataset(episodes: Sequence[Episode], spaces: ppo.Spaces) -> Dataset:

@@ -26,17 +26,15 @@ class _Pool(gym.vector.VectorEnv):
         self.num_envs, self.make = num_envs, partial(envpool.make, name, "gymnasium", num_envs=num_envs, **options)
         with warnings.catch_warnings(action="ignore"):  # Of its bounds being rounded to float32.
             self.pool = self.make()
-            self.single_observation_space, self.single_action_space = (
-                self.pool.observation_space,
-                self.pool.action_space,
-            )
+            spaces = self.pool.observation_space, self.pool.action_space
+        self.single_observation_space, self.single_action_space = spaces
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None:
             self.pool.close()
-            with warnings.catch_warnings(action="ignore"):
-                self.pool = self.make(seed=seed % 2**30)
-        return self.pool.reset()
+            self.pool = self.make(seed=seed % 2**30)
+        with warnings.catch_warnings(action="ignore"):
+            return self.pool.reset()
 
     def step(self, actions: Any) -> Any:
         return self.pool.step(actions)

@@ -26,7 +26,7 @@ from tqdm import tqdm
 import dql
 import ppo
 
-from . import _matching
+from . import _matching, _views
 from .common import (
     _LONG_EPISODE,
     Dataset,
@@ -172,7 +172,9 @@ def _scores(policy: SavedPolicy, env: ppo.FlatEnv, episodes: int, seed: int) -> 
     first = 1_000_000 * (seed + 1)
     seeds = tqdm(range(first, first + episodes), f"Playing {policy.name}", leave=False, unit="episode", disable=None)
     with torch.inference_mode(), _own_randomness(seed):
-        played = _play(_acting(policy, env.spaces), dql.ChunkedEnv(env, policy.obs_shape), seeds)
+        view = _views.seen_by(policy, env)
+        loop = dql.ChunkedEnv(env, policy.obs_shape) if view is env else view
+        played = _play(_acting(policy, env.spaces), loop, seeds)
     returns, _, successes = zip(*played, strict=True)
     if not np.isfinite(returns).all():
         raise TrainingError(f"an episode of {policy.name} has no finite return; check the environment's rewards.")
@@ -200,8 +202,8 @@ def summarize(returns: np.ndarray, references: Sequence[float] | None) -> Row:
 
 def known_references(env: gym.Env, recorded: dict[str, Any]) -> tuple[float, float] | None:
     """Those in a Minari dataset's metadata, if it was made for this environment; else D4RL's."""
-    spec = env.unwrapped.spec
-    assert spec is not None
+    if (spec := env.unwrapped.spec) is None:
+        return None
     made_for = json.loads(recorded.get("eval_env_spec") or recorded.get("env_spec") or "{}").get("id")
     if made_for == spec.id and "ref_max_score" in recorded:
         return recorded["ref_min_score"], recorded["ref_max_score"]
@@ -271,7 +273,7 @@ def show(args: Args, env_id: str | EnvSpec, policies: Sequence[SavedPolicy], tim
             raise UsageError(f"cannot render {getattr(env_id, 'id', env_id)} ({error}). {remedy}") from error
         if args.video:
             add_frame = stack.enter_context(video_writer(args.video, env.metadata.get("render_fps", 30)))
-            env = ppo.FlatEnv(Filmed(env.env, add_frame))
+            env = _views.numeric(Filmed(env.env, add_frame))
         for policy in policies:
             say(f"{'Recording' if args.video else 'Showing'} {policy.name}")
             play(policy, env, args.show_episodes, args.seed)
@@ -285,6 +287,9 @@ def read_dataset(
 ) -> tuple[Dataset | None, dict[str, Any]]:
     """The transitions, checked against every policy; and a Minari dataset's metadata."""
     source, spaces = str(args.dataset), policies[0].spaces
+    for policy in (policy for policy in policies if _views.has_view(policy.settings)):
+        problem = f"{policy.name} uses pictures, stacks, chosen members or a mask, which estimates from a log do not"
+        raise UsageError(f"{problem}; drop --dataset, and play it in an environment.")
     arrays, minari = (read_file(Path(source)), None) if Path(source).is_file() else read_minari(source)
     one_hot = any(part["one_hot_start"] is not None for part in spaces.obs_parts)  # A file may hold the bare ids.
     parts = space_parts(minari.observation_space) if minari else spaces.obs_parts if one_hot else None

@@ -55,6 +55,17 @@ class NoiseAsInput(nn.Module):
         return self.policy.act(obs, noise) if uniform is None else self.policy.act(obs, noise, uniform)
 
 
+class _ByName(nn.Module):
+    """A policy that takes a dict of members, with an input for each."""
+
+    def __init__(self, policy: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.policy, self.names = policy, names
+
+    def forward(self, *members: Tensor) -> Tensor:
+        return self.policy(dict(zip(self.names, members, strict=True)))
+
+
 def export(args: Args) -> Path:
     """Write the model, provided that it gives torch's actions, and return its path."""
     if args.image_encoder:
@@ -89,9 +100,9 @@ def export(args: Args) -> Path:
 
 def _pure(policy: SavedPolicy) -> nn.Module:
     """The function that the model is to compute."""
-    module: Any = policy.module
-    if policy.table is not None:
-        return _Columns(module, policy.table).eval()
+    module: Any = policy.module if policy.table is None else _Columns(policy.module, policy.table).eval()
+    if policy.settings.get("cnn") and len(names := list(example_inputs(policy, 1))) > 1:
+        return _ByName(module, names).eval()
     if not hasattr(module, "draw_noise"):
         return module
     with _own_randomness(1):
@@ -115,6 +126,9 @@ def example_inputs(policy: SavedPolicy, batch: int) -> dict[str, Tensor]:
     """Random observations, spread like the training data where the policy records how that was."""
     obs = torch.randn(batch, *policy.obs_shape)
     scaler: Any = getattr(policy.module, "standardize", None)
+    if hasattr(scaler, "examples"):
+        given = scaler.members(scaler.examples(obs))
+        return given if isinstance(given, dict) else {"obs": given}
     if getattr(getattr(scaler, "std", None), "shape", None) == obs.shape[-1:]:
         obs = scaler.mean + scaler.std * obs
     return dict(zip(("obs", "noise", "uniform"), (obs, *_noise(policy.module, obs)), strict=False))
@@ -130,7 +144,7 @@ def squeeze(x: Any, dim: int) -> Any:
 
 def to_onnx(module: nn.Module, policy: SavedPolicy, inputs: dict[str, Tensor] | None = None) -> bytes:
     inputs = inputs or example_inputs(policy, 2)  # A batch of 1 would be baked in.
-    batch = torch.export.Dim("batch")
+    shapes = tuple({0: torch.export.Dim("batch")} for _ in inputs)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the torchvision operators that it lacks.
     try:
         # The warnings concern torch's own internals; check() judges the result.
@@ -140,7 +154,7 @@ def to_onnx(module: nn.Module, policy: SavedPolicy, inputs: dict[str, Tensor] | 
                 tuple(inputs.values()),
                 input_names=list(inputs),
                 output_names=["action"],
-                dynamic_shapes=[{0: batch} for _ in inputs],
+                dynamic_shapes=(shapes,) if isinstance(module, _ByName) else shapes,
                 opset_version=OPSET,
                 custom_translation_table={torch.ops.aten.squeeze.dim: squeeze},
                 verbose=False,

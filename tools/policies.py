@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import dql
 import ppo
 
-from . import _rebuild, _recorded
+from . import _rebuild, _recorded, _views
 from .common import FORMAT_VERSION, Spaces, UsageError, load_checkpoint, require, say, snapshot, warn
 from .scripts import _naming_the_remedy, _script_for, load_agent, newest_checkpoint
 
@@ -254,11 +254,12 @@ def _make_env(
     options = {**options, "max_episode_steps": time_limit} if time_limit else options
     with ExitStack() as on_failure:
         try:
-            env = on_failure.enter_context(ppo.make_env(env_id, **options))  # PPO takes every kind of action.
+            source = ppo._only_native(env_id) or env_id  # PPO takes every kind of environment.
+            env = on_failure.enter_context(ppo.make_env(source, _views.numeric, **options))
         except ppo.UsageError as error:  # These tools never have two open, and so lack that flag.
             raise ppo.UsageError(re.sub(r" If [^.]*--single-env\.", "", str(error))) from error
         for policy in policies:
-            _check_actions(policy, env.spaces, env_id if isinstance(env_id, str) else env_id.id)
+            _check_actions(policy, _views.seen_by(policy, env).spaces, env_id if isinstance(env_id, str) else env_id.id)
             _recorded.warn_of_other_options(
                 env.env.spec, _recorded.recorded_spec(policy.file, policy.settings), options
             )
@@ -285,7 +286,7 @@ def _check_actions(policy: SavedPolicy, theirs: Any, env_id: str) -> None:
 @torch.inference_mode()
 def play_episode(policy: Callable[[Tensor], Tensor], env: Any, seed: int | None) -> float:
     """Play one episode in a FlatEnv and give its return. A policy without history or chunks is the case of length 1."""
-    loop = dql.ChunkedEnv(env, getattr(policy, "obs_shape", (env.spaces.obs_dim,)))
+    loop = dql.ChunkedEnv(env, policy.obs_shape) if hasattr(policy, "obs_shape") else env
     obs, _ = loop.reset(seed=seed)
     terminated = truncated = False
     while not (terminated or truncated):
