@@ -241,6 +241,8 @@ def _environments(script: Any, agent: Any, settings: Any, offline_env: Any) -> t
         eval_env = script.make_env(env_id, **settings.env_kwargs)
         if offline_env and not settings.data_env_id:
             _recorded.warn_of_other_options(eval_env.env.spec, offline_env.env.spec, settings.env_kwargs)
+    shapes = [(spaces.obs_dim, spaces.act_dim) for spaces in (agent.spaces, eval_env.spaces)]
+    require(shapes[0] == shapes[1], "the policy has {} observations and actions, and --env-id {}.".format(*shapes))
     policy, theirs = SavedPolicy("the policy", Path(settings.run), agent.policy, {}, agent.spaces), eval_env.spaces
     check_fit(policy, theirs.obs_parts, theirs.act_dim, settings.env_id or "the environment", "check --env-id")
     ours, allowed = (np.array([spaces.low, spaces.high]) for spaces in (agent.spaces, eval_env.spaces))
