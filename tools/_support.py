@@ -5,6 +5,7 @@
    target that follows a joint's angle is compared by its step, and a log with two ways to act keeps both.
 3. An action is off the log if it lies further from those than 95% of the log's own held-out actions do.
 4. The rows in which the state moves most are also judged by themselves: a log that mostly holds still would hide them.
+5. A target position is also off the log if it is a longer step than any there: an operator's noise would hide that.
 """
 
 from typing import NamedTuple
@@ -76,6 +77,12 @@ class Support:
         # However rare in the log, it is no leap to be within half a spread, or 0.3 times as common as the commonest.
         own = self.distance(action[held]).quantile(1 - OWN_SHARE, interpolation="higher")
         self.reach = max(float(own), 0.7 if discrete else 0.5)
+        self.lowest, self.highest = torch.tensor([-torch.inf, torch.inf])
+
+    def limit_steps(self, position: Tensor, action: Tensor, is_target: list[bool]) -> None:
+        low, high = (action - position).aminmax(dim=0)
+        slack = torch.where(torch.tensor(is_target), 0.05 * (high - low) + 0.1 * self.spread, torch.inf)
+        self.lowest, self.highest = position[: self.held] + low - slack, position[: self.held] + high + slack
 
     def fit_values(self, obs: Tensor, action: Tensor, pool: slice) -> Tensor:
         """Find the usual action and the spread around it. States are similar if they and their usual steps are."""
@@ -108,7 +115,8 @@ class Support:
 
     def judge(self, chosen: Tensor, names: list[str]) -> Verdict:
         """On a policy's actions in the held-out rows. `names` are those of one step's action columns."""
-        off, rows = (self.distance(chosen) <= self.reach).logical_not().double(), torch.arange(self.held)
+        near = (self.distance(chosen) <= self.reach) & ((self.lowest <= chosen) & (chosen <= self.highest)).all(1)
+        off, rows = near.logical_not().double(), torch.arange(self.held)
         share, limit, states = float(off.mean()), LIMIT, "the log's states"
         if round(share, 6) <= LIMIT:
             if off[self.moving].mean() <= MOVING_LIMIT:

@@ -26,6 +26,7 @@ from .common import (
     Standardizer,
     TrainingError,
     _own_randomness,
+    _tracked,
     check_memory,
     episode_rows,
     episode_starts,
@@ -238,6 +239,9 @@ class Log:
         obs = self.standardize(some.obs)
         change = self.standardize(some.next_obs[:, -1]) - obs[:, -1]
         support = Support(obs.flatten(1), some.action.flatten(1), place, change, self.data.discrete)
+        if not self.data.discrete and set(columns := _tracked(self.data)) != {None}:
+            position = some.obs[:, -1, [column or 0 for column in columns]].repeat(1, act_steps)
+            support.limit_steps(position, some.action.flatten(1), [each is not None for each in columns] * act_steps)
         return support, some.obs[: support.held]
 
     def logged_value(self) -> np.ndarray | None:
