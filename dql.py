@@ -31,10 +31,13 @@ from __future__ import annotations
 
 import copy
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
+
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # Before torch: a waiting thread soon gives its core to others.
 
 import numpy as np
 import torch
@@ -95,6 +98,7 @@ class Args:
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # Options of the environment, as in '{"g": 3.0}'.
     relative_to: tuple[str, ...] = ()  # Per action, the observation (index or name) that it is a target for, or none.
     max_step: tuple[float, ...] = ()  # How far such a target may lie from that observation. Else as far as in the log.
+    precision: Literal["float32", "mixed"] = "float32"  # mixed runs the hidden layers' products in bfloat16.
 
 
 def noise_schedule(name: str, steps: int) -> np.ndarray:
@@ -392,7 +396,6 @@ import importlib.util
 import io
 import json
 import logging
-import os
 import platform
 import random
 import re
@@ -414,6 +417,7 @@ from contextvars import ContextVar
 from dataclasses import MISSING, asdict, fields, replace
 from fractions import Fraction
 from functools import partial, wraps
+from itertools import islice
 from pathlib import Path
 from typing import IO, get_args
 
@@ -915,6 +919,9 @@ def compile_update(
     Each call checks the Python values that the graph was made with, and compiles anew if one has changed. Where torch
     cannot compile, it fails before it runs anything: the update then goes on eager, and args.compile is switched off.
     """
+    held = list(_reached(update, set()))
+    if getattr(args, "precision", "") == "mixed":
+        update = _in_mixed_precision(update, held, args)
     if not args.compile:
         return update, False
     compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
@@ -927,12 +934,22 @@ def compile_update(
         warn(f"compiling needs {missing[0]}, which was not found; running eager, which is slower.")
         return update, False
     say("The first update compiles: up to a minute, or seconds once cached. --no-compile skips this.")
+    per_step = getattr(args, "update_epochs", 0) / getattr(args, "batch_size", 1) or 1
+    if (args.steps or math.inf) * per_step - getattr(args, "learning_starts", 0) < 2_000:
+        say("A run this short does not repay compiling, and would end sooner with --no-compile.")
+    for value in (value for value in held if type(value) is Tensor):
+        torch._dynamo.mark_static_address(value, guard=False)  # Or a CUDA graph would copy the dataset on each replay.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
     logging.getLogger("torch._dynamo").setLevel(logging.CRITICAL)  # _why_eager says it in one line.
     logging.getLogger("torch._subclasses").setLevel(logging.CRITICAL)
 
-    def step(*inputs: object) -> dict[str, Tensor]:
-        return update(*inputs)
+    def step(*inputs: object) -> tuple[Any, dict[str, Any]]:
+        """Gives metrics in one tensor, since each output of a graph costs an allocation or a copy."""
+        result = update(*inputs)
+        plain = result and all(
+            isinstance(v, Tensor) and v.ndim == 0 and v.dtype == torch.float32 for v in result.values()
+        )
+        return (torch.stack([*result.values()]), dict.fromkeys(result)) if plain else (None, result)
 
     def backend(graph: Any, inputs: list[Any]) -> Any:
         for read in graph.graph.find_nodes(op="call_method", target="item"):  # On a GPU each would wait for the device.
@@ -947,17 +964,61 @@ def compile_update(
 
     def replay(*inputs: object) -> dict[str, Tensor]:
         try:
-            if args.compile and args.device == "cpu":
-                return graph(*inputs)
             if args.compile:
-                torch.compiler.cudagraph_mark_step_begin()
-                return tree_map_only(Tensor, Tensor.clone, graph(*inputs))  # The next replay overwrites them.
+                if args.device == "cpu":
+                    values, result = graph(*inputs)
+                else:  # The next replay overwrites its outputs.
+                    torch.compiler.cudagraph_mark_step_begin()
+                    values, result = tree_map_only(Tensor, Tensor.clone, graph(*inputs))
+                return result if values is None else dict(zip(result, values.unbind(), strict=True))
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             args.compile = False
             warn(f"going on eager, which is slower: {_why_eager(error, step)}")
         return update(*inputs)
 
     return replay, True
+
+
+def _reached(value: Any, seen: set[int]) -> Iterator[Any]:
+    """A function, and everything of the algorithm's that it holds."""
+    if id(value) not in seen:
+        seen.add(id(value))
+        yield value
+        if isinstance(value, (nn.Module, *_OWN_CLASSES)):
+            value = getattr(value, "__dict__", {})
+        inside = list(value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [])
+        for cell in getattr(value, "__closure__", None) or ():
+            with suppress(ValueError):  # A variable that is set only later.
+                inside.append(cell.cell_contents)
+        for member in [*inside, getattr(value, "__self__", None)]:
+            yield from _reached(member, seen)
+
+
+def _in_mixed_precision(update: Callable[..., Any], held: list[Any], args: Args) -> Callable[..., Any]:
+    """Hidden layers multiply in bfloat16 and hand on float32. A small input layer would only lose digits by it."""
+    cpu = Path("/proc/cpuinfo")
+    if args.device == "cpu" and not (cpu.exists() and "bf16" in cpu.read_text()):
+        warn("found no bfloat16 instructions in this CPU, so --precision mixed will be slower than float32.")
+    for net in (net for net in held if isinstance(net, nn.Sequential | nn.ModuleList)):
+        layers: Any = [layer for layer in net if isinstance(layer, nn.Linear | nn.Conv2d)]
+        layers = (
+            layers[:-1] if isinstance(net, nn.Sequential) else [f for f in layers if len(f.weight) in args.hidden_sizes]
+        )
+        for layer in layers[len(layers) > 1 and layers[0].weight[0].numel() < 64 :]:
+            layer.weight.in_bfloat16 = True
+
+    class Mixed(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, given: Any = (), named: Any = None) -> Any:
+            if function in (nn.functional.linear, torch.conv2d) and hasattr(given[1], "in_bfloat16"):
+                return function(*(x.bfloat16() if isinstance(x, Tensor) else x for x in given), **named or {}).float()
+            return function(*given, **named or {})
+
+    def mixed(*inputs: object) -> Any:
+        with mode:
+            return update(*inputs)
+
+    mode = Mixed()
+    return mixed
 
 
 def _why_eager(error: Exception, step: Callable[..., Any]) -> str:
@@ -1092,6 +1153,7 @@ class FlatEnv(gym.Wrapper):
         with suppress(AttributeError):  # An environment that was never registered has no spec.
             self.time_limit = self.time_limit or env.get_wrapper_attr("_max_episode_steps")
         self.episode_return, self.episode_length, self.closed = 0.0, 0, False
+        self.another: Callable[[], Any] | None = None  # Makes a further instance, where that is known to be harmless.
 
     def flatten(self, obs: Any) -> np.ndarray:
         if not (isinstance(obs, np.ndarray) and obs.shape == self.flat_shape):
@@ -1183,12 +1245,17 @@ def make_env(env_id: Any, _flat: Callable[[Any], FlatEnv] = FlatEnv, **options: 
     remedy = "make a new one in each call, or if there is only one, set single_env"
     require(all(other is not env.unwrapped for other in in_use), f"env= gave the same environment twice; {remedy}.")
     vars(opened)["envs"] += [flat] * callable(env_id)
+    simulated = type(env.unwrapped).__module__.startswith("gymnasium.envs") and not callable(env_id)
+    if env.metadata.get("several_instances", simulated) and not env.render_mode:
+        flat.another = lambda: type(flat)(make(**options), flat.spaces.obs_parts)
     return flat
 
 
 def _open_env(args: Args, env: Callable[..., Any] | None, flat: Callable[[Any], FlatEnv] = FlatEnv) -> FlatEnv:
     require(env is None or not args.env_id, "give the environment once: as env=, or as env_id.")
-    return make_env(args.env_id if env is None else env, flat, **args.env_kwargs)
+    made = make_env(args.env_id if env is None else env, flat, **args.env_kwargs)
+    made.another = None if getattr(args, "single_env", False) else made.another
+    return made
 
 
 def _in_env(frames: Iterable[tuple[Any, int]]) -> bool:
@@ -1207,23 +1274,35 @@ _ENDLESS = 120_000  # An episode that outlasts this shows that they never end. A
 
 
 def _play(policy: Callable[[Tensor], Tensor], env: Any, seeds: Iterable[int]) -> list[tuple[float, int, Any]]:
-    """The return and length of an episode for each seed, and its last report of success, if any."""
-    scores, limit = [], env.time_limit or _ENDLESS
-    for seed in seeds:
-        obs, _ = env.reset(seed=seed)
-        ended, success, so_far = False, None, None
-        while not ended and env.episode_length < limit:
-            obs, _, terminated, truncated, info = env.step(policy(torch.from_numpy(obs)[None])[0].numpy())
-            ended = terminated or truncated
-            success = info.get("is_success", info.get("success", success)) if info else success
-            if not so_far and env.episode_length >= _LONG_EPISODE:
-                so_far = env.episode_return, env.episode_length, success
-        if so_far and not (ended or env.time_limit):
-            limit, remedy = _LONG_EPISODE, """Give it one, as in --env-kwargs '{"max_episode_steps": 1000}'."""
-            _warn_once(f"the environment has no time limit, so episodes are scored over {limit:,} steps. {remedy}")
-            scores.append(so_far)
-        else:
-            scores.append((env.episode_return, env.episode_length, success))
+    """The return and length of an episode for each seed, and its last report of success, if any.
+
+    Where the policy takes batches and the environment may have several instances, up to 50 episodes run side by side.
+    """
+    scores, envs, limit, seeds = list[Any](), [env], env.time_limit or _ENDLESS, iter(seeds)
+    together = getattr(policy, "takes_batches", isinstance(policy, nn.Module)) and getattr(env, "another", None)
+    with ExitStack() as opened:
+        while group := list(islice(seeds, 50 if together and env.time_limit else 1)):
+            envs += [opened.enter_context(env.another()) for _ in group[len(envs) :]]
+            obs = {each: each.reset(seed=seed)[0] for each, seed in zip(envs, group, strict=False)}
+            success, so_far = dict.fromkeys(obs), None
+            while obs:
+                for each, action in zip(
+                    [*obs], policy(torch.from_numpy(np.stack([*obs.values()]))).numpy(), strict=True
+                ):
+                    obs[each], _, terminated, truncated, info = each.step(action)
+                    success[each] = (
+                        info.get("is_success", info.get("success", success[each])) if info else success[each]
+                    )
+                    if (ended := terminated or truncated) or each.episode_length >= limit:
+                        del obs[each]
+                if not so_far and env.episode_length >= _LONG_EPISODE:
+                    so_far = env.episode_return, env.episode_length, success[env]
+            if so_far and not (ended or env.time_limit):
+                limit, remedy = _LONG_EPISODE, """Give it one, as in --env-kwargs '{"max_episode_steps": 1000}'."""
+                _warn_once(f"the environment has no time limit, so episodes are scored over {limit:,} steps. {remedy}")
+                scores.append(so_far)
+            else:
+                scores += [(each.episode_return, each.episode_length, success[each]) for each in success]
     return scores
 
 
@@ -1250,6 +1329,7 @@ class ChunkedEnv(gym.Wrapper):
     def __init__(self, env: Any, obs_shape: tuple[int, ...]) -> None:
         super().__init__(env)
         self.obs_shape, self.time_limit = obs_shape, env.time_limit
+        self.another = getattr(env, "another", None) and (lambda: ChunkedEnv(env.another(), obs_shape))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         obs, info = self.env.reset(seed=seed, options=options)
@@ -1783,7 +1863,7 @@ def print_diagnostics(agent: Agent, batch: Windows) -> None:
 FORMAT_VERSION = 2
 MAY_CHANGE_ON_RESUME = re.compile(
     "steps|resume|run_dir|device|threads|compile|workers|track|wandb_project_name|wandb_entity|log_freq|save_freq"
-    "|eval_freq|eval_episodes|eval_epsilon|keep_checkpoints|wandb_id|script|script_checksum|versions"
+    "|precision|eval_freq|eval_episodes|eval_epsilon|keep_checkpoints|wandb_id|script|script_checksum|versions"
 )
 _SOURCE = Path(__file__).read_bytes() if os.path.isfile(globals().get("__file__", "")) else b""  # As it is running.
 _SEAL = b"\nPlainRL CRC-32 "
@@ -2103,9 +2183,9 @@ class Run:
         if self.step == self.last_step and not self._owes_evaluation():  # The score stays that of the old flags.
             scoring = [name for name in ("eval_episodes", "eval_epsilon") if name in checkpoint["settings"]]
             self.settings |= {name: checkpoint["settings"][name] for name in scoring}
-        for name in "device", "threads", "compile", "versions":
-            if checkpoint["settings"][name] != self.settings[name]:
-                warn(f"{name} was {checkpoint['settings'][name]}: the run goes on, but no longer bit for bit.")
+        for name in "device", "threads", "compile", "precision", "versions":
+            if (then := checkpoint["settings"].get(name, "float32")) != self.settings.get(name, then):
+                warn(f"{name} was {then}: the run goes on, but no longer bit for bit.")
 
     def __enter__(self) -> Run:
         if threading.current_thread() is threading.main_thread():

@@ -163,7 +163,7 @@ def test_values_outside_the_state_dict_are_restored_and_survive_fine_tuning(caps
         "iql",
         *("self.standardize = ", "self.gain = 1.0\n        self.standardize = "),
         *("output = self.net(obs)", "output = self.gain * self.net(obs)"),
-        *("run.metrics = update()", "run.metrics, agent.policy.gain = update(), 1 + step / 10"),
+        *("run.metrics = update()", "run.metrics, agent.policy.gain = update(), 1 + run.step / 10"),
     )
     summary = train(script)
     assert returns("run", "--script", "copy.py") == [summary["eval_return"]]

@@ -73,14 +73,14 @@ def test_ppos_fast_actor_steps_aside_once_the_weights_show_a_difference(capsys):
 
 @pytest.mark.long
 def test_a_setting_changed_in_the_loop_takes_effect(monkeypatch):
-    script = edited("iql", (IQL_LOOP, "            agent.args.beta = 0.0 if step > 15 else 3.0\n" + IQL_LOOP))
+    script = edited("iql", (IQL_LOOP, "            agent.args.beta = 0.0 if run.step > 15 else 3.0\n" + IQL_LOOP))
     assert resumes_exactly(script, monkeypatch, compile=True)["compiled"]
     assert [float(row["exp_advantage_mean"]) == 1 for row in log_rows()] == [False, True, True, True]
 
 
 @pytest.mark.long
 def test_a_setting_that_keeps_changing_gets_one_line(capsys):
-    script = edited("iql", (IQL_LOOP, "            agent.args.beta = step / 10\n" + IQL_LOOP))
+    script = edited("iql", (IQL_LOOP, "            agent.args.beta = run.step / 10\n" + IQL_LOOP))
     assert not run(script, compile=True)["compiled"]
     (line,) = lines(capsys, "keeps changing")
     assert "beta" in line and "nn.Buffer" in line
@@ -106,7 +106,7 @@ def test_the_documented_tensor_varies_without_compiling_again():
             "        self.beta = nn.Buffer(torch.tensor(args.beta))\n        self.value = mlp",
         ),
         ("advantage_weights(advantage, args.beta)", "advantage_weights(advantage, self.beta)"),
-        (IQL_LOOP, "            agent.beta.fill_(args.beta * (1 - step / args.steps))\n" + IQL_LOOP),
+        (IQL_LOOP, "            agent.beta.fill_(args.beta * (1 - run.step / args.steps))\n" + IQL_LOOP),
     )
     summary = run(script, compile=True)
     assert summary["compiled"] and summary["exp_advantage_mean"] == 1
@@ -134,7 +134,7 @@ TORCH_OPTIM = (
         "self.policy_optimizer.minimize(policy_loss)",
         "self.policy_optimizer.zero_grad()\n        policy_loss.backward()\n        self.policy_optimizer.step()",
     ),
-    ("            agent.policy_optimizer.lr.fill_(args.lr * cosine_decay((step - 1) / args.steps))\n", ""),
+    ("        agent.policy_optimizer.lr.copy_(args.lr * cosine_decay(agent.policy_optimizer.count / steps))\n", ""),
 )
 SCHEDULER = "torch.optim.lr_scheduler.StepLR({}.policy_optimizer, 7, 0.5)"
 
@@ -272,9 +272,9 @@ FURTHER = {
         ("def mlp(", "class Mean:\n    def __init__(self):\n        self.value = 0.0\n\n\ndef mlp("),
         ("    def judge()", "    mean = Mean()\n\n    def judge()"),
         (
-            "buffer.add(obs, action.cpu().numpy(), reward,",
+            "buffer.add(obs, own_action, reward,",
             "mean.value += 0.1 * (reward - mean.value)\n"
-            "            buffer.add(obs, action.cpu().numpy(), reward - mean.value,",
+            "            buffer.add(obs, own_action, reward - mean.value,",
         ),
     ),
 }

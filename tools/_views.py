@@ -42,7 +42,8 @@ def seen_by(policy: Any, env: ppo.FlatEnv) -> ppo.FlatEnv:
     require(
         ours == theirs, f"{policy.name} takes pictures of {ours} and the environment gives {theirs}; check --env-id."
     )
-    view.time_limit = env.time_limit
+    view.time_limit, another = env.time_limit, env.another
+    view.another = another and (lambda: type(view)(another().env, view.spaces.obs_parts))
     return view
 
 

@@ -20,7 +20,7 @@ _COLOURS = np.array([(0, 0, 0), *np.random.default_rng(0).integers(64, 256, (10,
 
 
 class _MinAtar(gym.Env):
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10, "several_instances": True}
 
     def __init__(self, game: str, minimal: bool, render_mode: str | None = None, **options: Any) -> None:
         self.game, self.render_mode = Environment(game, **options), render_mode
