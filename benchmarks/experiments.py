@@ -17,15 +17,25 @@ D3RLPY_MIXED = (  # The settings of IQL_MIXED. This contender always scales the 
 )
 PENDULUM = "--eval-freq 2500 --eval-episodes 100"
 CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
+BREAKOUT = "--env-id tools.minatar:Breakout-v0"
 
 # The arguments of tools.collect for mixed.npz: TD3 half-way and a quarter of the way through its run, and random play.
 TEACHER = "{out}/halfcheetah/td3/td3_seed=1/checkpoints"
 COLLECT = f"{TEACHER}/step_50000.pt {TEACHER}/step_25000.pt random --steps 99000 --noise 0.1 --out {{out}}/mixed.npz"
+LOGS = {  # For a task on collected data: the task whose runs play, the file, and the arguments.
+    "halfcheetah-mixed": ("halfcheetah", "mixed.npz", COLLECT),
+    "breakout-noisy": (
+        "breakout-ppo",
+        "breakout.npz",
+        "{out}/breakout-ppo/ppo/ppo_seed=1 --steps 100000 --epsilon 0.1 --out {out}/breakout.npz",
+    ),
+}
 
 # By task, then by the label of a curve. {data} is the folder of real datasets, and {out} that of the runs.
 TASKS = {
     "halfcheetah-ppo": {"PPO": f"ppo.py --env-id HalfCheetah-v5 {PPO_MUJOCO}"},
     "hopper-ppo": {"PPO": f"ppo.py --env-id Hopper-v5 {PPO_MUJOCO}"},
+    "walker-ppo": {"PPO": f"ppo.py --env-id Walker2d-v5 {PPO_MUJOCO}"},
     "halfcheetah": {"TD3": f"td3.py {CHEETAH}", "DDPG": f"ddpg.py {CHEETAH}"},
     "halfcheetah-mixed": {
         "IQL": f"iql.py {IQL_MIXED}",
@@ -56,4 +66,13 @@ TASKS = {
     "cartpole-ppo": {"PPO": "ppo.py --eval-freq 20000 --eval-episodes 100"},
     "pendulum-ppo": {"PPO": "ppo.py --env-id Pendulum-v1 --steps 200000 --eval-episodes 100"},
     "acrobot-ppo": {"PPO": "ppo.py --env-id Acrobot-v1 --steps 300000 --eval-freq 50000 --eval-episodes 100"},
+    "cartpole-native": {
+        "Gymnasium": "ppo.py --vector native --eval-episodes 100",
+        "envpool": "ppo.py --vector native --env-id tools.envpool:CartPole-v1 --eval-episodes 100",
+    },
+    "taxi-ppo": {"PPO": "ppo.py --config configs/ppo_taxi.toml"},
+    "breakout-ppo": {"PPO": f"ppo.py --config configs/ppo_minatar.toml {BREAKOUT}"},
+    "breakout-noisy": {
+        "BCQ": f"bcq_discrete.py --config configs/bcq_discrete_minatar.toml --dataset {{out}}/breakout.npz {BREAKOUT}"
+    },
 }

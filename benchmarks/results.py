@@ -16,7 +16,7 @@ import iql
 from tools import sweep
 from tools.runs import find_runs
 
-from .experiments import COLLECT, SEEDS, TASKS
+from .experiments import LOGS, SEEDS, TASKS
 
 CURVES = Path(__file__).resolve().parent / "curves"
 METRICS = ("seconds", "eval_return", "eval_score", "episodic_return")
@@ -53,9 +53,9 @@ def keep_curves(task: str, out: Path) -> None:
 
 
 def run_task(task: str, args: Args) -> None:
-    if task == "halfcheetah-mixed" and not (args.out / "mixed.npz").exists():
-        run_task("halfcheetah", args)
-        subprocess.run([sys.executable, "-m", "tools.collect", *words(COLLECT, args)], check=True)
+    if task in LOGS and not (args.out / LOGS[task][1]).exists():
+        run_task(LOGS[task][0], args)
+        subprocess.run([sys.executable, "-m", "tools.collect", *words(LOGS[task][2], args)], check=True)
     for label, command in TASKS[task].items():
         if failed := sweep.sweep(sweep.Args(folder_of(task, label, args.out), SEEDS), words(command, args)):
             raise iql.TrainingError(f"{failed[0].last_words()} See {failed[0].file('log')}.")

@@ -36,13 +36,15 @@ def test_an_error_that_is_small_in_the_range_and_large_in_the_step_is_caught():
     def target(obs):
         return obs[:, :3] + (0.5 * (obs[:, 3:] - obs[:, :3])).clamp(-0.05, 0.05)
 
-    exact, noisy, biased = judge(
+    exact, noisy, leaping, biased = judge(
         arm.record(100),
         target,
-        lambda obs: target(obs) + 0.008 * torch.randn(len(obs), 3),
+        lambda obs: target(obs) + (0.008 * torch.randn(len(obs), 3)).clamp(-0.01, 0.01),
+        lambda obs: target(obs) + 0.008 * torch.randn(len(obs), 3),  # Within the operator's noise, but not its limit.
         lambda obs: target(obs) + torch.tensor([0, 0.04, 0]),  # A sixtieth of the range.
     )
     assert exact.trusted and noisy.trusted and not biased.trusted and "most in elbow_target" in biased.reason
+    assert not leaping.trusted and "longer step" in leaping.reason
 
 
 def test_a_log_that_mostly_holds_still_does_not_vouch_for_a_policy_that_never_moves():

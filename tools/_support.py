@@ -5,7 +5,7 @@
    target that follows a joint's angle is compared by its step, and a log with two ways to act keeps both.
 3. An action is off the log if it lies further from those than 95% of the log's own held-out actions do.
 4. The rows in which the state moves most are also judged by themselves: a log that mostly holds still would hide them.
-5. A target position is also off the log if it is a longer step than any there: an operator's noise would hide that.
+5. So are target positions that lie further from the joint than any in the log: an operator's noise would hide them.
 """
 
 from typing import NamedTuple
@@ -18,12 +18,13 @@ from .common import _own_randomness
 OWN_SHARE = 0.05  # The log's own actions are off it this often, at most.
 LIMIT = 0.10  # A policy that is off it more often is not trusted.
 MOVING_ROWS, MOVING_LIMIT = 25, 0.6  # The same for those few, which are the hardest to predict.
+LEAP_LIMIT = 0.03  # The same for steps longer than the log's, which the log itself never takes.
 FEWEST_ROWS = 200
 NEIGHBOURS = 64
 
 
 class Verdict(NamedTuple):
-    off_log: float | None  # The share of the logged states, or of the moving ones if they decide, that it is off in.
+    off_log: float | None  # The share of the logged states, that it is off in, by the measure that decides.
     trusted: bool
     reason: str
 
@@ -81,7 +82,7 @@ class Support:
 
     def limit_steps(self, position: Tensor, action: Tensor, is_target: list[bool]) -> None:
         low, high = (action - position).aminmax(dim=0)
-        slack = torch.where(torch.tensor(is_target), 0.05 * (high - low) + 0.1 * self.spread, torch.inf)
+        slack = torch.where(torch.tensor(is_target), 0.01 * (high - low) + 0.02 * self.spread, torch.inf)
         self.lowest, self.highest = position[: self.held] + low - slack, position[: self.held] + high + slack
 
     def fit_values(self, obs: Tensor, action: Tensor, pool: slice) -> Tensor:
@@ -115,10 +116,12 @@ class Support:
 
     def judge(self, chosen: Tensor, names: list[str]) -> Verdict:
         """On a policy's actions in the held-out rows. `names` are those of one step's action columns."""
-        near = (self.distance(chosen) <= self.reach) & ((self.lowest <= chosen) & (chosen <= self.highest)).all(1)
-        off, rows = near.logical_not().double(), torch.arange(self.held)
+        off, rows = (self.distance(chosen) <= self.reach).logical_not().double(), torch.arange(self.held)
         share, limit, states = float(off.mean()), LIMIT, "the log's states"
         if round(share, 6) <= LIMIT:
+            if (leaps := float(((chosen < self.lowest) | (chosen > self.highest)).any(1).double().mean())) > LEAP_LIMIT:
+                reason = f"in {leaps:.0%} of {states} its target is a longer step than any there; see --relative-to"
+                return Verdict(leaps, False, reason)
             if off[self.moving].mean() <= MOVING_LIMIT:
                 return Verdict(share, True, f"its actions are like the logged ones in {1 - share:.0%} of {states}")
             rows, limit, states = self.moving, MOVING_LIMIT, "the states where the log moves most"
