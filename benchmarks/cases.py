@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import tomllib
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
 
 
 @dataclass(frozen=True)
@@ -18,22 +22,72 @@ class Case:
     num_envs: int = 1
     num_steps: int = 1
     epochs: int = 1
+    config: str | None = None  # A file in configs/ with the other settings.
+    by_default: bool = True
+    # The rows of the script, and of --commit's: what each adds to its name, and to its Args.
+    ours: dict[str, dict[str, Any]] = field(default_factory=lambda: {"": {}})
+    earlier: dict[str, dict[str, Any]] = field(default_factory=lambda: {"": {}})
+
+    def settings(self) -> dict[str, Any]:
+        return tomllib.loads((ROOT / "configs" / self.config).read_text()) if self.config else {}
 
 
+PONG = "tools.atari:Pong-v0"
+WITH_WORKERS = {"": {}, "-workers": {"workers": True}}
+NATIVE = {"": {"env_id": "tools.envpool:CartPole-v1", "vector": "native"}, "-gymnasium": {"vector": "native"}}
+ONLINE = ("sb3", "sbx")
 CASES = {
-    "iql": Case("iql", ("d3rlpy",), (256, 256), 256),
+    "iql": Case("iql", ("d3rlpy", "jax", "jax-unrolled", "jax-stacked"), (256, 256), 256),
     "dql": Case("dql", (), (256, 256, 256), 256),
     "bcq": Case("bcq_discrete", ("d3rlpy", "tianshou"), (64, 64), 64),
-    "td3": Case("td3", ("sb3",), (256, 256), 256, "HalfCheetah-v5"),
-    "ddpg": Case("ddpg", ("sb3",), (256, 256), 256, "HalfCheetah-v5"),
-    "ppo-cartpole": Case("ppo", ("sb3",), (64, 64), 128, "CartPole-v1", num_envs=4, num_steps=128, epochs=4),
-    "ppo-cheetah": Case("ppo", ("sb3",), (64, 64), 64, "HalfCheetah-v5", num_envs=1, num_steps=2048, epochs=10),
+    "td3": Case("td3", ONLINE, (256, 256), 256, "HalfCheetah-v5"),
+    "ddpg": Case("ddpg", ONLINE, (256, 256), 256, "HalfCheetah-v5"),
+    "ppo-cartpole": Case("ppo", ONLINE, (64, 64), 128, "CartPole-v1", num_envs=4, num_steps=128, epochs=4),
+    "ppo-cheetah": Case("ppo", ONLINE, (64, 64), 64, "HalfCheetah-v5", num_envs=1, num_steps=2048, epochs=10),
+    "ppo-pong": Case(
+        "ppo",
+        ("sb3", "sb3-workers"),
+        (),
+        256,
+        PONG,
+        num_envs=8,
+        num_steps=128,
+        epochs=4,
+        config="ppo_cleanrl_atari.toml",
+        by_default=False,
+        ours=WITH_WORKERS,
+        earlier=WITH_WORKERS,
+    ),
+    "ppo-envpool": Case(
+        "ppo",
+        ONLINE,
+        (64, 64),
+        512,
+        "CartPole-v1",
+        num_envs=64,
+        num_steps=32,
+        epochs=4,
+        by_default=False,
+        ours=NATIVE,
+        earlier=WITH_WORKERS,
+    ),
 }
+SB3 = ["stable-baselines3==2.9.2", "gymnasium[mujoco]==1.4.0", "mujoco==4.2.0"]
+JAX = ["jax==0.10.2", "flax==0.12.8", "optax==0.2.9"]
 PEERS = {
     "d3rlpy": ["d3rlpy==2.8.1"],
     "tianshou": ["tianshou==2.0.1"],
-    "sb3": ["stable-baselines3==2.9.2", "gymnasium[mujoco]==1.4.0", "mujoco==4.2.0"],
+    "sb3": [*SB3, "ale-py==0.12.1", "opencv-python-headless==5.1.0.95"],
+    "sbx": ["sbx-rl==0.28.0", *SB3, *JAX],
+    "jax": JAX,
 }
+# Other ways to run a peer. Which is the fastest depends on the machine.
+VARIANTS = {
+    "jax-unrolled": {"unrolled": True},
+    "jax-stacked": {"unrolled": True, "stacked": True},
+    "sb3-workers": {"workers": True},
+}
+JAX_PEERS = ("jax", "sbx")
 LEARNING_STARTS = 256
 
 

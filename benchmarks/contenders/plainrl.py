@@ -1,4 +1,7 @@
-"""A script's own train(), logging and checkpoints included."""
+"""A script's own train(), logging and checkpoints included. It must also run the scripts of earlier commits.
+
+Nothing here imports torch, so that what a script sets before importing it takes effect.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from .turns import Turns
 
 def script_and_args(turns: Turns) -> tuple[Any, Any]:
     case = turns.case
-    options: dict[str, Any] = {"env_id": case.env_id} if case.env_id else {"dataset": turns.data}
+    options: dict[str, Any] = case.settings() | ({"env_id": case.env_id} if case.env_id else {"dataset": turns.data})
     if case.script == "ppo":
         options |= {"num_envs": case.num_envs, "num_steps": case.num_steps, "update_epochs": case.epochs}
     elif case.script == "bcq_discrete":
@@ -20,7 +23,10 @@ def script_and_args(turns: Turns) -> tuple[Any, Any]:
     elif case.env_id:
         options |= {"learning_starts": LEARNING_STARTS}
     options |= {"hidden_sizes": case.hidden_sizes, "batch_size": case.batch_size, "steps": 10**8, "eval_freq": 0}
+    options |= turns.options
     script = importlib.import_module(case.script)
+    if missing := [name for name in options if name not in script.Args.__dataclass_fields__]:
+        turns.skip(f"{case.script}.py has no --{missing[0].replace('_', '-')}")
     return script, script.Args(**options, threads=turns.threads, device=turns.device)
 
 

@@ -21,15 +21,19 @@ class Recorder(TorchDispatchMode):
         self.factors: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+        aten = torch.ops.aten
+        if func in (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default):
             self.factors.append((args[-2].detach(), args[-1].detach()))
         return func(*args, **(kwargs or {}))
 
 
 def fastest_product(a: torch.Tensor, b: torch.Tensor) -> Callable[[], object]:
     """By torch's default library or by oneDNN, whichever is faster on these factors."""
-    choices = [partial(torch.mm, a, b)]
-    if a.device.type == "cpu" and torch.backends.mkldnn.is_available():
+    choices: list[Callable[[], object]] = [partial(torch.mm if a.ndim == 2 else torch.bmm, a, b)]
+    if a.ndim == 3:  # A stack of products may be faster one by one.
+        parts = [fastest_product(*pair) for pair in zip(a, b, strict=True)]
+        choices.append(lambda: [part() for part in parts])
+    elif a.device.type == "cpu" and torch.backends.mkldnn.is_available():
         choices.append(partial(torch.ops.mkldnn._linear_pointwise, a, b.T, None, "none", [], ""))
     return min(choices, key=lambda product: min(timeit.repeat(product, number=3, repeat=5)))
 
