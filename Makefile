@@ -1,7 +1,8 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: run test smoke sync test-slurm lint bench
+.PHONY: run test smoke sync test-slurm lint bench gpu-check
 
 run: .venv/requirements.installed
 	$(BIN)/python iql.py --tau 0.9
@@ -25,6 +26,9 @@ lint: .venv/requirements-dev.installed
 
 bench: .venv/requirements-dev.installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+gpu-check: .venv/requirements-dev.installed
+	$(BIN)/python -m benchmarks.gpu_check --device $(DEVICE) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

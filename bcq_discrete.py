@@ -296,6 +296,7 @@ import sys
 import sysconfig
 import threading
 import time
+import timeit
 import tomllib
 import traceback
 import zipfile
@@ -306,7 +307,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, 
 from contextvars import ContextVar
 from dataclasses import MISSING, asdict, fields
 from fractions import Fraction
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from itertools import islice
 from pathlib import Path
 from typing import IO, get_args
@@ -810,6 +811,7 @@ def compile_update(
     for value in (value for value in held if type(value) is Tensor):
         torch._dynamo.mark_static_address(value, guard=False)  # Or a CUDA graph would copy the dataset on each replay.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
+    torch._dynamo.config.record_runtime_overhead = False
     logging.getLogger("torch._dynamo").setLevel(logging.CRITICAL)  # _why_eager says it in one line.
     logging.getLogger("torch._subclasses").setLevel(logging.CRITICAL)
 
@@ -825,7 +827,7 @@ def compile_update(
         for read in graph.graph.find_nodes(op="call_method", target="item"):  # On a GPU each would wait for the device.
             file, line = re.findall(r'File "(.*)", line (\d+)', read.stack_trace)[-1]
             raise UsageError(f"{file}:{line} cannot be compiled (it reads a tensor's value).")
-        options = cpu_options() if args.device == "cpu" else {"triton.cudagraphs": True}  # As mode="reduce-overhead".
+        options = cpu_options() if args.device == "cpu" else {"triton.cudagraphs": True} | _EAGER_DRAWS
         return importlib.import_module("torch._inductor").compile(graph, inputs, options)
 
     step.__code__ = step.__code__.replace()  # torch keeps graphs by code object, and these are this agent's alone.
@@ -906,19 +908,40 @@ def _why_eager(error: Exception, step: Callable[..., Any]) -> str:
 
 def cpu_options() -> dict[str, Any]:
     """The compiler's settings on a CPU, where the cost of calling small operations rivals that of running them."""
-    may_reorder = torch.__version__ >= "2.13"  # Older versions would also reorder the random draws.
     return {
         "cpp_wrapper": True,  # Call the kernels from C++, not from Python.
         "size_asserts": False,
-        "fallback_random": True,  # The same random numbers as in eager mode.
-        "reorder_for_locality": may_reorder,
-        "reorder_for_peak_memory": may_reorder,
-        "post_grad_custom_post_pass": onednn_products() if is_zen5() else None,
-    }
+        "cpp.vec_isa_ok": True,  # Trial builds and precompiled headers would double the wait for a single file.
+        "cpp_cache_precompile_headers": False,
+        "post_grad_custom_post_pass": onednn_products() if _uses_onednn() else None,
+    } | _EAGER_DRAWS
+
+
+_EAGER_DRAWS = {  # The same random numbers as in eager mode. Older versions of torch would reorder the draws.
+    "fallback_random": True,
+    "reorder_for_locality": torch.__version__ >= "2.13",
+    "reorder_for_peak_memory": torch.__version__ >= "2.13",
+}
+_KEPT: dict[str, bool] = {}  # What a resumed run had chosen: the two libraries of matrix products round differently.
+
+
+def _uses_onednn() -> bool:
+    return mkldnn.is_available() and _KEPT.get("onednn", _onednn_is_faster())
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    """By a wide margin, so that a machine always gives the same answer. On AMD's Zen 5 it is twice as fast as MKL."""
+    threads, x = torch.get_num_threads(), torch.ones(256, 256)
+    torch.set_num_threads(1)  # A second thread would time the wait for a free core.
+    products = [lambda: x @ x.T, lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], "")]
+    usual, onednn = np.min([[timeit.timeit(product, number=1) for product in products] for _ in range(20)], axis=0)
+    torch.set_num_threads(threads)
+    return bool(usual > 1.4 * onednn)
 
 
 def is_zen5() -> bool:
-    """On these AMD CPUs torch's usual library, MKL, leaves half of the vector units idle, and oneDNN does not."""
+    """Where runs of format 1 used oneDNN."""
     info = Path("/proc/cpuinfo")
     return info.exists() and "AuthenticAMD\ncpu family\t: 26" in info.read_text() and mkldnn.is_available()
 
@@ -2282,6 +2305,7 @@ class Run:
         self._made, self._over, self._deadline = False, threading.Event(), math.inf
         self._whole: dict[str, Any] = {}  # The last moment at which no step was under way.
 
+        _KEPT.clear()
         self._found = _by_step(self.folder)
         buffers = _by_step(self.folder, "buffer_*.npy")
         for step, path in reversed(self._found.items()):
@@ -2306,6 +2330,7 @@ class Run:
         self.best_policy.load_state_dict(checkpoint["best_policy"])
         self._best.load_state_dict(checkpoint.get("best_loose", {}))
         _set_random_state(checkpoint)
+        _KEPT["onednn"] = checkpoint.get("onednn", is_zen5())
         if self.step == self.last_step and not self._owes_evaluation():  # The score stays that of the old flags.
             scoring = [name for name in ("eval_episodes", "eval_epsilon") if name in checkpoint["settings"]]
             self.settings |= {name: checkpoint["settings"][name] for name in scoring}
@@ -2539,6 +2564,7 @@ class Run:
             "step": self.step,
             "settings": self.settings,
             "facts": self._current_facts(),
+            "onednn": _uses_onednn(),
             "spaces": asdict(self.agent.spaces),
             "agent": tree_map_only(Tensor, Tensor.cpu, dict(state)),
             "loose": self._loose.state_dict(),

@@ -1,10 +1,10 @@
-"""The compiled update computes what the eager one does, and no update needs the host."""
+"""Compiling: its fallbacks, its choice of library, and that no update needs the host."""
 
 from pathlib import Path
 
 import pytest
 import torch
-from support import SCRIPTS, checkpoint, launch, log_rows, module, policy, same_weights, small_options, small_run
+from support import SCRIPTS, checkpoint, launch, module, same_weights, small_options, small_run
 from test_resume import crash_at, kill_and_resume
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -12,28 +12,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import iql
 
 without_export = pytest.mark.usefixtures("without_export")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-
-
-@pytest.mark.parametrize("name", SCRIPTS)
-@without_export
-def test_compiled_agrees_with_eager(name):
-    """On the CPU both draw the same batches and noise, so frozen noise or a frozen schedule would part them."""
-    options = {"steps": 60, "eval_freq": 0}
-    assert small_run(name, run_dir="compiled", compile=True, **options)["compiled"]
-    small_run(name, run_dir="eager", **options)
-    torch.testing.assert_close(checkpoint("compiled")["agent"], checkpoint("eager")["agent"], atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.parametrize(
-    "name", [name if name in ("iql", "td3") else pytest.param(name, marks=pytest.mark.long) for name in SCRIPTS]
-)
-@without_export
-def test_a_killed_compiled_run_resumes(name):
-    options = {"steps": 1500, "eval_freq": 0, "save_freq": 100, "log_freq": 100, "compile": True}
-    small_run(name, run_dir="whole", **options)
-    kill_and_resume(name, small_options(name, **options))
-    assert same_weights("run", "whole")
 
 
 @without_export
@@ -48,7 +26,7 @@ def test_checkpoints_pass_between_compiled_and_eager(monkeypatch, capsys):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_onednn_products_give_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(iql, "is_zen5", lambda: True)
+    monkeypatch.setitem(iql._KEPT, "onednn", True)
     net, x = iql.mlp(128, [160], 128), torch.randn(144, 128)
 
     def gradients(x):  # Using the network twice adds a whole matrix to a product, where a layer adds only a row.
@@ -58,6 +36,19 @@ def test_onednn_products_give_the_same_gradients(monkeypatch):
         net[0].bias.normal_()
     compiled, _ = iql.compile_update(gradients, iql.Args(device="cpu"))
     torch.testing.assert_close(compiled(x), gradients(x))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("first", [True, False])
+@without_export
+def test_a_resumed_run_keeps_its_library_of_products(first, monkeypatch):
+    monkeypatch.setattr(iql, "_onednn_is_faster", lambda: first)
+    small_run("iql", steps=20)
+    monkeypatch.setattr(iql, "_onednn_is_faster", lambda: not first)
+    small_run("iql", resume=True)
+    assert checkpoint()["onednn"] == first == bool(iql.cpu_options()["post_grad_custom_post_pass"])
+    small_run("iql", run_dir="new")
+    assert checkpoint("new")["onednn"] != first
 
 
 def test_each_compiled_update_keeps_its_own_settings_and_checks_its_inputs():
@@ -132,19 +123,11 @@ def test_the_update_never_reads_from_the_device(name, changes, monkeypatch):
     assert {device for device, _ in watch.seen} == {"meta"} and ("meta", torch.float64) not in watch.seen
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_cuda_graphs_train_and_the_run_goes_on_on_a_cpu(name):
-    summary = small_run(name, device="auto", compile=True)
-    assert summary["compiled"] and checkpoint()["settings"]["device"] == "cuda"
-    loss = next(key for key in log_rows()[-1] if key.endswith("_loss"))
-    assert len({row[loss] for row in log_rows()[1:]}) == 3
-    assert len(policy()(torch.zeros(7, summary["observations"][0]["size"]).numpy())) == 7
-    assert small_run(name, steps=60, resume=True)["steps"] == 60
-
-
-@needs_gpu
-def test_cuda_graphs_follow_the_learning_rate_schedule():
-    for compile in True, False:
-        small_run("iql", device="cuda", compile=compile, dropout=0.0, steps=50, run_dir=str(compile))
-    torch.testing.assert_close(checkpoint("True")["agent"], checkpoint("False")["agent"], atol=1e-4, rtol=1e-3)
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["dql", "bcq_discrete", "ddpg", "ppo"])  # test_devices.py has the other two.
+@without_export
+def test_a_killed_compiled_run_resumes(name):
+    options = {"steps": 1500, "eval_freq": 0, "save_freq": 100, "log_freq": 100, "compile": True}
+    small_run(name, run_dir="whole", **options)
+    kill_and_resume(name, small_options(name, **options))
+    assert same_weights("run", "whole")

@@ -273,8 +273,7 @@ FURTHER = {
         ("    def judge()", "    mean = Mean()\n\n    def judge()"),
         (
             "buffer.add(obs, own_action, reward,",
-            "mean.value += 0.1 * (reward - mean.value)\n"
-            "            buffer.add(obs, own_action, reward - mean.value,",
+            "mean.value += 0.1 * (reward - mean.value)\n            buffer.add(obs, own_action, reward - mean.value,",
         ),
     ),
 }

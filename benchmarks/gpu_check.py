@@ -1,0 +1,88 @@
+"""Test and time the scripts on a GPU, within ten minutes and with no network, and write one report to send us."""
+
+from __future__ import annotations
+
+import os
+import platform
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import iql
+
+from . import USER_ENVIRONMENT
+from .cases import ROOT
+from .speed import cores, machine
+
+
+@dataclass
+class Args:
+    device: str = "cuda"  # cuda or cuda:N; cpu rehearses the check.
+    report: Path = Path("gpu-check.md")  # The file to write. An earlier one is replaced.
+    minutes: float = 10.0  # Whatever is still running then is stopped, and fails.
+
+
+def stages(device: str) -> dict[str, str]:
+    """The arguments of `python -m`. The tests mostly wait for the compiler, so they run side by side."""
+    workers = min(4, len(cores()))
+    return {
+        "Tests": f"pytest tests/test_devices.py --override-ini=addopts= -n {workers} --dist worksteal -v"
+        " --tb=short --no-header",
+        "Speed": f"benchmarks.speed --device {device} --cases iql td3 --no-peers --threads 1 --turns 3 --seconds 1",
+    }
+
+
+def run(words: str, device: str, seconds: float) -> tuple[str, str]:
+    """The outcome and the output."""
+    with subprocess.Popen(
+        [sys.executable, "-m", *words.split()],
+        cwd=ROOT,
+        env=USER_ENVIRONMENT | {"PLAINRL_TEST_DEVICE": device},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,  # So that its own children can be stopped with it.
+    ) as process:
+        try:
+            output = process.communicate(timeout=max(seconds, 0))[0]
+        except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
+            os.killpg(process.pid, signal.SIGKILL)
+            if isinstance(stop, KeyboardInterrupt):
+                raise
+            return "ran out of time (raise --minutes)", process.communicate()[0]
+    return "failed" if process.returncode else "passed", output
+
+
+def main() -> None:
+    with iql.exit_codes():
+        args = iql.parse_args(Args, __doc__, {})
+        iql.check_range(args, "(0, inf)", "minutes")
+        deadline = time.monotonic() + 60 * args.minutes
+        no_gpu = (
+            "torch finds no GPU; install a CUDA build of torch in .venv, or rehearse with: make gpu-check DEVICE=cpu"
+        )
+        iql.require(args.device == "cpu" or torch.cuda.is_available(), no_gpu)
+        device = iql.start_torch(iql.Args(device=args.device, steps=1)).device
+        versions = f"CUDA {torch.version.cuda or 'none'}; Python {platform.python_version()}; {platform.platform()}"
+        report, outcomes = f"# PlainRL on {device}\n\n{machine(device)}; {versions}\n", []
+        iql.require(args.report.parent.is_dir(), f"there is no folder {args.report.parent}; give another --report.")
+        for title, words in stages(device).items():
+            iql.say(f"{title}: python -m {words}")
+            started = time.monotonic()
+            outcome, output = run(words, device, deadline - started)
+            iql.say(heading := f"{title}: {outcome} after {time.monotonic() - started:.0f} s")
+            outcomes.append(outcome)
+            output = output.replace(f"{ROOT}/", "").replace(f"{Path.home()}/", "~/")
+            report += f"\n## {heading}\n\n````\n{output.strip()}\n````\n"
+            iql.write_file(args.report, report)
+        iql.say(f"Wrote {args.report}")
+    sys.exit(0 if set(outcomes) == {"passed"} else 1)
+
+
+if __name__ == "__main__":
+    main()
