@@ -1,4 +1,6 @@
-"""Time and peak memory of loading a dataset of 17 observations and 6 actions, up to the point of the first update."""
+"""Time and peak memory of loading a dataset, up to the point of the first update: 17 observations and 6 actions,
+and then pictures.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +8,13 @@ import multiprocessing
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+import bcq_discrete
 import iql
 
 from .cases import CASES, write_data
@@ -17,6 +24,7 @@ from .contenders.turns import peak_memory
 @dataclass
 class Args:
     rows: tuple[int, ...] = (1_000_000, 10_000_000)  # Sizes to try.
+    frames: tuple[int, ...] = (20_000, 200_000)  # Those of the logs of pictures.
 
 
 def load(path: Path) -> None:
@@ -34,13 +42,37 @@ def load(path: Path) -> None:
     )
 
 
+def write_pictures(path: Path, rows: int) -> None:
+    """Grey 84 x 84 frames of noise, with next observations, in episodes of 1,000 steps."""
+    frames = np.random.default_rng(0).integers(256, size=(rows + 1, 84, 84), dtype=np.uint8)
+    steps: Any = {
+        "actions": np.arange(rows) % 4,
+        "rewards": np.arange(rows) % 3,
+        "truncations": np.arange(rows) % 1000 == 999,
+    }
+    np.savez(path, observations=frames[:-1], next_observations=frames[1:], **steps)
+
+
+def load_pictures(path: Path) -> None:
+    before, started = peak_memory(), time.perf_counter()
+    data, _ = bcq_discrete._load_viewed(bcq_discrete.Args(dataset=str(path), cnn=True, frame_stack=4), None, None)
+    bcq_discrete.to_device(data, "cpu", 1.0, 0.0)
+    bcq_discrete._picture_filler(data, "cpu")
+    data.facts()
+    seconds, added, rows = time.perf_counter() - started, peak_memory() - before, len(data.obs)
+    print(f"{rows:,} frames: {seconds:.2f} s, {added / 1e6:,.0f} MB, {added / rows / 84**2:.2f} times their bytes")
+
+
 def main() -> None:
     with iql.exit_codes(), tempfile.TemporaryDirectory() as folder:
-        for rows in iql.parse_args(Args, __doc__, {}).rows:
-            write_data(CASES["iql"], path := Path(folder, "data.npz"), rows)
-            process = multiprocessing.get_context("spawn").Process(target=load, args=(path,))  # A fresh peak.
-            process.start()
-            process.join()
+        args, path = iql.parse_args(Args, __doc__, {}), Path(folder, "data.npz")
+        kinds: Any = (args.rows, partial(write_data, CASES["iql"]), load), (args.frames, write_pictures, load_pictures)
+        for sizes, write, read in kinds:
+            for rows in sizes:
+                write(path, rows)
+                process = multiprocessing.get_context("spawn").Process(target=read, args=(path,))  # A fresh peak.
+                process.start()
+                process.join()
 
 
 if __name__ == "__main__":

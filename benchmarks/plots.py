@@ -19,6 +19,7 @@ PLOTS = {  # By file: each task's title.
         "halfcheetah-mixed": "HalfCheetah-v5, offline from mixed data",
         "halfcheetah-ppo": "HalfCheetah-v5",
         "hopper-ppo": "Hopper-v5",
+        "walker-ppo": "Walker2d-v5",
     },
     "others": {
         "pendulum-random": "Pendulum-v1, from random data",
@@ -31,6 +32,12 @@ PLOTS = {  # By file: each task's title.
         "cartpole-ppo": "CartPole-v1",
         "pendulum-ppo": "Pendulum-v1",
         "acrobot-ppo": "Acrobot-v1",
+    },
+    "pictures": {
+        "breakout-ppo": "MinAtar Breakout",
+        "breakout-noisy": "MinAtar Breakout, from a noisy log",
+        "taxi-ppo": "Taxi-v4, with masks",
+        "cartpole-native": "CartPole-v1, batched",
     },
 }
 
