@@ -166,6 +166,7 @@ class Encoder(nn.Module):
             self.size = self(torch.zeros(2, spaces.obs_dim)).shape[1]
 
     def forward(self, obs: Tensor) -> Tensor:
+        # `scaled` gives one picture as floats up to 1, [batch, channels, height, width], a few hundred rows at a time.
         features = [torch.cat([*map(net, self.layout.scaled(obs, index))]) for index, net in enumerate(self.nets)]
         return torch.cat([*features, self.layout.numbers(obs)], dim=1) if features else obs
 
@@ -873,10 +874,11 @@ def _in_mixed_precision(update: Callable[..., Any], held: list[Any], args: Args)
         warn("found no bfloat16 instructions in this CPU, so --precision mixed will be slower than float32.")
     for net in (net for net in held if isinstance(net, nn.Sequential | nn.ModuleList)):
         layers: Any = [layer for layer in net if isinstance(layer, nn.Linear | nn.Conv2d)]
-        layers = (
-            layers[:-1] if isinstance(net, nn.Sequential) else [f for f in layers if len(f.weight) in args.hidden_sizes]
-        )
-        for layer in layers[len(layers) > 1 and layers[0].weight[0].numel() < 64 :]:
+        if isinstance(net, nn.ModuleList):
+            layers = [layer for layer in layers if len(layer.weight) in args.hidden_sizes]
+        elif layers and not isinstance(net[-1], nn.ReLU):  # It ends in an output layer.
+            layers.pop()
+        for layer in layers[bool(layers) and layers[0].weight[0].numel() < 64 :]:
             layer.weight.in_bfloat16 = True
 
     class Mixed(torch.overrides.TorchFunctionMode):
@@ -991,8 +993,9 @@ def leaves(tree: Any, name: str = "obs") -> dict[str, Any]:
 def space_parts(space: gym.Space) -> list[dict[str, Any]]:
     """How observations become vectors: members sorted by name, Box ones flattened and discrete ones one-hot."""
     parts: list[dict[str, Any]] = []
+    remedy = "wrap it as a Box" + ", or leave it out with --obs-keys" * hasattr(Args, "obs_keys")
     for key, leaf in sorted(leaves(space).items()):
-        require(isinstance(leaf, _NUMERIC), f"the observation {key} is a {type(leaf).__name__}; wrap it as a Box.")
+        require(isinstance(leaf, _NUMERIC), f"the observation {key} is a {type(leaf).__name__}; {remedy}.")
         start = int(leaf.start) if isinstance(leaf, gym.spaces.Discrete) else None
         parts.append({"key": key, "size": int(gym.spaces.flatdim(leaf)), "one_hot_start": start})
         if isinstance(leaf, gym.spaces.MultiDiscrete):
@@ -1161,8 +1164,9 @@ def _parts_seen(members: Mapping[str, Any], args: Args, choices: int) -> list[di
         raise UsageError(
             f"the observation has no member {name}; {remedy if 'obs' not in members else 'drop --obs-keys'}."
         )
-    parts, stack = [], [args.frame_stack] * (args.frame_stack > 1)
-    for key in sorted({key for found in wanted for key in found} or members):
+    parts, stack = list[dict[str, Any]](), [args.frame_stack] * (args.frame_stack > 1)
+    twice = {"obs/action_mask"} if args.action_mask else set()  # The mask joins below, from the info.
+    for key in sorted(({key for found in wanted for key in found} or set(members)) - twice):
         space = members[key]
         require(isinstance(space, _NUMERIC), f"the observation {key} is a {type(space).__name__}; {remedy}.")
         part, shape = space_parts(space)[0] | {"key": key}, space.shape
@@ -1176,6 +1180,10 @@ def _parts_seen(members: Mapping[str, Any], args: Args, choices: int) -> list[di
             is_bytes = space.dtype.kind in "biu" and np.min(getattr(space, "low", 0)) >= 0 and high < 256
             part["dtype"] = "bool" if space.dtype == bool else "uint8" if is_bytes else "float32"
             say(f"{names[key]} is a picture of {shape}, with channels {'last' if last else 'first, or none'}")
+            if part["high"] != high:
+                _warn_once(
+                    f"{names[key]} has the bound {high:g}, so its pixels stay unscaled; give its Box a true one."
+                )
         elif len(shape) > 2 or space.dtype.itemsize == 1:
             _warn_once(f"{names[key]} looks like a picture of {shape}, and is flattened. Consider --cnn.")
     shapes = ", ".join(str(members[part["key"]].shape) for part in parts)
@@ -1188,7 +1196,7 @@ def _parts_seen(members: Mapping[str, Any], args: Args, choices: int) -> list[di
 
 def _rows(members: Mapping[str, Any], parts: list[dict[str, Any]], count: int, before: Any = None) -> np.ndarray:
     """flatten_obs as _Layout describes it. A stack goes on from the rows `before`; else it repeats this frame."""
-    kinds, columns, start = {part["dtype"] for part in parts if "shape" in part}, [], 0
+    kinds, columns, start = {part["dtype"] for part in parts if "shape" in part}, list[np.ndarray](), 0
     as_bytes = kinds and "float32" not in kinds
     for part in parts:
         key, frames = part["key"], part.get("frames", 1)
@@ -1224,7 +1232,7 @@ def _mask(info: Any, spaces: Spaces, ended: np.ndarray, steps: Any) -> dict[str,
     for index in np.flatnonzero(stuck & ~ended):
         problem = f"the action_mask allows no action after step {steps[index]} of an episode"
         raise TrainingError(f"{problem}; allow one there, or end the episode.")
-    return {"action_mask": mask | stuck[:, None]}
+    return {"action_mask": mask | np.reshape(stuck, (-1, 1))}
 
 
 class _ViewedEnv(FlatEnv):
@@ -1474,27 +1482,37 @@ class _ViewReader:
             f"{source} has no action_mask; add it, or drop the flag.",
         )
         spaces = {
-            "obs" + name[len(now) :]: gym.spaces.Box(0, 1, shape[1:], "u1" if dtype in ("u1", "?") else "f")
+            "obs" + name[len(now) :]: gym.spaces.Box(0, 1, shape[1:], np.uint8 if dtype in ("u1", "?") else np.float32)
             for name, (shape, dtype) in members.items()
             if name.split("/")[0] == now and dtype.kind in "biuf"
         }
         own = self.parts is None
         self.parts = self.parts or _parts_seen(spaces, self.args, math.prod(headers[masks[0]][0][1:]) if masks else 0)
-        new, self.knows_next_mask = {}, not then or len(masks) == 2
-        for part in self.parts:
-            key, size = part["key"].replace("action_mask", "obs/~mask"), part["size"] // part.get("frames", 1)
+        new, self.knows_next_mask = dict[str, Any](), not then or len(masks) == 2
+        sizes = [part["size"] // part.get("frames", 1) for part in self.parts]
+        width = sum(sizes[: len(sizes) - self.args.action_mask])
+        joined = not self.args.cnn and "obs" in spaces and spaces["obs"].shape == (width,)  # All members in one array.
+        for part, size in zip(self.parts, sizes, strict=True):
+            key = "obs/~mask" if part["key"] == "action_mask" else part["key"]
             names = [root + key[3:] for root in (now, then) if root]
             if part["key"] == "action_mask":  # The following row's, where no next mask is given.
                 arrays = [np.asarray(file[name]) for name in masks if headers.pop(name)]
                 arrays += [np.roll(arrays[0], -1, axis=0)]
+            elif joined and key != "obs":
+                start = sum(sizes[: len(self.stored)])
+                arrays = [np.asarray(file[root])[:, start : start + size] for root in (now, then) if root]
             elif missing := [name for name in names if name not in members]:
-                raise UsageError(f"{source} lacks {missing[0]} and holds {', '.join(members)}; check --obs-keys.")
+                remedy = "save each member as an array of its own, or check --obs-keys"
+                raise UsageError(f"{source} lacks {missing[0]} and holds {', '.join(members)}; {remedy}.")
             elif "shape" in part:
                 shape, found = tuple(part["shape"]["frames" in part :]), {members[name][0] for name in names}
                 fits = len(found) == 1 and min(found)[1:] in (shape, (size,))
                 require(fits, f"{' and '.join(names)} must be [rows, *{shape}], not {sorted(found)}; mend the data.")
                 album, arrays = _numbered_frames(file, names, min(found)[0], size, part["dtype"])
-                part |= {"high": float(album.max()) or 1.0} if own else {}
+                peak = float(album.max())
+                part |= {"high": peak or 1.0} if own else {}
+                problem = f"{names[0]} reaches {peak:g}, and the environment's pictures only {part['high']:g}"
+                require(peak <= 2 * part["high"], f"{problem}; save them on its scale, or mend the bound of its Box.")
                 self.albums, size = [*self.albums, album], 1
             else:
                 arrays = [np.asarray(file[name]) for name in names]

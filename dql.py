@@ -1003,10 +1003,11 @@ def _in_mixed_precision(update: Callable[..., Any], held: list[Any], args: Args)
         warn("found no bfloat16 instructions in this CPU, so --precision mixed will be slower than float32.")
     for net in (net for net in held if isinstance(net, nn.Sequential | nn.ModuleList)):
         layers: Any = [layer for layer in net if isinstance(layer, nn.Linear | nn.Conv2d)]
-        layers = (
-            layers[:-1] if isinstance(net, nn.Sequential) else [f for f in layers if len(f.weight) in args.hidden_sizes]
-        )
-        for layer in layers[len(layers) > 1 and layers[0].weight[0].numel() < 64 :]:
+        if isinstance(net, nn.ModuleList):
+            layers = [layer for layer in layers if len(layer.weight) in args.hidden_sizes]
+        elif layers and not isinstance(net[-1], nn.ReLU):  # It ends in an output layer.
+            layers.pop()
+        for layer in layers[bool(layers) and layers[0].weight[0].numel() < 64 :]:
             layer.weight.in_bfloat16 = True
 
     class Mixed(torch.overrides.TorchFunctionMode):
@@ -1121,8 +1122,9 @@ def leaves(tree: Any, name: str = "obs") -> dict[str, Any]:
 def space_parts(space: gym.Space) -> list[dict[str, Any]]:
     """How observations become vectors: members sorted by name, Box ones flattened and discrete ones one-hot."""
     parts: list[dict[str, Any]] = []
+    remedy = "wrap it as a Box" + ", or leave it out with --obs-keys" * hasattr(Args, "obs_keys")
     for key, leaf in sorted(leaves(space).items()):
-        require(isinstance(leaf, _NUMERIC), f"the observation {key} is a {type(leaf).__name__}; wrap it as a Box.")
+        require(isinstance(leaf, _NUMERIC), f"the observation {key} is a {type(leaf).__name__}; {remedy}.")
         start = int(leaf.start) if isinstance(leaf, gym.spaces.Discrete) else None
         parts.append({"key": key, "size": int(gym.spaces.flatdim(leaf)), "one_hot_start": start})
         if isinstance(leaf, gym.spaces.MultiDiscrete):

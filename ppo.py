@@ -168,6 +168,7 @@ class Encoder(nn.Module):
             self.size = self(torch.zeros(2, spaces.obs_dim)).shape[1]
 
     def forward(self, obs: Tensor) -> Tensor:
+        # `scaled` gives one picture as floats up to 1, [batch, channels, height, width], a few hundred rows at a time.
         features = [torch.cat([*map(net, self.layout.scaled(obs, index))]) for index, net in enumerate(self.nets)]
         return torch.cat([*features, self.layout.numbers(obs)], dim=1) if features else obs
 
@@ -245,7 +246,7 @@ class Policy(nn.Module):
     def output(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """At a standardised observation: what the head turns into a distribution, and the features, which V shares."""
         features = self.encoder(obs)
-        return self.encoder.layout.masked(self.actor(features), obs, -1e30), features  # An illegal action's logit.
+        return self.encoder.layout.masked(self.actor(features), obs, -1e30), features  # where(legal, logit, -1e30)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.head.greedy(self.output(self.standardize(obs))[0])
@@ -317,7 +318,8 @@ class Agent(nn.Module):
         output, features = policy.output(obs)
         log_prob, _ = policy.head.log_prob_and_entropy(output, action)
         value, next_value = (self.value(x).view(rollout.reward.shape) for x in (features, policy.encoder(next_obs)))
-        advantage = advantages(rollout, *arrays(value, next_value), gamma=args.gamma, lam=args.gae_lambda)
+        now, then = arrays(value, next_value)
+        advantage = advantages(rollout, now, then, args.gamma, args.gae_lambda)
         return Samples(obs, action, log_prob, value.flatten(), *tensors(args.device, advantage.ravel()))
 
     def update(self, batch: Samples) -> dict[str, Tensor]:
@@ -395,7 +397,8 @@ def train(args: Args, env: Callable[..., Any] | None = None) -> dict[str, Any]:
         obs = _attach(run, envs.envs)  # Checkpoints hold these too.
         for step in run.steps(stride=args.num_envs * args.num_steps):
             length, rng = (step - run.previous_step) // args.num_envs, np.random.default_rng([args.seed, step])
-            rollout, obs = _skipping_resets(play, envs)(agent.policy, envs, obs, length, rng)
+            collect = _skipping_resets(play, envs)  # Just `play`, unless the environments spend a step on each reset.
+            rollout, obs = collect(agent.policy, envs, obs, length, rng)
             samples = agent.assess(rollout)
 
             lr = args.lr * (1 - run.previous_step / args.steps if args.anneal_lr else 1)
@@ -1023,10 +1026,11 @@ def _in_mixed_precision(update: Callable[..., Any], held: list[Any], args: Args)
         warn("found no bfloat16 instructions in this CPU, so --precision mixed will be slower than float32.")
     for net in (net for net in held if isinstance(net, nn.Sequential | nn.ModuleList)):
         layers: Any = [layer for layer in net if isinstance(layer, nn.Linear | nn.Conv2d)]
-        layers = (
-            layers[:-1] if isinstance(net, nn.Sequential) else [f for f in layers if len(f.weight) in args.hidden_sizes]
-        )
-        for layer in layers[len(layers) > 1 and layers[0].weight[0].numel() < 64 :]:
+        if isinstance(net, nn.ModuleList):
+            layers = [layer for layer in layers if len(layer.weight) in args.hidden_sizes]
+        elif layers and not isinstance(net[-1], nn.ReLU):  # It ends in an output layer.
+            layers.pop()
+        for layer in layers[bool(layers) and layers[0].weight[0].numel() < 64 :]:
             layer.weight.in_bfloat16 = True
 
     class Mixed(torch.overrides.TorchFunctionMode):
@@ -1141,8 +1145,9 @@ def leaves(tree: Any, name: str = "obs") -> dict[str, Any]:
 def space_parts(space: gym.Space) -> list[dict[str, Any]]:
     """How observations become vectors: members sorted by name, Box ones flattened and discrete ones one-hot."""
     parts: list[dict[str, Any]] = []
+    remedy = "wrap it as a Box" + ", or leave it out with --obs-keys" * hasattr(Args, "obs_keys")
     for key, leaf in sorted(leaves(space).items()):
-        require(isinstance(leaf, _NUMERIC), f"the observation {key} is a {type(leaf).__name__}; wrap it as a Box.")
+        require(isinstance(leaf, _NUMERIC), f"the observation {key} is a {type(leaf).__name__}; {remedy}.")
         start = int(leaf.start) if isinstance(leaf, gym.spaces.Discrete) else None
         parts.append({"key": key, "size": int(gym.spaces.flatdim(leaf)), "one_hot_start": start})
         if isinstance(leaf, gym.spaces.MultiDiscrete):
@@ -1311,8 +1316,9 @@ def _parts_seen(members: Mapping[str, Any], args: Args, choices: int) -> list[di
         raise UsageError(
             f"the observation has no member {name}; {remedy if 'obs' not in members else 'drop --obs-keys'}."
         )
-    parts, stack = [], [args.frame_stack] * (args.frame_stack > 1)
-    for key in sorted({key for found in wanted for key in found} or members):
+    parts, stack = list[dict[str, Any]](), [args.frame_stack] * (args.frame_stack > 1)
+    twice = {"obs/action_mask"} if args.action_mask else set()  # The mask joins below, from the info.
+    for key in sorted(({key for found in wanted for key in found} or set(members)) - twice):
         space = members[key]
         require(isinstance(space, _NUMERIC), f"the observation {key} is a {type(space).__name__}; {remedy}.")
         part, shape = space_parts(space)[0] | {"key": key}, space.shape
@@ -1326,6 +1332,10 @@ def _parts_seen(members: Mapping[str, Any], args: Args, choices: int) -> list[di
             is_bytes = space.dtype.kind in "biu" and np.min(getattr(space, "low", 0)) >= 0 and high < 256
             part["dtype"] = "bool" if space.dtype == bool else "uint8" if is_bytes else "float32"
             say(f"{names[key]} is a picture of {shape}, with channels {'last' if last else 'first, or none'}")
+            if part["high"] != high:
+                _warn_once(
+                    f"{names[key]} has the bound {high:g}, so its pixels stay unscaled; give its Box a true one."
+                )
         elif len(shape) > 2 or space.dtype.itemsize == 1:
             _warn_once(f"{names[key]} looks like a picture of {shape}, and is flattened. Consider --cnn.")
     shapes = ", ".join(str(members[part["key"]].shape) for part in parts)
@@ -1338,7 +1348,7 @@ def _parts_seen(members: Mapping[str, Any], args: Args, choices: int) -> list[di
 
 def _rows(members: Mapping[str, Any], parts: list[dict[str, Any]], count: int, before: Any = None) -> np.ndarray:
     """flatten_obs as _Layout describes it. A stack goes on from the rows `before`; else it repeats this frame."""
-    kinds, columns, start = {part["dtype"] for part in parts if "shape" in part}, [], 0
+    kinds, columns, start = {part["dtype"] for part in parts if "shape" in part}, list[np.ndarray](), 0
     as_bytes = kinds and "float32" not in kinds
     for part in parts:
         key, frames = part["key"], part.get("frames", 1)
@@ -1374,7 +1384,7 @@ def _mask(info: Any, spaces: Spaces, ended: np.ndarray, steps: Any) -> dict[str,
     for index in np.flatnonzero(stuck & ~ended):
         problem = f"the action_mask allows no action after step {steps[index]} of an episode"
         raise TrainingError(f"{problem}; allow one there, or end the episode.")
-    return {"action_mask": mask | stuck[:, None]}
+    return {"action_mask": mask | np.reshape(stuck, (-1, 1))}
 
 
 class _ViewedEnv(FlatEnv):
@@ -1669,7 +1679,11 @@ class _NativeEnvs:
         self.env, self.envs = _make_native(args.env_id, args.num_envs, **args.env_kwargs), [self]
         self.close, self.seed, self.spaces, self.count = self.env.close, args.seed, single.spaces, args.num_envs
         self.action_type, self.modes = single.action_type, gym.vector.AutoresetMode
-        self.mode = self.modes(self.env.metadata.get("autoreset_mode", "NextStep"))  # make_vec warns if it is absent.
+        self.mode = self.modes(self.env.metadata.get("autoreset_mode", "NextStep"))
+        if "autoreset_mode" not in self.env.metadata:
+            warn(
+                "taking it that the batch resets on the step after an end; if not, set its metadata['autoreset_mode']."
+            )
         self.real: list[np.ndarray] = []  # For each step, the environments that did not merely reset in it.
 
     def ask(self, name: str, *given: Any, **named: Any) -> Any:
@@ -1686,7 +1700,8 @@ class _NativeEnvs:
         return np.where(fresh[:, None], _rows(members, parts, self.count), _rows(members, parts, self.count, self.obs))
 
     def resume(self, states: Sequence[dict[str, Any]] | None, replay: bool = True) -> np.ndarray:
-        self.starts, self.finished = (states[0]["starts"] + 1, list(states[0]["finished"])) if states else (0, [])
+        self.starts: int = states[0]["starts"] + 1 if states else 0
+        self.finished = list(states[0]["finished"]) if states else []
         if states:
             warn("a native vector environment cannot be replayed, so new episodes start: not bit for bit.")
         self.returns, self.lengths, self.resetting = (np.zeros(self.count, kind) for kind in (float, int, bool))
@@ -1715,6 +1730,8 @@ class _NativeEnvs:
                     members[key][index] = member
         self.obs = self.rows(members, info, ended, self.resetting)
         if self.mode is self.modes.NEXT_STEP:
+            if "final_obs" in info or "final_observation" in info:
+                raise UsageError("the batch resets in the same step; set its metadata['autoreset_mode'] to SAME_STEP.")
             self.real.append(real)
             self.resetting = ended
         return self.obs, reward, terminated, truncated, {}
@@ -1774,7 +1791,8 @@ def _only_native(env_id: Any) -> Callable[..., Any] | None:
 
 
 def _evaluation_env(args: Args, env: Callable[..., Any] | None) -> FlatEnv:
-    if args.vector == "native" and (maker := _only_native(args.env_id)):
+    if maker := _only_native(args.env_id):
+        require(args.vector == "native", f"{args.env_id} exists only as a batch; add --vector native.")
         return make_env(maker, partial(_viewed, args, None), **args.env_kwargs)
     return _open_env(args, env, partial(_viewed, args, None))
 

@@ -2,6 +2,7 @@
 
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -104,3 +105,9 @@ def test_multidiscrete_observations_are_one_hot_and_multibinary_actions_are_lear
         env.flatten(np.array([0, 0]))
     assert learn("ppo", env_id="picture_envs:Switches-v0", steps=2048, num_steps=64, gamma=0.0)["eval_return"] == 10
     assert policy()([[0, 1, 1, 0, 0], [1, 0, 0, 0, 1]]).tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_member_named_like_the_mask_is_not_taken_twice():
+    members = {"obs/action_mask": gym.spaces.MultiBinary(3), "obs/camera": gym.spaces.Box(0, 255, (8, 8), np.uint8)}
+    parts = ppo._parts_seen(members, ppo.Args(cnn=True, action_mask=True), 3)
+    assert [part["key"] for part in parts] == ["obs/camera", "action_mask"]

@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+from picture_envs import Counter
 from support import small_run, trained_agent
 from test_masks import DOORS, PAIRS
 from test_pictures import DOT, MEMBERS, record
 
-from tools import agents, collect, evaluate, export
+import bcq_discrete as bcq
+from tools import agents, collect, describe, evaluate, export
 
 RUN = Path("run")
 
@@ -67,3 +70,30 @@ def test_the_tools_take_no_illegal_action():
 def test_an_environment_that_is_only_a_batch_can_be_evaluated():
     small_run("ppo", env_id="picture_envs:SameStep-v0", vector="native", eval_freq=0)
     assert evaluate.evaluate(evaluate.Args((RUN,), episodes=2))["policies"][0]["return"] == 3
+
+
+def test_pictures_on_another_scale_are_refused(without_export):
+    np.savez("data.npz", **record(60))
+    with pytest.raises(bcq.UsageError, match="reaches 255, and the environment's pictures only 1;"):
+        small_run("bcq_discrete", **DOT, env_kwargs={"dtype": "float32"})
+    small_run("bcq_discrete", **DOT, run_dir="bytes", eval_freq=0)
+    args = evaluate.Args((Path("bytes/checkpoints/step_40.pt"),), env_kwargs={"dtype": "float32"}, episodes=1)
+    with pytest.raises(Exception, match="takes pixels up to 255 and the environment's go to 1;"):
+        evaluate.evaluate(args)
+
+
+def test_members_that_were_saved_in_one_array_stack_as_those_saved_apart():
+    def env():
+        space = gym.spaces.Dict(a=gym.spaces.Box(-9, 99, (1,)), b=gym.spaces.Box(-9, 99, (2,)))
+        return gym.wrappers.TransformObservation(Counter(), lambda t: {"a": t, "b": np.r_[t, t]}, space)
+
+    obs, steps = np.float32([[0, 10, 20], [1, 11, 21], [2, 12, 22]]), {"actions": [0, 1], "rewards": [0, 1]}
+    arrays = {name: np.array(a) for name, a in steps.items()} | {"obs": obs[:2], "next_obs": obs[1:]}
+    data, _ = bcq._load_viewed(bcq.Args(frame_stack=2), arrays, env)
+    assert data.obs.tolist() == [[0, 0, 10, 20, 10, 20], [0, 1, 10, 20, 11, 21]]
+
+
+def test_describe_suggests_the_flags_for_pictures_and_masks(capsys):
+    np.savez("data.npz", **record(60), action_mask=np.ones((60, 2)))
+    describe.describe(describe.Args("data.npz"))
+    assert "--dataset data.npz --cnn --action-mask\n" in capsys.readouterr().out

@@ -43,6 +43,16 @@ def test_only_hidden_products_are_in_bfloat16_and_the_run_resumes_exactly(name, 
     assert same_weights("run", "whole")
 
 
+@pytest.mark.parametrize("side, expected", [(10, ["3"]), (84, ["0", "2", "4", "7"])])
+def test_an_encoders_last_layer_is_hidden_and_a_small_first_layer_is_left(side, expected):
+    ppo = module("ppo")
+    encoder, head = ppo.convolutions(4, side, side), ppo.mlp(3, 1, ppo.Args(hidden_sizes=(256,)), 1.0)
+    ppo._in_mixed_precision(print, [encoder, head], ppo.Args(device="cpu"))
+    marked = [name for name, weight in encoder.named_parameters() if hasattr(weight, "in_bfloat16")]
+    assert marked == [f"{index}.weight" for index in expected]
+    assert not any(hasattr(weight, "in_bfloat16") for weight in head.parameters())
+
+
 def test_the_exported_policy_is_float32():
     small_run("iql", **MIXED)
     assert "bfloat16" not in str(torch.export.load("run/policy.pt2"))

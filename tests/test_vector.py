@@ -47,6 +47,28 @@ def test_resuming_says_that_it_cannot_replay(monkeypatch, capsys):
     ]
 
 
+def test_a_batch_that_hides_its_same_step_resets_is_refused(monkeypatch, capsys):
+    def undeclared(*given, **named):
+        env = make(*given, **named)
+        env.metadata = {}
+        return env
+
+    make = ppo._make_native
+    monkeypatch.setattr(ppo, "_make_native", undeclared)
+    with pytest.raises(ppo.UsageError, match="resets in the same step; set its metadata"):
+        small_run("ppo", vector="native", env_id="picture_envs:SameStep-v0")
+    assert "taking it that the batch resets on the step after" in capsys.readouterr().err
+
+
+def test_envpools_time_limit_holds_in_training_and_evaluation():
+    pytest.importorskip("envpool")
+    options = {"env_id": "tools.envpool:Pendulum-v1", "vector": "native", "eval_freq": 0, "eval_episodes": 1}
+    with pytest.raises(ppo.UsageError, match="call it episode_steps"):
+        small_run("ppo", **options, env_kwargs={"max_episode_steps": 500})
+    small_run("ppo", **options, env_kwargs={"episode_steps": 210}, steps=440, log_freq=0, save_freq=0)
+    assert log_rows()[-1]["episodic_length"] == log_rows()[-1]["eval_length"] == "210.0"
+
+
 @pytest.mark.parametrize(
     "options, said", [({"env_id": "Pendulum-v1"}, "drop --vector native"), ({"workers": True}, "drop --workers")]
 )

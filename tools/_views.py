@@ -42,6 +42,10 @@ def seen_by(policy: Any, env: ppo.FlatEnv) -> ppo.FlatEnv:
     require(
         ours == theirs, f"{policy.name} takes pictures of {ours} and the environment gives {theirs}; check --env-id."
     )
+    for own, given in zip(policy.spaces.obs_parts, view.spaces.obs_parts, strict=True):
+        if "shape" in own and {own["dtype"], given["dtype"]} != {"uint8"}:  # Bytes are always on one scale.
+            problem = f"{policy.name} takes pixels up to {own['high']:g} and the environment's go to {given['high']:g}"
+            require(0.1 < own["high"] / given["high"] < 10, f"{problem}; check --env-id and --env-kwargs.")
     view.time_limit, another = env.time_limit, env.another
     view.another = another and (lambda: type(view)(another().env, view.spaces.obs_parts))
     return view

@@ -150,7 +150,8 @@ def collect(args: Args) -> Dataset:
         check_env(args, env)
         masked = [_views.flags(policy.settings).action_mask for policy in policies]
         if args.action_mask or any(masked):
-            require(all(masked), "some of the policies know no mask, and would act illegally; collect them apart.")
+            remedy = "collect them apart" if any(masked) else "drop --action-mask"
+            require(all(masked), f"some of the policies know no mask, and would act illegally; {remedy}.")
             require(not args.minari_id, "the scripts read no masks from Minari data; use --out alone.")
             env.env = _views.Masks(env)
         episodes: list[Episode] = []

@@ -75,8 +75,8 @@ def _obs_word(index: int | None, names: list[str]) -> str:
     return name if plain and names.count(name) == 1 else str(index)
 
 
-def _commands(args: Args, data: Dataset, tracked: list[int | None]) -> list[tuple[str, str]]:
-    """Each with its reason, the first choice first."""
+def _commands(args: Args, data: Dataset, tracked: list[int | None], advice: str) -> list[tuple[str, str]]:
+    """Each with its reason, the first choice first. `advice` is what the loader said of the data."""
     shared = ["--dataset", f"./{args.dataset}" if args.dataset.startswith("-") else args.dataset]
     shared += ["--time-limit", str(args.time_limit)] if args.time_limit else []
     shared += ["--episode-ends", args.episode_ends] if args.episode_ends != "auto" else []
@@ -89,7 +89,8 @@ def _commands(args: Args, data: Dataset, tracked: list[int | None]) -> list[tupl
     if has_ids(data) and data.action.shape[1] > 1:
         return [("The actions are ids in several columns. First join them: tools.convert --action-type discrete", "")]
     if has_ids(data):
-        found = [("The actions are ids, so discrete BCQ is the script:", command("bcq_discrete"))]
+        views = [flag for flag in ("--cnn", "--action-mask") if flag in advice]
+        found = [("The actions are ids, so discrete BCQ is the script:", command("bcq_discrete", *views))]
         return found + ([] if data.discrete else [("If those whole numbers are amounts, take IQL:", command("iql"))])
     relative, narrow = [], []
     if any(index is not None for index in tracked):
@@ -125,7 +126,7 @@ def describe(args: Args) -> Path:
     for message in messages:
         (warn if message.startswith("Warning: ") else say)(message.removeprefix("Warning: "))
     tracked = [] if has_ids(data) else _tracked(data)
-    page, commands = Page(data, tracked), _commands(args, data, tracked)
+    page, commands = Page(data, tracked), _commands(args, data, tracked, said.getvalue())
     content = page.html((source.name or source.resolve().name) if source.exists() else args.dataset, commands, messages)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_file(out, content.encode(errors="replace"))

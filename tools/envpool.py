@@ -1,6 +1,7 @@
 """envpool's batched environments, under its own names: ppo.py --env-id tools.envpool:CartPole-v1 --vector native.
 
---env-kwargs reach envpool.make. Gymnasium's environments of the same names stay as they are.
+--env-kwargs reach envpool.make, with episode_steps for its max_episode_steps. Gymnasium's environments of the same
+names stay as they are.
 """
 
 import warnings
@@ -23,6 +24,10 @@ class _Pool(gym.vector.VectorEnv):
     metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
 
     def __init__(self, name: str, num_envs: int, **options: Any) -> None:
+        if "max_episode_steps" in options:  # gymnasium.make keeps that name to itself.
+            raise ValueError("max_episode_steps would not reach the evaluation; call it episode_steps")
+        if "episode_steps" in options:
+            options["max_episode_steps"] = options.pop("episode_steps")
         self.num_envs, self.make = num_envs, partial(envpool.make, name, "gymnasium", num_envs=num_envs, **options)
         with warnings.catch_warnings(action="ignore"):  # Of its bounds being rounded to float32.
             self.pool = self.make()
