@@ -581,6 +581,9 @@ def start_torch(args: Args) -> Args:
         if each.type in ("int", "int | None") and isinstance(value := getattr(args, each.name), float):
             require(value.is_integer(), f"{flag(each.name)} is {value}; give a whole number.")
             args = replace(args, **{each.name: int(value)})  # type: ignore[arg-type]
+        if re.fullmatch(r"Literal\[('[^']*'(, )?)+]", str(each.type)):
+            choices, value = str(each.type).split("'")[1::2], getattr(args, each.name)
+            require(value in choices, f"{flag(each.name)} is {value}; choose among {', '.join(choices)}.")
     check_range(args, "(0, inf)", "steps", "lr", "batch_size", "hidden_sizes", "eval_episodes")
     check_range(args, "[0, inf)", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
     check_range(args, "[0, 1]", "gamma")
