@@ -662,6 +662,7 @@ class _InputScale(Standardizer):
         self.layout = layout
 
     def set(self, mean: Tensor, std: Tensor) -> None:
+        mean, std = torch.atleast_1d(mean, std)
         super().set(mean[len(mean) - len(self.mean) :], std[len(mean) - len(self.mean) :])
         mask = slice(len(self.mean) - sum(self.layout.choices), None)
         self.mean[mask], self.std[mask] = 0.0, 1.0

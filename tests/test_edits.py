@@ -302,7 +302,7 @@ def test_the_best_policy_keeps_its_plain_values_over_a_resume():
     assert policy(name="policy_best.pt2")([[1, 0, 0]]) == before != 0
 
 
-def test_a_changed_setting_that_was_copied_at_the_start_is_named(capsys, without_export):
+def test_a_changed_setting_that_was_copied_at_the_start_is_named(capsys):
     change = "            obs = new_obs\n"
     run(edited("td3", (change, f"{change}            args.exploration_noise, args.policy_noise = 0.9, 0.3\n")))
     (line,) = lines(capsys, "has changed")
