@@ -37,7 +37,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # Before torch: a waiting thread soon gives its core to others.
+os.environ.setdefault("GOMP_SPINCOUNT", "30000")  # Before torch: a waiting thread soon gives its core to others.
 
 import numpy as np
 import torch

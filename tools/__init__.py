@@ -2,4 +2,4 @@
 
 import os
 
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # As the scripts do, but some tools import torch before them.
+os.environ.setdefault("GOMP_SPINCOUNT", "30000")  # As the scripts do, but some tools import torch before them.
