@@ -21,6 +21,12 @@ MEASURED = {
     " --gamma 0.9 --epsilon 0.2 --learning-starts 10000 --steps 50000 --eval-freq 10000",
     "iql_halfcheetah_mixed": f"{MIXED} --eval-episodes 10 --steps 20000 --normalize-returns",
     "dql_halfcheetah_mixed": f"{MIXED} --eval-episodes 10 --steps 15000 --batch-size 128 --no-predict-epsilon",
+    "ppo_taxi": "--env-id Taxi-v4 --action-mask --no-norm-obs --num-envs 16 --num-steps 128 --batch-size 256 --lr 3e-3"
+    " --update-epochs 4 --ent-coef 0.02 --steps 200000 --eval-freq 50000 --eval-episodes 100 --log-freq 50000",
+    "ppo_minatar": "--cnn --num-envs 32 --num-steps 64 --batch-size 256 --update-epochs 3 --lr 5e-3 --ent-coef 0.03"
+    " --gae-lambda 0.95 --steps 1000000 --log-freq 50000 --eval-freq 200000 --eval-episodes 100 --hidden-sizes",
+    "bcq_discrete_minatar": "--cnn --batch-size 128 --lr 1e-3 --steps 10000 --log-freq 2500 --eval-freq 2500"
+    " --hidden-sizes",
     "iql_paper_adroit": "--beta 0.5 --dropout 0.1 --steps 1000000 --eval-episodes 10",
 }
 

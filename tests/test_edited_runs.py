@@ -200,7 +200,8 @@ def test_torchs_optimisers_warm_up_keep_their_rates_and_resume():
         "iql",
         *("Adam(self.policy.parameters(), args.lr)", "torch.optim.AdamW(self.policy.parameters(), 7 * args.lr)"),
         *("self.policy_optimizer.minimize(policy_loss)", step),
-        *("agent.policy_optimizer.lr.fill_(args.lr", 'agent.policy_optimizer.param_groups[0]["lr"] = (args.lr'),
+        *("agent.policy_optimizer.lr.copy_(args.lr", 'agent.policy_optimizer.param_groups[0]["lr"] = (args.lr'),
+        *("agent.policy_optimizer.count / steps", "(run.step - 1) / args.steps"),
     )
     train(script)
     words = "run", *TUNE, "--script", "copy.py", "--run-dir"

@@ -224,7 +224,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(name, monkeypatch, capsys)
     assert code == 1 and "No space" in line and files("run/checkpoints") == before
 
 
-def test_a_worker_that_dies_during_the_update_costs_no_update_and_repeats_none(monkeypatch, capsys):
+def test_a_worker_that_dies_during_the_update_costs_no_update_and_repeats_none(monkeypatch, capfd):
     ppo, options = module("ppo"), FAULTY | {"workers": True, "save_freq": 0, "eval_freq": 0}
     update = ppo.Agent.update
 
@@ -239,7 +239,8 @@ def test_a_worker_that_dies_during_the_update_costs_no_update_and_repeats_none(m
         small_run("ppo", **options)
     assert (checkpoint()["step"], checkpoint()["agent"]["optimizer.count"]) == (30, 12)
     small_run("ppo", resume=True, **options)
-    assert checkpoint()["agent"]["optimizer.count"] == 16 and "not bit for bit" in capsys.readouterr().err
+    assert checkpoint()["agent"]["optimizer.count"] == 16
+    assert "not bit for bit" in capfd.readouterr().err  # The worker says it.
 
 
 def test_a_damaged_args_json_is_written_again():
