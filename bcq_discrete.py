@@ -1550,17 +1550,18 @@ def _numbered_frames(file: Any, names: list[str], rows: int, size: int, kind: st
     dtype = np.dtype(np.float32 if kind == "float32" else np.uint8)
     check_memory(rows * size * dtype.itemsize, "cpu", f"loading {names[0]}", "train on a part of it")
     require(rows < 2**23, f"{names[0]} has {rows:,} frames; train on up to 8 million.")  # Numbers must fit float32.
-    album, start = np.zeros((rows + 2, size), dtype), 1
+    used = rows + 2
+    album, start = np.zeros((used + rows // 8, size), dtype), 1  # Room for episodes' last frames: growing may copy.
     for block in _blocks(file, names[0], size, dtype):
         album[start : (start := start + len(block))] = block
-    numbers = np.arange(rows + 2) * album.any(1)
+    numbers = np.arange(used) * album[:used].any(1)
     following, start = numbers[2:].copy(), 0
     for block in _blocks(file, names[1], size, dtype) if names[1:] else ():
         new = np.flatnonzero((block != album[2 + start : 2 + start + len(block)]).any(1))
-        following[start + new], start = (len(album) + np.arange(len(new))) * block[new].any(1), start + len(block)
-        album.resize((len(album) + len(new), size), refcheck=False)  # In place.
-        album[len(album) - len(new) :] = block[new]
-    return album, [numbers[1:-1], following]
+        following[start + new], start = (used + np.arange(len(new))) * block[new].any(1), start + len(block)
+        album.resize((max(len(album), used + len(new)), size), refcheck=False)
+        album[used : (used := used + len(new))] = block[new]
+    return album[:used], [numbers[1:-1], following]
 
 
 def _check_masks(data: Dataset, knows_next: bool) -> None:

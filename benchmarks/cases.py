@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,7 @@ CASES = {
         earlier=WITH_WORKERS,
     ),
 }
+CASES["ppo-envpool-256"] = replace(CASES["ppo-envpool"], num_envs=256)
 SB3 = ["stable-baselines3==2.9.2", "gymnasium[mujoco]==1.4.0", "mujoco==4.2.0"]
 JAX = ["jax==0.10.2", "flax==0.12.8", "optax==0.2.9"]
 PEERS = {

@@ -36,7 +36,7 @@ CPU_INFO = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
 
 @dataclass
 class Args:
-    cases: tuple[str, ...] = tuple(n for n in CASES if CASES[n].by_default)  # Also ppo-pong and ppo-envpool.
+    cases: tuple[str, ...] = tuple(n for n in CASES if CASES[n].by_default)  # cases.py has three more.
     threads: tuple[int, ...] = tuple(n for n in (1, 2, 4) if n <= (os.cpu_count() or 1))  # Thread counts to try.
     turns: int = 5  # Timed turns per contender, after one to warm up.
     seconds: float = 1.5  # Length of a turn.
