@@ -1595,6 +1595,8 @@ class Run:
         """Let the step finish. A second Ctrl-C does not wait, and the other signals wait only so long."""
         urgent = (self.signal and number == signal.SIGINT) or time.monotonic() > self._deadline
         self.signal = self.signal or number
+        if self._over.is_set() and number != signal.SIGINT:  # The last save is under way, and may take a while.
+            return
         if not urgent and number == signal.SIGINT:
             with suppress(OSError):  # Not print: the signal may have come in the middle of one.
                 os.write(2, b"\nFinishing the step. Press Ctrl-C again to stop at once.\n")
@@ -1616,6 +1618,7 @@ class Run:
 
     def _save_last_whole_step(self) -> None:
         """From inside an environment or an evaluation: no weight has changed since the mark, so undo only the rest."""
+        self._over.set()
         whole, self._whole = self._whole, {}
         if whole.get("step") and whole["step"] not in _by_step(self.folder):
             self.step, self._env_states = whole["step"], lambda: whole["envs"]
