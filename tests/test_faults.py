@@ -188,7 +188,8 @@ def test_workers_under_every_start_method(method):
     options = small_options("ppo", env_id="Mine-v0", workers=True, steps=3000, save_freq=0, eval_freq=0)
     small_run("ppo", **options | FAULTY | {"run_dir": "whole", "workers": False})
     with start_with(method, options) as process:
-        wait_for(lambda: Path("run/training_log.csv").exists() and Path("run/training_log.csv").read_text(), process)
+        log = Path("run/training_log.csv")
+        wait_for(lambda: log.exists() and log.read_text().count("\n") > 1, process)  # A row below the header.
         os.killpg(process.pid, signal.SIGTERM)
         finish(process, 143)
     stopped = checkpoint()["step"]
