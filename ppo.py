@@ -1617,8 +1617,8 @@ class _Worker:
         with suppress(ConnectionError):
             self.pipe.send(None)
         self.process.join(1 if self.busy else 60)
-        if self.process.is_alive():
-            with suppress(AttributeError, ProcessLookupError):
+        if self.busy or self.process.is_alive():  # Once a signal has ended the fork server, every worker seems dead.
+            with suppress(AttributeError, OSError):
                 os.killpg(self.process.pid or 0, signal.SIGKILL)
             self.process.kill()
 
