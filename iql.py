@@ -24,13 +24,10 @@ from __future__ import annotations
 
 import copy
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import Any, Literal, NamedTuple
-
-os.environ.setdefault("GOMP_SPINCOUNT", "30000")  # Before torch: a waiting thread soon gives its core to others.
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +57,7 @@ class Args:
     time_limit: int | None = None  # Steps after which logged episodes were cut off. Else the environment's limit.
     episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
 
-    steps: int = 0  # Gradient updates; 0 picks 100,000 with a dataset and 10,000 without.
+    steps: int = 0  # Gradient updates; 0 picks 100,000 with a dataset and 5,000 without.
     seed: int = 0  # Seed of everything random.
     device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA when present.
     threads: int = min(4, torch.get_num_threads())  # CPU threads; use 1 when several runs share the machine.
@@ -297,12 +294,14 @@ def train(args: Args, data: Mapping[str, Any] | None = None, env: Callable[..., 
 # ======================================================================================================================
 
 import csv
+import ctypes
 import difflib
 import hashlib
 import importlib.util
 import io
 import json
 import logging
+import os
 import platform
 import random
 import re
@@ -320,6 +319,7 @@ import zipfile
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
 from contextvars import ContextVar
 from dataclasses import MISSING, asdict, fields, replace
@@ -363,7 +363,9 @@ def prepare(args: Args, data: object = None, env: object = None) -> Args:
     if getattr(args, "tau", 0.5) < 0.5:
         warn(f"--tau is the expectile, and {args.tau} makes V follow the worst actions. Meant --target-update-rate?")
     if args.dataset is None and data is None:
-        args = replace(args, env_id=args.env_id or (None if env else "Pendulum-v1"), steps=args.steps or 10_000)
+        begun = read_settings(Path(args.run_dir)).get("steps") if args.resume and args.run_dir else None
+        steps = args.steps or (10_000 if begun == 10_000 else 5_000)  # A demonstration of format 1 keeps its length.
+        args = replace(args, env_id=args.env_id or (None if env else "Pendulum-v1"), steps=steps)
     return start_torch(replace(args, steps=args.steps or 100_000))
 
 
@@ -2009,6 +2011,49 @@ def start_tracking(folder: Path, settings: dict[str, Any]) -> Iterator[Any]:
         tracker.finish(exit_code=code)
 
 
+@contextmanager
+def _sharing_cores(threads: int) -> Iterator[Callable[[], None]]:
+    """Gives a function to call between steps, which keeps the threads from stalling when other programs want the cores.
+
+    There an OpenMP thread spends its turn spinning for a partner that is not running. Fewer threads would round sums
+    differently, so they all stay, but sleep while they wait, and take turns on one core when only one is to be had.
+    """
+
+    def clocks() -> tuple[float, float, float]:
+        rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+        idle = {row[0]: int(row[4]) / 100 for row in rows if row[0].startswith("cpu")}
+        return time.monotonic(), time.process_time(), sum(idle.get(f"cpu{core}", 0) for core in cores)
+
+    try:
+        openmp, cores = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD), os.sched_getaffinity(0)
+        before = clocks()
+        possible = 1 < threads <= len(cores) and before[2] > 0
+    except (AttributeError, OSError):  # Not Linux, or another OpenMP.
+        possible = False
+
+    def move_partners(to: set[int]) -> None:
+        move = ctypes.CFUNCTYPE(None)(lambda: os.sched_setaffinity(0, to) if openmp.omp_get_thread_num() else None)
+        openmp.GOMP_parallel(move, None, threads, 0)
+
+    def adapt() -> None:
+        nonlocal before
+        if time.monotonic() > before[0] + 0.2:
+            seconds, used, idle = np.subtract(now := clocks(), before)
+            before, ours = now, (used + idle) / seconds  # The cores that other programs leave to us.
+            with suppress(RuntimeError):  # Python takes no such jobs once its main thread has ended.
+                if ours < threads - 0.6:  # OpenMP hardly spins while it has more threads than cores: add idle ones.
+                    idlers.submit(openmp.GOMP_parallel, openmp.omp_get_thread_num, None, len(cores) + 1, 0)
+                else:
+                    idlers.submit(openmp.omp_pause_resource_all, 1)
+                move_partners({openmp.sched_getcpu()} if ours < 1.4 else cores)
+
+    with ExitStack() as stack:
+        if possible:
+            idlers = stack.enter_context(ThreadPoolExecutor(1))  # Their threads end with its own.
+            stack.callback(move_partners, cores)
+        yield adapt if possible else lambda: None
+
+
 class Run:
     """Owns the run folder: the step count, logs, checkpoints and exported policies. Writes nothing before steps().
 
@@ -2191,7 +2236,9 @@ class Run:
         self.write_rows(self.rows)
         self.lap = self.step, time.time()
         self.bar = self.cleanup.enter_context(tqdm(total=self.last_step, initial=self.step, unit="step", disable=None))
+        share_cores = self.cleanup.enter_context(_sharing_cores(torch.get_num_threads()))
         while self.step < self.last_step:
+            share_cores()
             if self._env_states is not dict:
                 self._mark(self.step)
             self.previous_step, self.step = self.step, min(self.step + stride, self.last_step)

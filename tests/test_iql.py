@@ -73,3 +73,11 @@ def test_a_pasted_polyak_rate_is_pointed_out(capsys):
 def test_weights_that_collapsed_to_cloning_are_reported(beta, collapsed, capsys):
     small_run("iql", beta=beta)
     assert ("plain cloning" in capsys.readouterr().err) == collapsed
+
+
+@pytest.mark.parametrize(
+    ("begun", "resume", "steps"), [(10_000, True, 10_000), (500, True, 5_000), (10_000, False, 5_000)]
+)
+def test_a_demonstration_of_the_first_release_resumes_to_its_own_length(begun, resume, steps, tmp_path):
+    (tmp_path / "args.json").write_text(f'{{"algorithm": "iql", "steps": {begun}}}')
+    assert iql.prepare(iql.Args(run_dir=str(tmp_path), resume=resume, threads=1)).steps == steps
