@@ -1516,7 +1516,7 @@ def _sharing_cores(threads: int) -> Iterator[Callable[[], None]]:
 
     try:
         openmp, cores = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD), os.sched_getaffinity(0)
-        before = clocks()
+        before, left = clocks(), deque([float(threads)], maxlen=2)
         possible = 1 < threads <= len(cores) and before[2] > 0
     except (AttributeError, OSError):  # Not Linux, or another OpenMP.
         possible = False
@@ -1529,7 +1529,8 @@ def _sharing_cores(threads: int) -> Iterator[Callable[[], None]]:
         nonlocal before
         if time.monotonic() > before[0] + 0.2:
             seconds, used, idle = np.subtract(now := clocks(), before)
-            before, ours = now, (used + idle) / seconds  # The cores that other programs leave to us.
+            left.append((used + idle) / seconds)  # The cores that other programs left to us.
+            before, ours = now, max(left)  # One short spell is not worth giving way for.
             with suppress(RuntimeError):  # Python takes no such jobs once its main thread has ended.
                 if ours < threads - 0.6:  # OpenMP hardly spins while it has more threads than cores: add idle ones.
                     idlers.submit(openmp.GOMP_parallel, openmp.omp_get_thread_num, None, len(cores) + 1, 0)
