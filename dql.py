@@ -102,7 +102,7 @@ def noise_schedule(name: str, steps: int) -> np.ndarray:
     """beta_k: the share of variance that step k replaces with noise."""
     k = np.arange(steps)
     if name == "vp":
-        return 1 - np.exp(-0.1 / steps - 4.95 * (2 * k + 1) / steps**2)
+        return 1 - np.exp(-0.1 / steps - 4.95 * (2 * k + 1) / steps**2)  # A rate that rises from 0.1 to 10.
     kept = np.cos((np.arange(steps + 1) / steps + 0.008) / 1.008 * np.pi / 2) ** 2
     return np.minimum(1 - kept[k + 1] / kept[k], 0.999)
 
@@ -266,7 +266,7 @@ class Agent(nn.Module):
         super().__init__()
         self.args, self.spaces = args, spaces
         self.policy = Policy(args, spaces)
-        self.averaged_actor = copy.deepcopy(self.policy.actor).requires_grad_(False)
+        self.averaged_actor = copy.deepcopy(self.policy.actor).requires_grad_(False)  # Acts only in the targets.
         self.critics = copy.deepcopy(self.policy.target_critics).requires_grad_(True)
         self.actor_optimizer = Adam(self.policy.actor.parameters(), args.actor_lr or args.lr, args.max_grad_norm)
         self.critic_optimizer = Adam(self.critics.parameters(), args.critic_lr or args.lr, args.max_grad_norm)
@@ -2159,22 +2159,26 @@ def _sharing_cores(threads: int) -> Iterator[Callable[[], None]]:
     """Gives a function to call between steps, which keeps the threads from stalling when other programs want the cores.
 
     There an OpenMP thread spends its turn spinning for a partner that is not running. Fewer threads would round sums
-    differently, so they all stay, but sleep while they wait, and take turns on one core when only one is to be had.
+    differently, so they all stay, but sleep while they wait, and join the caller's core when only one is to be had.
+    The caller itself is never pinned, since its child processes would inherit that.
     """
 
     def clocks() -> tuple[float, float, float]:
+        """In seconds: the time, our CPU time, and our cores' idle time, which Linux counts in hundredths."""
         rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
         idle = {row[0]: int(row[4]) / 100 for row in rows if row[0].startswith("cpu")}
         return time.monotonic(), time.process_time(), sum(idle.get(f"cpu{core}", 0) for core in cores)
 
     try:
         openmp, cores = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD), os.sched_getaffinity(0)
-        before, left = clocks(), deque([float(threads)], maxlen=2)
-        possible = 1 < threads <= len(cores) and before[2] > 0
+        before, free_cores = clocks(), deque([float(threads)], maxlen=2)
+        counts_idling, placed_by_user = before[2] > 0, openmp.omp_get_proc_bind()
+        possible = 1 < threads <= len(cores) and counts_idling and not placed_by_user
     except (AttributeError, OSError):  # Not Linux, or another OpenMP.
         possible = False
 
-    def move_partners(to: set[int]) -> None:
+    def move_partners(together: bool) -> None:
+        to = {openmp.sched_getcpu()} if together else os.sched_getaffinity(0)
         move = ctypes.CFUNCTYPE(None)(lambda: os.sched_setaffinity(0, to) if openmp.omp_get_thread_num() else None)
         openmp.GOMP_parallel(move, None, threads, 0)
 
@@ -2182,19 +2186,21 @@ def _sharing_cores(threads: int) -> Iterator[Callable[[], None]]:
         nonlocal before
         if time.monotonic() > before[0] + 0.2:
             seconds, used, idle = np.subtract(now := clocks(), before)
-            left.append((used + idle) / seconds)  # The cores that other programs left to us.
-            before, ours = now, max(left)  # One short spell is not worth giving way for.
-            with suppress(RuntimeError):  # Python takes no such jobs once its main thread has ended.
-                if ours < threads - 0.6:  # OpenMP hardly spins while it has more threads than cores: add idle ones.
+            free_cores.append((used + idle) / seconds)  # What other programs left to us.
+            before, free = now, max(free_cores)  # One short spell is not worth giving way for.
+            try:
+                if free < threads - 0.6:  # OpenMP hardly spins while it has more threads than cores: add idle ones.
                     idlers.submit(openmp.GOMP_parallel, openmp.omp_get_thread_num, None, len(cores) + 1, 0)
                 else:
-                    idlers.submit(openmp.omp_pause_resource_all, 1)
-                move_partners({openmp.sched_getcpu()} if ours < 1.4 else cores)
+                    idlers.submit(openmp.omp_pause_resource_all, 1)  # Ends them.
+            except RuntimeError:  # Python takes no such jobs once its main thread has ended.
+                free = threads
+            move_partners(together=free < 1.4)
 
     with ExitStack() as stack:
         if possible:
             idlers = stack.enter_context(ThreadPoolExecutor(1))  # Their threads end with its own.
-            stack.callback(move_partners, cores)
+            stack.callback(move_partners, together=False)
         yield adapt if possible else lambda: None
 
 
@@ -2257,6 +2263,8 @@ class Run:
         if self.step == self.last_step and not self._owes_evaluation():  # The score stays that of the old flags.
             scoring = [name for name in ("eval_episodes", "eval_epsilon") if name in checkpoint["settings"]]
             self.settings |= {name: checkpoint["settings"][name] for name in scoring}
+        if (planned := checkpoint["settings"].get("steps", self.last_step)) != self.last_step:
+            say(f"The run was to take {planned:,} steps, and will now take {self.last_step:,}.")
         for name in "device", "threads", "compile", "precision", "versions":
             if (then := checkpoint["settings"].get(name, "float32")) != self.settings.get(name, then):
                 warn(f"{name} was {then}: the run goes on, but no longer bit for bit.")

@@ -1,10 +1,12 @@
-"""The commands behind the published scores. Each is run with the seeds 1, 2 and 3."""
+"""The commands behind the published scores."""
 
 from __future__ import annotations
 
 SEEDS = (1, 2, 3)
+OTHER_SEEDS = dict.fromkeys(["cartpole-replay"], (1, 2, 3, 4, 5))  # By task.
 
 REPLAY = "--dataset {data}/d3rlpy1-pendulum-replay/pendulum_v1.1.0.h5 --env-id Pendulum-v1"
+CARTPOLE_REPLAY = "--dataset {data}/d3rlpy1-cartpole-replay/cartpole_v1.1.0.h5 --env-id CartPole-v0 --eval-freq 2000"
 PPO_MUJOCO = (
     "--config configs/ppo_cleanrl_mujoco.toml --log-freq 50000 --eval-freq 50000 --eval-episodes 10 --save-freq 0"
 )
@@ -58,8 +60,8 @@ TASKS = {
     },
     "cartpole-random": {"BCQ": "bcq_discrete.py --eval-freq 2000"},
     "cartpole-replay": {
-        "BCQ": "bcq_discrete.py --dataset {data}/d3rlpy1-cartpole-replay/cartpole_v1.1.0.h5 --env-id CartPole-v0"
-        " --steps 10000 --eval-freq 2000"
+        "BCQ": f"bcq_discrete.py {CARTPOLE_REPLAY} --steps 10000",
+        "BCQ with 10 steps": f"bcq_discrete.py {CARTPOLE_REPLAY} --config configs/bcq_discrete_replay.toml",
     },
     "pendulum": {"TD3": f"td3.py {PENDULUM}", "DDPG": f"ddpg.py {PENDULUM}"},
     "cartpole": {"TD3": f"td3.py {CARTPOLE}", "DDPG": f"ddpg.py {CARTPOLE}"},

@@ -9,6 +9,7 @@ import csv
 import math
 import subprocess
 import sys
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import iql
 from tools import sweep
 from tools.runs import find_runs
 
-from .experiments import LOGS, SEEDS, TASKS
+from .experiments import LOGS, OTHER_SEEDS, SEEDS, TASKS
 
 CURVES = Path(__file__).resolve().parent / "curves"
 METRICS = ("seconds", "eval_return", "eval_score", "episodic_return")
@@ -27,6 +28,7 @@ class Args:
     tasks: tuple[str, ...] = tuple(TASKS)  # Which tasks to run.
     data: Path | None = None  # The folder of the public datasets, laid out as in benchmarks/experiments.py.
     out: Path = Path("runs/results")  # Where the runs go.
+    seeds: tuple[int, ...] = ()  # Run only these, in place of each task's own.
 
 
 def words(command: str, args: Args) -> list[str]:
@@ -37,27 +39,38 @@ def folder_of(task: str, label: str, out: Path) -> Path:
     return out / task / label.lower().replace(" ", "-")
 
 
+def cell(value: float) -> str:
+    return "" if math.isnan(value) else f"{value:.2f}"
+
+
 def keep_curves(task: str, out: Path) -> None:
-    """One row for each evaluation of each seed."""
-    CURVES.mkdir(exist_ok=True)
-    with (CURVES / f"{task}.csv").open("w", newline="") as file:
+    """One row for each evaluation of each seed. Curves that were not run again stay as they are."""
+    path, curves = CURVES / f"{task}.csv", defaultdict(list)
+    for kept in list(csv.reader(path.read_text().splitlines()))[1:] if path.exists() else []:
+        curves[kept[0], int(kept[1])].append(kept[2:])
+    for label in TASKS[task]:
+        for run in find_runs(folder_of(task, label, out))[0]:
+            if run.finished:
+                curves[label, run.settings["seed"]] = [
+                    [str(int(step)), *(cell(run.log[name][row] if name in run.log else math.nan) for name in METRICS)]
+                    for row, step in enumerate(run.log["step"])
+                    if not math.isnan(run.log["eval_return"][row])
+                ]
+    with path.open("w", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
         table.writerow(["label", "seed", "step", *METRICS])
         for label in TASKS[task]:
-            for run in find_runs(folder_of(task, label, out))[0]:
-                for row, step in enumerate(run.log["step"] if run.finished else []):
-                    values = [run.log[name][row] if name in run.log else math.nan for name in METRICS]
-                    if not math.isnan(run.log["eval_return"][row]):
-                        cells = ["" if math.isnan(value) else f"{value:.2f}" for value in values]
-                        table.writerow([label, run.settings["seed"], int(step), *cells])
+            for seed in sorted(seed for name, seed in curves if name == label):
+                table.writerows([label, seed, *row] for row in curves[label, seed])
 
 
 def run_task(task: str, args: Args) -> None:
     if task in LOGS and not (args.out / LOGS[task][1]).exists():
         run_task(LOGS[task][0], args)
         subprocess.run([sys.executable, "-m", "tools.collect", *words(LOGS[task][2], args)], check=True)
+    seeds = args.seeds or OTHER_SEEDS.get(task, SEEDS)
     for label, command in TASKS[task].items():
-        if failed := sweep.sweep(sweep.Args(folder_of(task, label, args.out), SEEDS), words(command, args)):
+        if failed := sweep.sweep(sweep.Args(folder_of(task, label, args.out), seeds), words(command, args)):
             raise iql.TrainingError(f"{failed[0].last_words()} See {failed[0].file('log')}.")
     keep_curves(task, args.out)
 

@@ -103,3 +103,15 @@ def test_stop_return_ends_the_run_for_good():
         small_run("bcq_discrete", stop_return=5.0, env_id=None)
     assert small_run("bcq_discrete", stop_return=5.0, save_freq=0)["steps"] == checkpoint()["step"] == 20
     assert small_run("bcq_discrete", stop_return=5.0, resume=True)["steps"] == 20
+
+
+@pytest.mark.parametrize(
+    "values, n_step, warned", [([100.0, 101, 0], 3, True), ([100.0, 110, 0], 3, False), ([100.0, 101, 0], 10, False)]
+)
+def test_a_gap_between_actions_that_drift_can_close_leads_to_longer_returns(values, n_step, warned, capsys):
+    agent = bcq.Agent(bcq.Args(n_step=n_step), bcq.Spaces(**checkpoint(small_run("bcq_discrete")["run_dir"])["spaces"]))
+    set_output(agent.policy.q[-1], *values[: agent.policy.count])
+    obs, zeros = torch.zeros(4, agent.spaces.obs_dim), torch.zeros(4)
+    capsys.readouterr()
+    bcq.print_diagnostics(agent, bcq.Jumps(obs, zeros.long(), zeros, obs, zeros))
+    assert ("1.0% of Q" in (said := capsys.readouterr().err)) == ("bcq_discrete_replay.toml" in said) == warned

@@ -27,6 +27,7 @@ MEASURED = {
     " --gae-lambda 0.95 --steps 1000000 --log-freq 50000 --eval-freq 200000 --eval-episodes 100 --hidden-sizes",
     "bcq_discrete_minatar": "--cnn --batch-size 128 --lr 1e-3 --steps 10000 --log-freq 2500 --eval-freq 2500"
     " --hidden-sizes",
+    "bcq_discrete_replay": "--n-step 10 --steps 20000",
     "iql_paper_adroit": "--beta 0.5 --dropout 0.1 --steps 1000000 --eval-episodes 10",
 }
 

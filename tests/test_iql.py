@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,6 +79,15 @@ def test_weights_that_collapsed_to_cloning_are_reported(beta, collapsed, capsys)
 @pytest.mark.parametrize(
     ("begun", "resume", "steps"), [(10_000, True, 10_000), (500, True, 5_000), (10_000, False, 5_000)]
 )
-def test_a_demonstration_of_the_first_release_resumes_to_its_own_length(begun, resume, steps, tmp_path):
-    (tmp_path / "args.json").write_text(f'{{"algorithm": "iql", "steps": {begun}}}')
-    assert iql.prepare(iql.Args(run_dir=str(tmp_path), resume=resume, threads=1)).steps == steps
+@pytest.mark.parametrize("run_dir", ["runs/iql_old", None])
+def test_a_demonstration_of_the_first_release_resumes_to_its_own_length(begun, resume, steps, run_dir):
+    for name, tau, length in ("old", 0.9, begun), ("other", 0.8, 20_000):
+        Path(f"runs/iql_{name}").mkdir(parents=True)
+        Path(f"runs/iql_{name}/args.json").write_text(f'{{"algorithm": "iql", "tau": {tau}, "steps": {length}}}')
+    assert iql.prepare(iql.Args(tau=0.9, run_dir=run_dir, resume=resume, threads=1)).steps == steps
+
+
+def test_a_resume_says_that_it_changes_the_length(capsys):
+    steps = small_run("iql", run_dir="run")["steps"]
+    small_run("iql", run_dir="run", resume=True, steps=steps + 1)
+    assert f"was to take {steps} steps, and will now take {steps + 1}" in capsys.readouterr().out
