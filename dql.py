@@ -23,7 +23,7 @@ An "action" may be a chunk of several steps' actions, and an "observation" a his
 both as one step, which is the default: read posterior, guidance_loss, Actor, Policy.act, Agent.update and train, and
 skip look_ahead, n_step_return and windows, which then only pick rows of the log.
 
-    python dql.py
+    python dql.py          (a demonstration, which prints the four settings that it changes)
     python dql.py --dataset robot.npz --horizon-steps 4 --cond-steps 2
 """
 
@@ -415,12 +415,12 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
 from contextvars import ContextVar
-from dataclasses import MISSING, asdict, fields, replace
+from dataclasses import MISSING, asdict, fields, make_dataclass, replace
 from fractions import Fraction
 from functools import cache, partial, wraps
 from itertools import islice
 from pathlib import Path
-from typing import IO, get_args
+from typing import IO, get_args, get_type_hints
 
 import gymnasium as gym
 import tyro
@@ -438,6 +438,12 @@ _OWN_CLASSES = [  # Those above, whose objects checkpoints look into. Named tupl
 
 ACTION_SPACES: tuple[type[gym.Space], ...] = (gym.spaces.Box,)
 _CLONING = {"eta": 0.0, "candidates": 1}  # The settings with which this script only imitates.
+_DEMONSTRATION = {  # Each default, and what suits random Pendulum steps, whose actions are worth much the same.
+    "eta": (1.0, 10.0),
+    "reward_scale": (1.0, 10.0),
+    "lr": (3e-4, 1e-3),
+    "hidden_sizes": ((256, 256, 256), (128, 128)),
+}
 ALIASES = {
     "--tau": "--target-update-rate",
     "--target-ema-rate": "--target-update-rate",
@@ -472,6 +478,39 @@ def prepare(args: Args, data: object = None, env: object = None) -> Args:
     return args
 
 
+def _demonstration(args: Args) -> Args:
+    """The command line with no --dataset: _DEMONSTRATION replaces the defaults that no flag or edit has touched."""
+    if args.dataset or args.env_id not in (None, "Pendulum-v1"):
+        return args
+    better = {name: new for name, (old, new) in _DEMONSTRATION.items() if getattr(args, name, None) == old}
+    types = get_type_hints(Args)
+    kind = make_dataclass("Args", [(name, types[name], new) for name, new in better.items()], bases=(Args,))
+    chosen = {
+        name: new for name, new in asdict(parse_args(kind, __doc__, ALIASES)).items() if (name, new) in better.items()
+    }
+
+    def begun(args: Args) -> bool:
+        saved = _resumed(replace(args, env_id="Pendulum-v1"))
+        return all(np.array_equal(saved.get(name, ()), getattr(args, name)) for name in chosen)
+
+    if begun(args) and not (chosen and begun(replace(args, **chosen))):
+        return args
+    flags = (" ".join(map(str, [flag(name), *np.ravel(value)])) for name, value in chosen.items())
+    say(f"With no --dataset, this is a demonstration with settings of its own: {' '.join(flags)}")
+    return replace(args, **chosen)
+
+
+def _resumed(args: Args) -> dict[str, Any]:
+    """The settings of the run that --resume will go on with, so that a demonstration of format 1 keeps its own."""
+    files = Path("runs").glob("*/args.json") if args.resume and not args.run_dir else []
+    ours = json.loads(json.dumps({"algorithm": ALGORITHM, **asdict(args)}, default=_as_python))
+    fixed = [name for name in ours if not MAY_CHANGE_ON_RESUME.fullmatch(name)]
+    for saved in (read_settings(file.parent) for file in sorted(files, key=os.path.getmtime, reverse=True)):
+        if saved and all(saved.get(name, ours[name]) == ours[name] for name in fixed):
+            return saved
+    return read_settings(Path(args.run_dir)) if args.resume and args.run_dir else {}
+
+
 def check_order(args: Args, data: Dataset) -> None:
     for name in "horizon_steps", "cond_steps":
         in_order = data.returns is not None
@@ -484,7 +523,8 @@ def warn_if_diverged(q: float, rewards: Tensor, gamma: float) -> None:
     slack = 1 + 0.1 * (high - low)
     if not low - slack <= q <= high + slack:
         problem = f"Q averages {q:.4g}, and the rewards allow {low:.4g} to {high:.4g}"
-        warn(f"the critic has diverged: {problem}. Lower --eta, or use an earlier checkpoint.")
+        remedy = "Lower --eta, for chunks to 0 as in configs/dql_chunks.toml, or use an earlier checkpoint"
+        warn(f"the critic has diverged: {problem}. {remedy}.")
 
 
 # Messages and checks
@@ -1883,6 +1923,7 @@ def print_diagnostics(agent: Agent, batch: Windows) -> None:
     ratio = (gap.square().mean() / (spread.square().mean() + 1e-4)).sqrt()
     if ratio > 2.5 and len(x) > 3 * x.shape[1]:  # A second draw from the log itself would give 1.4.
         remedy = "Try --eta 0.1 --no-predict-epsilon, as in configs/dql_narrow.toml, or train longer"
+        remedy += ". For chunks see configs/dql_chunks.toml" if agent.args.horizon_steps > 1 else ""
         warn(f"the policy has left the logged actions, by {ratio:.1f} times their spread. {remedy}.")
 
 
@@ -2692,7 +2733,7 @@ train = _tidily(train)
 
 def main() -> None:
     with exit_codes():
-        train(parse_args(Args, __doc__, ALIASES))
+        train(_demonstration(parse_args(Args, __doc__, ALIASES)))
 
 
 if __name__ == "__main__":

@@ -369,7 +369,7 @@ def prepare(args: Args, data: object = None, env: object = None) -> Args:
 
 
 def _resumed(args: Args) -> dict[str, Any]:
-    """The settings of the demonstration that --resume will go on with. Those of format 1 were longer, and stay so."""
+    """The settings of the run that --resume will go on with, so that a demonstration of format 1 keeps its own."""
     files = Path("runs").glob("*/args.json") if args.resume and not args.run_dir else []
     ours = json.loads(json.dumps({"algorithm": ALGORITHM, **asdict(args)}, default=_as_python))
     fixed = [name for name in ours if not MAY_CHANGE_ON_RESUME.fullmatch(name)]

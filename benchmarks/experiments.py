@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 SEEDS = (1, 2, 3)
-OTHER_SEEDS = dict.fromkeys(["cartpole-replay"], (1, 2, 3, 4, 5))  # By task.
+OTHER_SEEDS = dict.fromkeys(["pendulum-random", "pendulum-chunks", "cartpole-replay"], (1, 2, 3, 4, 5))  # By task.
 
 REPLAY = "--dataset {data}/d3rlpy1-pendulum-replay/pendulum_v1.1.0.h5 --env-id Pendulum-v1"
 CARTPOLE_REPLAY = "--dataset {data}/d3rlpy1-cartpole-replay/cartpole_v1.1.0.h5 --env-id CartPole-v0 --eval-freq 2000"
@@ -57,6 +57,10 @@ TASKS = {
     "pendulum-replay": {
         "IQL": f"iql.py {REPLAY} --steps 10000 {PENDULUM}",
         "DQL": f"dql.py {REPLAY} --steps 5000 --eval-freq 0 --eval-episodes 100",
+    },
+    "pendulum-chunks": {
+        "DQL": f"dql.py {REPLAY} --horizon-steps 4 --cond-steps 2 --config configs/dql_chunks.toml --eval-freq 0"
+        " --eval-episodes 100"
     },
     "cartpole-random": {"BCQ": "bcq_discrete.py --eval-freq 2000"},
     "cartpole-replay": {

@@ -28,6 +28,8 @@ MEASURED = {
     "bcq_discrete_minatar": "--cnn --batch-size 128 --lr 1e-3 --steps 10000 --log-freq 2500 --eval-freq 2500"
     " --hidden-sizes",
     "bcq_discrete_replay": "--n-step 10 --steps 20000",
+    "dql_chunks": "--eta 0 --candidates 10 --no-predict-epsilon --hidden-sizes 128 128 --lr 1e-3 --batch-size 128"
+    " --steps 20000",
     "iql_paper_adroit": "--beta 0.5 --dropout 0.1 --steps 1000000 --eval-episodes 10",
 }
 

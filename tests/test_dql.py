@@ -1,3 +1,7 @@
+import json
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -137,3 +141,39 @@ def test_a_q_that_the_rewards_cannot_explain_is_reported(monkeypatch, capsys):
 def test_more_act_steps_than_the_horizon_are_refused():
     with pytest.raises(dql.UsageError, match="--horizon-steps"):
         dql.prepare(dql.Args(horizon_steps=2, act_steps=3))
+
+
+PLAIN, DEMONSTRATION = (1.0, 1.0, 3e-4, (256, 256, 256)), (10.0, 10.0, 1e-3, (128, 128))
+
+
+@pytest.mark.parametrize(
+    "words, begun, expected",
+    [
+        ("--seed 3", None, DEMONSTRATION),
+        ("--eta 1 --hidden-sizes 8", None, (1.0, 10.0, 1e-3, (8,))),  # A flag holds even where it gives the default.
+        ("--config mine.toml", None, (10.0, 1.0, 1e-3, (128, 128))),
+        ("--dataset logs.npz", None, PLAIN),
+        ("--env-id MountainCarContinuous-v0", None, PLAIN),
+        ("--resume", PLAIN, PLAIN),
+        ("--resume --run-dir runs/begun", PLAIN, PLAIN),
+        ("--resume", DEMONSTRATION, DEMONSTRATION),
+        ("", PLAIN, DEMONSTRATION),
+    ],
+)
+def test_the_demonstration_changes_only_settings_that_nobody_chose(words, begun, expected, monkeypatch, capsys):
+    names, trained = ("eta", "reward_scale", "lr", "hidden_sizes"), []
+    Path("mine.toml").write_text("reward_scale = 1.0")
+    if begun:
+        Path("runs/begun").mkdir(parents=True)
+        Path("runs/begun/args.json").write_text(json.dumps(dict(zip(names, begun, strict=True))))
+    monkeypatch.setattr(sys, "argv", ["dql.py", *words.split()])
+    monkeypatch.setattr(dql, "train", trained.append)
+    dql.main()
+    assert type(trained[0]) is dql.Args and tuple(getattr(trained[0], name) for name in names) == expected
+    assert ("--lr 0.001" in capsys.readouterr().out) == (expected != PLAIN)
+
+
+def test_the_demonstration_leaves_an_edited_default_alone(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["dql.py"])
+    args = dql._demonstration(dql.Args(eta=0.0))
+    assert (args.eta, args.reward_scale) == (0.0, 10.0)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 SCRIPTS = ("iql", "dql", "bcq_discrete", "td3", "ddpg", "ppo")
 MAY_DIFFER = {"Args", "Agent", "Policy", "Critics", "mlp", "train", "prepare", "held_out_errors", "print_diagnostics"}
-MAY_DIFFER |= {"ALGORITHM", "ACTION_SPACES", "ALIASES", "_CLEANRL_TAGS", "_CLONING"}
+MAY_DIFFER |= {"ALGORITHM", "ACTION_SPACES", "ALIASES", "_CLEANRL_TAGS", "_CLONING", "main"}
 
 
 class Definition(NamedTuple):
