@@ -18,6 +18,7 @@ D3RLPY_MIXED = (  # The settings of IQL_MIXED. This contender always scales the 
     " --eval-freq 5000 --eval-episodes 10 --steps 20000"
 )
 PENDULUM = "--eval-freq 2500 --eval-episodes 100"
+NARROW = "--hidden-sizes 64 64 --lr 1e-3 --eval-freq 0 --eval-episodes 100"
 CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
 BREAKOUT = "--env-id tools.minatar:Breakout-v0"
 
@@ -69,6 +70,11 @@ TASKS = {
     },
     "pendulum": {"TD3": f"td3.py {PENDULUM}", "DDPG": f"ddpg.py {PENDULUM}"},
     "cartpole": {"TD3": f"td3.py {CARTPOLE}", "DDPG": f"ddpg.py {CARTPOLE}"},
+    "precision": {
+        f"{name} {mode}": f"{command} {NARROW} --precision {mode}"
+        for name, command in {"IQL": "iql.py --tau 0.9", "TD3": "td3.py --batch-size 128"}.items()
+        for mode in ("float32", "mixed")
+    },
     "cartpole-ppo": {"PPO": "ppo.py --eval-freq 20000 --eval-episodes 100"},
     "pendulum-ppo": {"PPO": "ppo.py --env-id Pendulum-v1 --steps 200000 --eval-episodes 100"},
     "acrobot-ppo": {"PPO": "ppo.py --env-id Acrobot-v1 --steps 300000 --eval-freq 50000 --eval-episodes 100"},
