@@ -32,7 +32,7 @@ def test_without_a_dataset_it_collects_one(name, monkeypatch, capsys):
     monkeypatch.setattr(script, "collect_random", lambda env, steps, seed: collect(env, steps // 100, seed))
     assert small_run(name, dataset=None, env_id=None)["transitions"] == 1000
     assert "No --dataset" in capsys.readouterr().out
-    assert script.prepare(script.Args()).steps == (5_000 if name == "dql" else 10_000)
+    assert script.prepare(script.Args()).steps == (10_000 if name == "bcq_discrete" else 5_000)
     assert script.prepare(script.Args(dataset="file")).steps == 100_000
 
 
