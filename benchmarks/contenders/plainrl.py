@@ -1,7 +1,4 @@
-"""A script's own train(), logging and checkpoints included. It must also run the scripts of earlier commits.
-
-Nothing here imports torch, so that what a script sets before importing it takes effect.
-"""
+"""A script's own train(), logging and checkpoints included. It must also run the scripts of earlier commits."""
 
 from __future__ import annotations
 

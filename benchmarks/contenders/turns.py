@@ -25,7 +25,7 @@ def peak_memory() -> int:
 class Turns:
     """A contender calls tick() as it trains. Standard input gives each turn's length in seconds.
 
-    This module leaves importing torch to the contender: a script must get there first, and JAX does without.
+    This module leaves importing torch to the contender: JAX does without.
     """
 
     def __init__(self) -> None:
