@@ -10,7 +10,15 @@ CARTPOLE_REPLAY = "--dataset {data}/d3rlpy1-cartpole-replay/cartpole_v1.1.0.h5 -
 PPO_MUJOCO = (
     "--config configs/ppo_cleanrl_mujoco.toml --log-freq 50000 --eval-freq 50000 --eval-episodes 10 --save-freq 0"
 )
+TD3 = "td3.py --config configs/td3_paper.toml --log-freq 5000"
 CHEETAH = "--config configs/td3_ddpg_halfcheetah.toml --log-freq 10000 --save-freq 25000"
+HOPPER_IQL = (
+    "--config configs/iql_paper_locomotion.toml --env-id Hopper-v5 --steps 200000 --log-freq 10000 --eval-freq 10000"
+)
+HOPPER_DQL = (
+    "--config configs/dql_paper_locomotion.toml --env-id Hopper-v5 --steps 50000 --max-grad-norm 4 --eval-freq 10000"
+)
+MEDIUM, MEDIUM_REPLAY = "--dataset {out}/hopper-medium.npz", "--dataset {out}/hopper-medium-replay.npz"
 IQL_MIXED = "--config configs/iql_halfcheetah_mixed.toml --dataset {out}/mixed.npz"
 DQL_MIXED = "--config configs/dql_halfcheetah_mixed.toml --dataset {out}/mixed.npz"
 D3RLPY_MIXED = (  # The settings of IQL_MIXED. This contender always scales the returns, and has no flag for it.
@@ -25,12 +33,14 @@ BREAKOUT = "--env-id tools.minatar:Breakout-v0"
 # The arguments of tools.collect for mixed.npz: TD3 half-way and a quarter of the way through its run, and random play.
 TEACHER = "{out}/halfcheetah/td3/td3_seed=1/checkpoints"
 COLLECT = f"{TEACHER}/step_50000.pt {TEACHER}/step_25000.pt random --steps 99000 --noise 0.1 --out {{out}}/mixed.npz"
-LOGS = {  # For a task on collected data: the task whose runs play, the file, and the arguments.
-    "halfcheetah-mixed": ("halfcheetah", "mixed.npz", COLLECT),
+LOGS = {  # For a task on collected data: the task whose seed 1 plays, the file, and the command that makes it.
+    "hopper-medium": ("hopper", "hopper-medium.npz", "benchmarks.hopper_data --out {out}"),
+    "hopper-medium-replay": ("hopper", "hopper-medium-replay.npz", "benchmarks.hopper_data --out {out}"),
+    "halfcheetah-mixed": ("halfcheetah", "mixed.npz", f"tools.collect {COLLECT}"),
     "breakout-noisy": (
         "breakout-ppo",
         "breakout.npz",
-        "{out}/breakout-ppo/ppo/ppo_seed=1 --steps 100000 --epsilon 0.1 --out {out}/breakout.npz",
+        "tools.collect {out}/breakout-ppo/ppo/ppo_seed=1 --steps 100000 --epsilon 0.1 --out {out}/breakout.npz",
     ),
 }
 
@@ -39,6 +49,17 @@ TASKS = {
     "halfcheetah-ppo": {"PPO": f"ppo.py --env-id HalfCheetah-v5 {PPO_MUJOCO}"},
     "hopper-ppo": {"PPO": f"ppo.py --env-id Hopper-v5 {PPO_MUJOCO}"},
     "walker-ppo": {"PPO": f"ppo.py --env-id Walker2d-v5 {PPO_MUJOCO}"},
+    "hopper": {"TD3": f"{TD3} --env-id Hopper-v5 --steps 300000 --save-freq 5000"},
+    "hopper-medium": {
+        "IQL": f"iql.py {HOPPER_IQL} {MEDIUM}",
+        "IQL cloning": f"benchmarks/cloning.py iql {HOPPER_IQL} {MEDIUM}",
+    },
+    "hopper-medium-replay": {
+        "IQL": f"iql.py {HOPPER_IQL} {MEDIUM_REPLAY}",
+        "IQL cloning": f"benchmarks/cloning.py iql {HOPPER_IQL} {MEDIUM_REPLAY}",
+        "DQL": f"dql.py {HOPPER_DQL} {MEDIUM_REPLAY}",
+        "DQL cloning": f"benchmarks/cloning.py dql {HOPPER_DQL} {MEDIUM_REPLAY}",
+    },
     "halfcheetah": {"TD3": f"td3.py {CHEETAH}", "DDPG": f"ddpg.py {CHEETAH}"},
     "halfcheetah-mixed": {
         "IQL": f"iql.py {IQL_MIXED}",

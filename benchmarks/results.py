@@ -10,7 +10,7 @@ import math
 import subprocess
 import sys
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import iql
@@ -66,8 +66,8 @@ def keep_curves(task: str, out: Path) -> None:
 
 def run_task(task: str, args: Args) -> None:
     if task in LOGS and not (args.out / LOGS[task][1]).exists():
-        run_task(LOGS[task][0], args)
-        subprocess.run([sys.executable, "-m", "tools.collect", *words(LOGS[task][2], args)], check=True)
+        run_task(LOGS[task][0], replace(args, seeds=(1,)))
+        subprocess.run([sys.executable, "-m", *words(LOGS[task][2], args)], check=True)
     seeds = args.seeds or OTHER_SEEDS.get(task, SEEDS)
     for label, command in TASKS[task].items():
         if failed := sweep.sweep(sweep.Args(folder_of(task, label, args.out), seeds), words(command, args)):

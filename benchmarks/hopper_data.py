@@ -1,0 +1,64 @@
+"""Make Hopper's medium and medium-replay data by D4RL's recipe, from TD3's seed 1, which is trained first if need be.
+
+The medium policy is the first whose evaluation reaches a third of D4RL's expert score. The medium data is its play,
+with TD3's exploration noise, and the medium-replay data is all that TD3 had experienced until then.
+
+These are not D4RL's own files, which come from SAC on Hopper-v2, so scores on them do not compare with published ones.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import iql
+from tools import collect
+from tools.npz import write_npz
+from tools.runs import Record, read_run
+
+from . import results
+
+RANDOM, EXPERT = -20.272305, 3234.3  # D4RL's reference returns for Hopper.
+
+
+@dataclass
+class Args:
+    out: Path = results.Args.out  # The folder of the runs, which gets hopper-medium.npz and hopper-medium-replay.npz.
+    steps: int = 1_000_000  # Transitions in the medium data.
+
+
+def first_step_with(run: Record, eval_return: float) -> int:
+    steps = run.log["step"][run.log["eval_return"] >= eval_return]
+    iql.require(len(steps), f"{run.folder} never reached a return of {eval_return:,.0f}; train it for longer.")
+    return int(steps[0])
+
+
+def experience(run: Record, steps: int, obs_dim: int) -> iql.Dataset:
+    """The first rows of a finished run's replay buffer. Its actions are in [-1, 1], as Hopper's are."""
+    last = run.settings["steps"]
+    iql.require(last <= run.settings["buffer_size"], f"{run.folder} overwrote its first steps; raise --buffer-size.")
+    rows = np.load(run.folder / "checkpoints" / f"buffer_{last}.npy")[:steps]
+    obs, action, reward, next_obs, terminated = np.split(rows, [obs_dim, -obs_dim - 2, -obs_dim - 1, -1], axis=1)
+    ended = np.append((next_obs[:-1] != obs[1:]).any(1), True)  # The buffer does not mark time limits.
+    arrays = {"observations": obs, "actions": action, "rewards": reward, "next_observations": next_obs}
+    flags = {"terminations": terminated, "truncations": ended & (terminated[:, 0] == 0)}
+    return iql.build_dataset(arrays | flags, None, None, "auto")
+
+
+def main() -> None:
+    with iql.exit_codes():
+        args = iql.parse_args(Args, __doc__, {})
+        results.run_task("hopper", results.Args(out=args.out, seeds=(1,)))
+        run = read_run(results.folder_of("hopper", "TD3", args.out) / "td3_seed=1")
+        step = first_step_with(run, RANDOM + (EXPERT - RANDOM) / 3)
+        iql.say(f"The medium policy is that of step {step:,}.")
+        write_npz(args.out / "hopper-medium-replay.npz", experience(run, step, obs_dim=11))
+        teacher, noise = str(run.folder / "checkpoints" / f"step_{step}.pt"), run.settings["exploration_noise"]
+        medium = args.out / "hopper-medium.npz"
+        collect.collect(collect.Args((teacher,), medium, steps=args.steps, noise=noise, overwrite=True))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The data and the cloning baselines behind the offline scores on Hopper."""
+
+import copy
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import checkpoint, flags, small_options, small_run
+
+import dql
+import iql
+from benchmarks import cloning, hopper_data
+from tools.runs import Record, read_run
+
+
+def clone(name, monkeypatch, **options):
+    monkeypatch.setattr(sys, "argv", ["cloning.py", name, *flags(small_options(name, **options))])
+    cloning.main()
+
+
+def test_gaussian_cloning_learns_the_policy_of_iql_with_beta_0(monkeypatch):
+    small_run("iql", beta=0.0, dropout=0.0, run_dir="whole")
+    clone("iql", monkeypatch, dropout=0.0)
+    whole, cloned = checkpoint("whole")["agent"], checkpoint()["agent"]
+    same = {key.split(".")[0] for key in whole} - {k.split(".")[0] for k in whole if not whole[k].equal(cloned[k])}
+    assert same == {"policy", "policy_optimizer"}
+
+
+def test_diffusion_cloning_takes_the_step_of_dql_with_eta_0(monkeypatch):
+    spaces = dql.Spaces([{"key": "obs", "size": 3, "one_hot_start": None}], [-2.0], [2.0])
+    agent = dql.Agent(dql.Args(eta=0.0, hidden_sizes=(16,)), spaces)
+    twin, obs, action = copy.deepcopy(agent), torch.randn(8, 1, 3), torch.rand(8, 1, 1)
+    batch = dql.Windows(obs, action, torch.ones_like(action).bool(), torch.ones(8), obs, torch.ones(8))
+    monkeypatch.setattr(dql.Agent, "target", lambda _, batch: batch.reward)  # It would use up random numbers.
+    for update, learner in (dql.Agent.update, agent), (cloning.diffusion_update, twin):
+        for seed in range(3):
+            torch.manual_seed(seed)
+            update(learner, batch)
+    torch.testing.assert_close(twin.policy.actor.state_dict(), agent.policy.actor.state_dict())
+
+
+def test_diffusion_cloning_lets_no_untrained_critic_choose(monkeypatch):
+    clone("dql", monkeypatch)
+    assert json.loads(Path("run/args.json").read_text())["candidates"] == 1
+
+
+def test_the_medium_policy_is_the_first_that_is_good_enough():
+    run = Record(Path("run"), {}, {"step": np.arange(1, 6), "eval_return": np.array([1, np.nan, 5, 2, 9])}, True)
+    assert hopper_data.first_step_with(run, 5) == 3
+    with pytest.raises(iql.UsageError, match="never reached a return of 10"):
+        hopper_data.first_step_with(run, 10)
+
+
+def test_replay_data_is_the_start_of_the_buffer_with_its_time_limits_marked():
+    small_run("td3", steps=500, learning_starts=490, buffer_size=500, eval_freq=0, save_freq=0, log_freq=200)
+    run = read_run(Path("run"))
+    data = hopper_data.experience(run, 450, obs_dim=3)
+    assert np.flatnonzero(data.truncated).tolist() == [199, 399, 449] and not data.terminated.any()
+    assert data.returns[:2] == pytest.approx(run.log["episodic_return"][:2]) and data.action.shape == (450, 1)
+    run.settings["buffer_size"] = 499
+    with pytest.raises(iql.UsageError, match="overwrote its first steps"):
+        hopper_data.experience(run, 450, obs_dim=3)
