@@ -11,6 +11,7 @@ PPO_MUJOCO = (
     "--config configs/ppo_cleanrl_mujoco.toml --log-freq 50000 --eval-freq 50000 --eval-episodes 10 --save-freq 0"
 )
 TD3 = "td3.py --config configs/td3_paper.toml --log-freq 5000"
+TD3_2018 = "td3.py --config configs/td3_paper_2018.toml --log-freq 5000"
 CHEETAH = "--config configs/td3_ddpg_halfcheetah.toml --log-freq 10000 --save-freq 25000"
 HOPPER_IQL = (
     "--config configs/iql_paper_locomotion.toml --env-id Hopper-v5 --steps 200000 --log-freq 10000 --eval-freq 10000"
@@ -33,13 +34,13 @@ BREAKOUT = "--env-id tools.minatar:Breakout-v0"
 # The arguments of tools.collect for mixed.npz: TD3 half-way and a quarter of the way through its run, and random play.
 TEACHER = "{out}/halfcheetah/td3/td3_seed=1/checkpoints"
 COLLECT = f"{TEACHER}/step_50000.pt {TEACHER}/step_25000.pt random --steps 99000 --noise 0.1 --out {{out}}/mixed.npz"
-LOGS = {  # For a task on collected data: the task whose seed 1 plays, the file, and the command that makes it.
-    "hopper-medium": ("hopper", "hopper-medium.npz", "benchmarks.hopper_data --out {out}"),
-    "hopper-medium-replay": ("hopper", "hopper-medium-replay.npz", "benchmarks.hopper_data --out {out}"),
-    "halfcheetah-mixed": ("halfcheetah", "mixed.npz", f"tools.collect {COLLECT}"),
+LOGS = {  # For a task on collected data: the file, a task whose seed 1 it needs, and the command that makes it.
+    "hopper-medium": ("hopper-medium.npz", None, "benchmarks.hopper_data --out {out}"),
+    "hopper-medium-replay": ("hopper-medium-replay.npz", None, "benchmarks.hopper_data --out {out}"),
+    "halfcheetah-mixed": ("mixed.npz", "halfcheetah", f"tools.collect {COLLECT}"),
     "breakout-noisy": (
-        "breakout-ppo",
         "breakout.npz",
+        "breakout-ppo",
         "tools.collect {out}/breakout-ppo/ppo/ppo_seed=1 --steps 100000 --epsilon 0.1 --out {out}/breakout.npz",
     ),
 }
@@ -49,7 +50,10 @@ TASKS = {
     "halfcheetah-ppo": {"PPO": f"ppo.py --env-id HalfCheetah-v5 {PPO_MUJOCO}"},
     "hopper-ppo": {"PPO": f"ppo.py --env-id Hopper-v5 {PPO_MUJOCO}"},
     "walker-ppo": {"PPO": f"ppo.py --env-id Walker2d-v5 {PPO_MUJOCO}"},
-    "hopper": {"TD3": f"{TD3} --env-id Hopper-v5 --steps 300000 --save-freq 5000"},
+    "hopper": {
+        "TD3": f"{TD3} --env-id Hopper-v5 --steps 300000 --save-freq 5000",
+        "TD3 of 2018": f"{TD3_2018} --env-id Hopper-v5 --steps 300000",
+    },
     "hopper-medium": {
         "IQL": f"iql.py {HOPPER_IQL} {MEDIUM}",
         "IQL cloning": f"benchmarks/cloning.py iql {HOPPER_IQL} {MEDIUM}",

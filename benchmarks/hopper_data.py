@@ -1,13 +1,14 @@
-"""Make Hopper's medium and medium-replay data by D4RL's recipe, from TD3's seed 1, which is trained first if need be.
+"""Make Hopper's medium and medium-replay data by D4RL's recipe, from the TD3 runs of docs/results.md.
 
-The medium policy is the first whose evaluation reaches a third of D4RL's expert score. The medium data is its play,
-with TD3's exploration noise, and the medium-replay data is all that TD3 had experienced until then.
+Their seeds are trained in turn, until one's evaluation reaches a third of D4RL's expert score. The medium data is that
+policy's play, with TD3's exploration noise, and the medium-replay data is all that the run had experienced until then.
 
 These are not D4RL's own files, which come from SAC on Hopper-v2, so scores on them do not compare with published ones.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tools.npz import write_npz
 from tools.runs import Record, read_run
 
 from . import results
+from .experiments import SEEDS
 
 RANDOM, EXPERT = -20.272305, 3234.3  # D4RL's reference returns for Hopper.
 
@@ -29,10 +31,18 @@ class Args:
     steps: int = 1_000_000  # Transitions in the medium data.
 
 
-def first_step_with(run: Record, eval_return: float) -> int:
-    steps = run.log["step"][run.log["eval_return"] >= eval_return]
-    iql.require(len(steps), f"{run.folder} never reached a return of {eval_return:,.0f}; train it for longer.")
-    return int(steps[0])
+def medium_policy(runs: Iterable[Record], eval_return: float) -> tuple[Record, int]:
+    """The first run that reaches this return, and the step at which it first does."""
+    for run in runs:
+        if len(steps := run.log["step"][run.log["eval_return"] >= eval_return]):
+            return run, int(steps[0])
+    raise iql.TrainingError(f"no run reached a return of {eval_return:,.0f}; add seeds in benchmarks/experiments.py.")
+
+
+def td3_runs(out: Path) -> Iterator[Record]:
+    for seed in SEEDS:
+        results.run_label("hopper", "TD3", results.Args(out=out, seeds=(seed,)))
+        yield read_run(results.folder_of("hopper", "TD3", out) / f"td3_seed={seed}")
 
 
 def experience(run: Record, steps: int, obs_dim: int) -> iql.Dataset:
@@ -50,10 +60,8 @@ def experience(run: Record, steps: int, obs_dim: int) -> iql.Dataset:
 def main() -> None:
     with iql.exit_codes():
         args = iql.parse_args(Args, __doc__, {})
-        results.run_task("hopper", results.Args(out=args.out, seeds=(1,)))
-        run = read_run(results.folder_of("hopper", "TD3", args.out) / "td3_seed=1")
-        step = first_step_with(run, RANDOM + (EXPERT - RANDOM) / 3)
-        iql.say(f"The medium policy is that of step {step:,}.")
+        run, step = medium_policy(td3_runs(args.out), RANDOM + (EXPERT - RANDOM) / 3)
+        iql.say(f"The medium policy is that of seed {run.settings['seed']} at step {step:,}.")
         write_npz(args.out / "hopper-medium-replay.npz", experience(run, step, obs_dim=11))
         teacher, noise = str(run.folder / "checkpoints" / f"step_{step}.pt"), run.settings["exploration_noise"]
         medium = args.out / "hopper-medium.npz"

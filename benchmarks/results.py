@@ -64,14 +64,20 @@ def keep_curves(task: str, out: Path) -> None:
                 table.writerows([label, seed, *row] for row in curves[label, seed])
 
 
-def run_task(task: str, args: Args) -> None:
-    if task in LOGS and not (args.out / LOGS[task][1]).exists():
-        run_task(LOGS[task][0], replace(args, seeds=(1,)))
-        subprocess.run([sys.executable, "-m", *words(LOGS[task][2], args)], check=True)
+def run_label(task: str, label: str, args: Args) -> None:
     seeds = args.seeds or OTHER_SEEDS.get(task, SEEDS)
-    for label, command in TASKS[task].items():
-        if failed := sweep.sweep(sweep.Args(folder_of(task, label, args.out), seeds), words(command, args)):
-            raise iql.TrainingError(f"{failed[0].last_words()} See {failed[0].file('log')}.")
+    if failed := sweep.sweep(sweep.Args(folder_of(task, label, args.out), seeds), words(TASKS[task][label], args)):
+        raise iql.TrainingError(f"{failed[0].last_words()} See {failed[0].file('log')}.")
+
+
+def run_task(task: str, args: Args) -> None:
+    if task in LOGS and not (args.out / LOGS[task][0]).exists():
+        _, teacher, command = LOGS[task]
+        if teacher:
+            run_task(teacher, replace(args, seeds=(1,)))
+        subprocess.run([sys.executable, "-m", *words(command, args)], check=True)
+    for label in TASKS[task]:
+        run_label(task, label, args)
     keep_curves(task, args.out)
 
 

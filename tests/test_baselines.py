@@ -48,10 +48,12 @@ def test_diffusion_cloning_lets_no_untrained_critic_choose(monkeypatch):
 
 
 def test_the_medium_policy_is_the_first_that_is_good_enough():
-    run = Record(Path("run"), {}, {"step": np.arange(1, 6), "eval_return": np.array([1, np.nan, 5, 2, 9])}, True)
-    assert hopper_data.first_step_with(run, 5) == 3
-    with pytest.raises(iql.UsageError, match="never reached a return of 10"):
-        hopper_data.first_step_with(run, 10)
+    curves = [1, 2, 3, 4], [np.nan, 5, 2, 9], [8, 8, 8, 8]
+    runs = [Record(Path(), {}, {"step": np.arange(1, 5), "eval_return": np.array(curve)}, True) for curve in curves]
+    run, step = hopper_data.medium_policy(runs, 5)
+    assert run is runs[1] and step == 2
+    with pytest.raises(iql.TrainingError, match="no run reached a return of 10"):
+        hopper_data.medium_policy(runs, 10)
 
 
 def test_replay_data_is_the_start_of_the_buffer_with_its_time_limits_marked():
