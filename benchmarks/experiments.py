@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 SEEDS = (1, 2, 3)
-OTHER_SEEDS = dict.fromkeys(["pendulum-random", "pendulum-chunks", "cartpole-replay"], (1, 2, 3, 4, 5))  # By task.
+OTHER_SEEDS: dict[str, tuple[int, ...]] = {  # By task.
+    **dict.fromkeys(["pendulum-random", "pendulum-chunks", "cartpole-replay"], (1, 2, 3, 4, 5)),
+    "halfcheetah-1m": (1,),
+}
 
 REPLAY = "--dataset {data}/d3rlpy1-pendulum-replay/pendulum_v1.1.0.h5 --env-id Pendulum-v1"
 CARTPOLE_REPLAY = "--dataset {data}/d3rlpy1-cartpole-replay/cartpole_v1.1.0.h5 --env-id CartPole-v0 --eval-freq 2000"
 PPO_MUJOCO = (
     "--config configs/ppo_cleanrl_mujoco.toml --log-freq 50000 --eval-freq 50000 --eval-episodes 10 --save-freq 0"
 )
-TD3 = "td3.py --config configs/td3_paper.toml --log-freq 5000"
-TD3_2018 = "td3.py --config configs/td3_paper_2018.toml --log-freq 5000"
-CHEETAH = "--config configs/td3_ddpg_halfcheetah.toml --log-freq 10000 --save-freq 25000"
+TD3 = "td3.py --config configs/td3_paper_2018.toml"
+CHEETAH = "--env-id HalfCheetah-v5 --log-freq 10000 --eval-freq 10000 --eval-episodes 10"
+HOPPER = "--env-id Hopper-v5 --steps 300000 --log-freq 5000"
 HOPPER_IQL = (
     "--config configs/iql_paper_locomotion.toml --env-id Hopper-v5 --steps 200000 --log-freq 10000 --eval-freq 10000"
 )
@@ -51,8 +54,8 @@ TASKS = {
     "hopper-ppo": {"PPO": f"ppo.py --env-id Hopper-v5 {PPO_MUJOCO}"},
     "walker-ppo": {"PPO": f"ppo.py --env-id Walker2d-v5 {PPO_MUJOCO}"},
     "hopper": {
-        "TD3": f"{TD3} --env-id Hopper-v5 --steps 300000 --save-freq 5000",
-        "TD3 of 2018": f"{TD3_2018} --env-id Hopper-v5 --steps 300000",
+        "TD3": f"{TD3} {HOPPER} --save-freq 5000",
+        "TD3 newer": f"td3.py --config configs/td3_paper.toml {HOPPER}",
     },
     "hopper-medium": {
         "IQL": f"iql.py {HOPPER_IQL} {MEDIUM}",
@@ -64,7 +67,11 @@ TASKS = {
         "DQL": f"dql.py {HOPPER_DQL} {MEDIUM_REPLAY}",
         "DQL cloning": f"benchmarks/cloning.py dql {HOPPER_DQL} {MEDIUM_REPLAY}",
     },
-    "halfcheetah": {"TD3": f"td3.py {CHEETAH}", "DDPG": f"ddpg.py {CHEETAH}"},
+    "halfcheetah": {
+        "TD3": f"{TD3} {CHEETAH} --learning-starts 10000 --steps 300000",
+        "DDPG": f"ddpg.py --config configs/ddpg_paper.toml {CHEETAH} --steps 300000",
+    },
+    "halfcheetah-1m": {"TD3": f"{TD3} {CHEETAH} --learning-starts 10000"},
     "halfcheetah-mixed": {
         "IQL": f"iql.py {IQL_MIXED}",
         "IQL cloning": f"iql.py {IQL_MIXED} --beta 0",

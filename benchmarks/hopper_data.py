@@ -1,7 +1,7 @@
 """Make Hopper's medium and medium-replay data by D4RL's recipe, from the TD3 runs of docs/results.md.
 
-Their seeds are trained in turn, until one's evaluation reaches a third of D4RL's expert score. The medium data is that
-policy's play, with TD3's exploration noise, and the medium-replay data is all that the run had experienced until then.
+Their seeds are trained in turn, until an evaluation lies between a third and a half of D4RL's expert score. The medium
+data is that policy's play, with TD3's exploration noise, and the medium-replay data is the run's experience until then.
 
 These are not D4RL's own files, which come from SAC on Hopper-v2, so scores on them do not compare with published ones.
 """
@@ -31,12 +31,13 @@ class Args:
     steps: int = 1_000_000  # Transitions in the medium data.
 
 
-def medium_policy(runs: Iterable[Record], eval_return: float) -> tuple[Record, int]:
-    """The first run that reaches this return, and the step at which it first does."""
+def medium_policy(runs: Iterable[Record], low: float, high: float) -> tuple[Record, int]:
+    """The first run and step with a return in this range. A curve may leap over it, to a policy that is not medium."""
     for run in runs:
-        if len(steps := run.log["step"][run.log["eval_return"] >= eval_return]):
+        returns = run.log["eval_return"]
+        if len(steps := run.log["step"][(low <= returns) & (returns <= high)]):
             return run, int(steps[0])
-    raise iql.TrainingError(f"no run reached a return of {eval_return:,.0f}; add seeds in benchmarks/experiments.py.")
+    raise iql.TrainingError(f"no run scored {low:,.0f} to {high:,.0f}; add seeds in benchmarks/experiments.py.")
 
 
 def td3_runs(out: Path) -> Iterator[Record]:
@@ -60,7 +61,7 @@ def experience(run: Record, steps: int, obs_dim: int) -> iql.Dataset:
 def main() -> None:
     with iql.exit_codes():
         args = iql.parse_args(Args, __doc__, {})
-        run, step = medium_policy(td3_runs(args.out), RANDOM + (EXPERT - RANDOM) / 3)
+        run, step = medium_policy(td3_runs(args.out), RANDOM + (EXPERT - RANDOM) / 3, (RANDOM + EXPERT) / 2)
         iql.say(f"The medium policy is that of seed {run.settings['seed']} at step {step:,}.")
         write_npz(args.out / "hopper-medium-replay.npz", experience(run, step, obs_dim=11))
         teacher, noise = str(run.folder / "checkpoints" / f"step_{step}.pt"), run.settings["exploration_noise"]

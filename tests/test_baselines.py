@@ -47,13 +47,13 @@ def test_diffusion_cloning_lets_no_untrained_critic_choose(monkeypatch):
     assert json.loads(Path("run/args.json").read_text())["candidates"] == 1
 
 
-def test_the_medium_policy_is_the_first_that_is_good_enough():
-    curves = [1, 2, 3, 4], [np.nan, 5, 2, 9], [8, 8, 8, 8]
+def test_the_medium_policy_is_the_first_that_is_neither_poor_nor_good():
+    curves = [1, 2, 9, 4], [np.nan, 9, 5, 6], [8, 8, 8, 8]
     runs = [Record(Path(), {}, {"step": np.arange(1, 5), "eval_return": np.array(curve)}, True) for curve in curves]
-    run, step = hopper_data.medium_policy(runs, 5)
-    assert run is runs[1] and step == 2
-    with pytest.raises(iql.TrainingError, match="no run reached a return of 10"):
-        hopper_data.medium_policy(runs, 10)
+    run, step = hopper_data.medium_policy(runs, 5, 8)
+    assert run is runs[1] and step == 3
+    with pytest.raises(iql.TrainingError, match="no run scored 10 to 12"):
+        hopper_data.medium_policy(runs, 10, 12)
 
 
 def test_replay_data_is_the_start_of_the_buffer_with_its_time_limits_marked():

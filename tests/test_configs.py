@@ -32,6 +32,8 @@ MEASURED = {
     " --steps 20000",
     "td3_paper": "--lr 3e-4 --learning-starts 25000 --steps 1000000 --eval-episodes 10",
     "td3_paper_2018": "--batch-size 100 --hidden-sizes 400 300 --steps 1000000 --eval-episodes 10",
+    "ddpg_paper": "--actor-lr 1e-4 --critic-lr 1e-3 --batch-size 64 --target-update-rate 0.001 --learning-starts 25000"
+    " --hidden-sizes 400 300 --steps 1000000",
     "iql_paper_locomotion": "--normalize-returns --steps 1000000 --eval-freq 5000 --eval-episodes 10",
     "dql_paper_locomotion": "--max-grad-norm 9 --steps 2000000 --eval-freq 50000 --eval-episodes 10",
     "iql_paper_adroit": "--beta 0.5 --dropout 0.1 --steps 1000000 --eval-episodes 10",
