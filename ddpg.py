@@ -67,6 +67,7 @@ class Args:
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # Options of the environment, as in '{"g": 3.0}'.
     single_env: bool = False  # Make one environment and evaluate on it between episodes, as a real machine needs.
     precision: Literal["float32", "mixed"] = "float32"  # mixed runs the hidden layers' products in bfloat16.
+    n_step: int = 1  # Rewards summed before bootstrapping. Raise it where an action's effect shows only later.
 
 
 def td_target(reward: Tensor, terminated: Tensor, next_value: Tensor, gamma: float) -> Tensor:
@@ -111,6 +112,14 @@ class ReplayBuffer:
         row = np.concatenate([obs, action, [reward], next_obs, [terminated]], dtype=np.float32)
         self.rows[self.added % len(self.rows)].copy_(torch.from_numpy(row), non_blocking=True)
         self.added += 1
+
+    def extend(self, count: int, gamma: float) -> None:
+        """n-step returns: join the newest row to the `count` before it. The extra discount counts as partly ending."""
+        for age in range(1, count + 1):
+            new = Batch(*self.rows[(self.added - 1) % len(self.rows)].split(self.widths))
+            old = Batch(*self.rows[(self.added - 1 - age) % len(self.rows)].split(self.widths))
+            old.reward[:] += gamma**age * new.reward
+            old.next_obs[:], old.terminated[:] = new.next_obs, 1 - gamma**age * (1 - new.terminated)
 
     def draw(self, count: int) -> Tensor:
         return torch.randint(min(self.added, len(self.rows)), (count,), device=self.rows.device)
@@ -293,9 +302,11 @@ def train(args: Args, env: Callable[..., Any] | None = None) -> dict[str, Any]:
         (obs,) = _attach(run, [train_env], buffer)  # Checkpoints hold these too.
         for step in run.steps():
             own_action, env_action = act(obs, step <= args.learning_starts)
+            earlier = min(len(train_env.actions), args.n_step - 1)  # This episode's rows that still lack rewards.
             next_obs, reward, terminated, truncated, _ = train_env.step(env_action)
             new_obs = train_env.reset()[0] if terminated or truncated else next_obs
             buffer.add(obs, own_action, reward, next_obs, terminated)
+            buffer.extend(earlier, args.gamma)
             obs = new_obs
 
             if step > args.learning_starts:
@@ -389,7 +400,11 @@ _CLEANRL_TAGS = {
 def prepare(args: Args, env: object = None) -> Args:
     """Check the arguments and set up torch."""
     check_range(args, "[0, inf)", "exploration_noise", "logit_penalty", "learning_starts")
-    check_range(args, "(0, inf)", "actor_lr", "critic_lr", "buffer_size")
+    check_range(args, "(0, inf)", "actor_lr", "critic_lr", "buffer_size", "n_step")
+    n_step = getattr(args, "n_step", 1)
+    require(n_step <= getattr(args, "buffer_size", n_step), "--n-step exceeds --buffer-size; lower it.")
+    if n_step == 1 and "football:" in str(getattr(args, "env_id", "")):
+        warn("football shows a kick late, so one-step targets mislead. Use --config configs/td3_ddpg_football.toml.")
     check_range(args, "(0, 1]", "target_update_rate")
     check_range(args, "[0, 1]", "epsilon")
     if 0 < args.steps <= getattr(args, "learning_starts", 0):

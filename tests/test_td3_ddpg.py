@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from support import box_spaces, checkpoint, module, set_output, small_run
+from support import box_spaces, checkpoint, module, same_weights, set_output, small_run
+from test_resume import crash_at
 
 import ddpg
 import td3
@@ -86,6 +87,44 @@ def test_the_ring_holds_only_true_transitions(name):
     small_run(name, env_id="toy_envs:Counter-v0", buffer_size=7, steps=20)
     rows = np.load("run/checkpoints/buffer_20.npy")
     assert len(rows) == 7 and {(row[0], row[3], row[4]) for row in rows} == {(0, 1, 0), (1, 2, 0), (2, 3, 0)}
+
+
+@both
+@pytest.mark.parametrize(
+    "env, n_step, expected",
+    [  # By observation: the summed reward, the observation reached, and one minus the discount that gamma leaves out.
+        ("Counter", 2, [(1.5, 2, 0.5), (1.5, 3, 0.5), (1, 3, 0)]),
+        ("Counter", 5, [(1.75, 3, 0.75), (1.5, 3, 0.5), (1, 3, 0)]),
+        ("CounterThatEnds", 2, [(1.5, 2, 0.5), (1.5, 3, 1), (1, 3, 1)]),
+    ],
+)
+def test_n_step_returns_stop_at_an_episode_s_end_and_wrap_with_the_ring(name, env, n_step, expected):
+    small_run(name, env_id=f"toy_envs:{env}-v0", n_step=n_step, gamma=0.5, buffer_size=7, steps=24)
+    rows = np.load("run/checkpoints/buffer_24.npy")
+    assert [tuple(row[2:]) for row in rows] == [expected[int(row[0])] for row in rows] and len(rows) == 7
+
+
+@both
+def test_n_step_returns_resume_within_an_episode(name, monkeypatch):
+    small_run(name, n_step=4, run_dir="whole")
+    crash_at(name, 30, monkeypatch, n_step=4)
+    small_run(name, n_step=4, resume=True)
+    assert same_weights("run", "whole")
+    assert (np.load("run/checkpoints/buffer_40.npy") == np.load("whole/checkpoints/buffer_40.npy")).all()
+
+
+@both
+@pytest.mark.parametrize("n_step", [0, 8])
+def test_n_step_must_fit_the_buffer(name, n_step):
+    with pytest.raises(module(name).UsageError, match="--n-step"):
+        small_run(name, n_step=n_step, buffer_size=7)
+
+
+@both
+@pytest.mark.parametrize("n_step", [1, 10])
+def test_one_step_targets_on_football_lead_to_its_config(name, n_step, capsys):
+    module(name).prepare(module(name).Args(env_id="plainrl_tools.football:academy_corner-v0", n_step=n_step))
+    assert ("configs/td3_ddpg_football.toml" in capsys.readouterr().err) == (n_step == 1)
 
 
 def test_only_filled_rows_are_sampled_and_the_oldest_go_first():

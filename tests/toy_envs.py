@@ -63,6 +63,7 @@ register("Side", 5, Target, discrete=True)
 register("Forever", 5)
 register("BothFlags", 1, ends_at=1)
 register("Counter", 3, observe=lambda t: [t])
+register("CounterThatEnds", observe=lambda t: [t], ends_at=3)
 register("Unrepeatable", 7, observe=lambda t: [next(calls) / 1e4])
 register(
     "OffCenter",
