@@ -13,6 +13,8 @@ Lillicrap et al., "Continuous control with deep reinforcement learning", arXiv:1
     (2) Q minimises   (y - Q(s, a))^2
     (3) mu maximises  Q(s, mu(s))
 
+With --n-step, r is the discounted sum of n rewards, and s' lies n steps on, discounted by gamma^n.
+
     python ddpg.py
     python ddpg.py --env-id CartPole-v1 --steps 100000 --hidden-sizes 64 64 --batch-size 128
 """
@@ -97,7 +99,7 @@ class Batch(NamedTuple):
     action: Tensor  # [batch, act_dim]
     reward: Tensor  # [batch]
     next_obs: Tensor  # [batch, obs_dim]
-    terminated: Tensor  # [batch], 1.0 or 0.0
+    terminated: Tensor  # [batch], 1.0 at a terminal
 
 
 class ReplayBuffer:
@@ -113,13 +115,16 @@ class ReplayBuffer:
         self.rows[self.added % len(self.rows)].copy_(torch.from_numpy(row), non_blocking=True)
         self.added += 1
 
-    def extend(self, count: int, gamma: float) -> None:
-        """n-step returns: join the newest row to the `count` before it. The extra discount counts as partly ending."""
-        for age in range(1, count + 1):
-            new = Batch(*self.rows[(self.added - 1) % len(self.rows)].split(self.widths))
-            old = Batch(*self.rows[(self.added - 1 - age) % len(self.rows)].split(self.widths))
-            old.reward[:] += gamma**age * new.reward
-            old.next_obs[:], old.terminated[:] = new.next_obs, 1 - gamma**age * (1 - new.terminated)
+    def lengthen(self, count: int, gamma: float) -> None:
+        """n-step returns: each of the `count` rows before the newest runs on through the newest step."""
+        if count:
+            age = torch.arange(count + 1, device=self.rows.device)
+            at = (self.added - 1 - age) % len(self.rows)
+            new, old, discount = at[:1], at[1:], gamma ** age[1:, None]
+            *_, reward, next_obs, terminated = self.rows.split(self.widths, dim=1)
+            reward[old] += discount * reward[new]
+            next_obs[old] = next_obs[new]
+            terminated[old] = 1 - discount * (1 - terminated[new])  # td_target then discounts by gamma^(age + 1).
 
     def draw(self, count: int) -> Tensor:
         return torch.randint(min(self.added, len(self.rows)), (count,), device=self.rows.device)
@@ -300,14 +305,14 @@ def train(args: Args, env: Callable[..., Any] | None = None) -> dict[str, Any]:
     update, compiled = compile_update(learn, args)
     with Run(args, agent, {"compiled": compiled}, judge) as run:
         (obs,) = _attach(run, [train_env], buffer)  # Checkpoints hold these too.
+        episode_rows = len(train_env.actions)  # Above 0 where a run resumes within an episode.
         for step in run.steps():
             own_action, env_action = act(obs, step <= args.learning_starts)
-            earlier = min(len(train_env.actions), args.n_step - 1)  # This episode's rows that still lack rewards.
             next_obs, reward, terminated, truncated, _ = train_env.step(env_action)
             new_obs = train_env.reset()[0] if terminated or truncated else next_obs
             buffer.add(obs, own_action, reward, next_obs, terminated)
-            buffer.extend(earlier, args.gamma)
-            obs = new_obs
+            buffer.lengthen(min(episode_rows, args.n_step - 1), args.gamma)
+            obs, episode_rows = new_obs, 0 if terminated or truncated else episode_rows + 1
 
             if step > args.learning_starts:
                 run.metrics |= update(buffer.draw(args.batch_size))

@@ -126,7 +126,7 @@ class Batch(NamedTuple):
     action: Tensor  # [batch, act_dim]
     reward: Tensor  # [batch]
     next_obs: Tensor  # [batch, obs_dim]
-    terminated: Tensor  # [batch], 1.0 or 0.0
+    terminated: Tensor  # [batch], 1.0 at a terminal
 
 
 def sample_rows(rows: Tensor, count: int) -> Tensor:
