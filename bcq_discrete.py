@@ -92,7 +92,7 @@ class Batch(NamedTuple):
     action: Tensor  # [batch, act_dim]
     reward: Tensor  # [batch]
     next_obs: Tensor  # [batch, obs_dim]
-    terminated: Tensor  # [batch], 1.0 or 0.0
+    terminated: Tensor  # [batch], 1.0 at a terminal
 
 
 def sample_rows(rows: Tensor, count: int) -> Tensor:
@@ -2023,7 +2023,8 @@ def print_diagnostics(agent: Agent, batch: Jumps) -> None:
     q = agent.q_value(batch.obs, logged)
     say(f"Q: {q.min():.4g} to {q.max():.4g}, mean {q.mean():.4g}")
     if agent.policy.count > 1 and 1 < (agent.args.n_step or 1) < 10 and agent.args.unlikely_action_threshold < 1:
-        best = agent.policy.q(agent.policy.encoder(agent.policy.standardize(batch.obs))).topk(2).values
+        policy, obs = agent.policy, agent.policy.standardize(batch.obs)
+        best = (policy.q(policy.encoder(obs)) + policy.encoder.layout.masked(policy.barred, obs, -1e30)).topk(2).values
         if (gap := (best[:, 0] - best[:, 1]).median() / q.abs().median()) < 0.02:
             remedy = "Try --n-step 10, as in configs/bcq_discrete_replay.toml"
             warn(f"the best two actions differ by {gap:.1%} of Q, so its drift can turn the last policy. {remedy}.")

@@ -143,7 +143,7 @@ class Batch(NamedTuple):
     action: Tensor  # [batch, act_dim]
     reward: Tensor  # [batch]
     next_obs: Tensor  # [batch, obs_dim]
-    terminated: Tensor  # [batch], 1.0 or 0.0
+    terminated: Tensor  # [batch], 1.0 at a terminal
 
 
 def sample_rows(rows: Tensor, count: int) -> Tensor:
@@ -480,7 +480,7 @@ def prepare(args: Args, data: object = None, env: object = None) -> Args:
 
 def _demonstration(args: Args) -> Args:
     """The command line with no --dataset: _DEMONSTRATION replaces the defaults that no flag or edit has touched."""
-    if args.dataset or args.env_id not in (None, "Pendulum-v1"):
+    if args.dataset or args.env_id not in (None, "Pendulum-v1") or getattr(args, "horizon_steps", 1) > 1:
         return args
     better = {name: new for name, (old, new) in _DEMONSTRATION.items() if getattr(args, name, None) == old}
     types = get_type_hints(Args)

@@ -115,3 +115,14 @@ def test_a_gap_between_actions_that_drift_can_close_leads_to_longer_returns(valu
     capsys.readouterr()
     bcq.print_diagnostics(agent, bcq.Jumps(obs, zeros.long(), zeros, obs, zeros))
     assert ("1.0% of Q" in (said := capsys.readouterr().err)) == ("bcq_discrete_replay.toml" in said) == warned
+
+
+@pytest.mark.parametrize("values, warned", [([-100.0, -101, 0, 0], True), ([-100.0, -150, 0, 0], False)])
+def test_ids_that_were_never_logged_take_no_part_in_that_gap(values, warned, capsys):
+    spaces = checkpoint(small_run("bcq_discrete")["run_dir"])["spaces"] | {"low": [0], "high": [3], "unseen": [2, 3]}
+    agent = bcq.Agent(bcq.Args(n_step=3), bcq.Spaces(**spaces))
+    set_output(agent.policy.q[-1], *values)
+    obs, zeros = torch.zeros(4, agent.spaces.obs_dim), torch.zeros(4)
+    capsys.readouterr()
+    bcq.print_diagnostics(agent, bcq.Jumps(obs, zeros.long(), zeros, obs, zeros))
+    assert ("bcq_discrete_replay.toml" in capsys.readouterr().err) == warned

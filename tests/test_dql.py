@@ -173,6 +173,10 @@ def test_the_demonstration_changes_only_settings_that_nobody_chose(words, begun,
     assert ("--lr 0.001" in capsys.readouterr().out) == (expected != PLAIN)
 
 
+def test_the_demonstration_s_strong_q_term_is_not_for_chunks():
+    assert dql._demonstration(dql.Args(horizon_steps=4)) == dql.Args(horizon_steps=4)
+
+
 def test_the_demonstration_leaves_an_edited_default_alone(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["dql.py"])
     args = dql._demonstration(dql.Args(eta=0.0))
