@@ -4,7 +4,7 @@ from __future__ import annotations
 
 SEEDS = (1, 2, 3)
 OTHER_SEEDS: dict[str, tuple[int, ...]] = {  # By task.
-    **dict.fromkeys(["pendulum-random", "pendulum-chunks", "cartpole-replay"], (1, 2, 3, 4, 5)),
+    **dict.fromkeys(["pendulum-random", "pendulum-chunks", "cartpole-replay", "football"], (1, 2, 3, 4, 5)),
     "halfcheetah-1m": (1,),
 }
 
@@ -23,29 +23,16 @@ HOPPER_DQL = (
     "--config configs/dql_paper_locomotion.toml --env-id Hopper-v5 --steps 50000 --max-grad-norm 4 --eval-freq 10000"
 )
 MEDIUM, MEDIUM_REPLAY = "--dataset {out}/hopper-medium.npz", "--dataset {out}/hopper-medium-replay.npz"
-IQL_MIXED = "--config configs/iql_halfcheetah_mixed.toml --dataset {out}/mixed.npz"
-DQL_MIXED = "--config configs/dql_halfcheetah_mixed.toml --dataset {out}/mixed.npz"
-D3RLPY_MIXED = (  # The settings of IQL_MIXED. This contender always scales the returns, and has no flag for it.
-    "--dataset {out}/mixed.npz --env-id HalfCheetah-v5 --hidden-sizes 128 128 --lr 1e-3 --target-update-rate 0.02"
-    " --eval-freq 5000 --eval-episodes 10 --steps 20000"
-)
 PENDULUM = "--eval-freq 2500 --eval-episodes 100"
 NARROW = "--hidden-sizes 64 64 --lr 1e-3 --eval-freq 0 --eval-episodes 100"
 CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
+FOOTBALL = "--config configs/td3_ddpg_football.toml"  # Needs the game: see docs/football.md.
 BREAKOUT = "--env-id tools.minatar:Breakout-v0"
 
-# The arguments of tools.collect for mixed.npz: TD3 half-way and a quarter of the way through its run, and random play.
-TEACHER = "{out}/halfcheetah/td3/td3_seed=1/checkpoints"
-COLLECT = f"{TEACHER}/step_50000.pt {TEACHER}/step_25000.pt random --steps 99000 --noise 0.1 --out {{out}}/mixed.npz"
-LOGS = {  # For a task on collected data: the file, a task whose seed 1 it needs, and the command that makes it.
-    "hopper-medium": ("hopper-medium.npz", None, "benchmarks.hopper_data --out {out}"),
-    "hopper-medium-replay": ("hopper-medium-replay.npz", None, "benchmarks.hopper_data --out {out}"),
-    "halfcheetah-mixed": ("mixed.npz", "halfcheetah", f"tools.collect {COLLECT}"),
-    "breakout-noisy": (
-        "breakout.npz",
-        "breakout-ppo",
-        "tools.collect {out}/breakout-ppo/ppo/ppo_seed=1 --steps 100000 --epsilon 0.1 --out {out}/breakout.npz",
-    ),
+COLLECTED = {  # For a task on collected data: the file, and the module that makes it.
+    "hopper-medium": ("hopper-medium.npz", "benchmarks.hopper_data"),
+    "hopper-medium-replay": ("hopper-medium-replay.npz", "benchmarks.hopper_data"),
+    "breakout-noisy": ("breakout.npz", "benchmarks.breakout_data"),
 }
 
 # By task, then by the label of a curve. {data} is the folder of real datasets, and {out} that of the runs.
@@ -72,13 +59,6 @@ TASKS = {
         "DDPG": f"ddpg.py --config configs/ddpg_paper.toml {CHEETAH} --steps 300000",
     },
     "halfcheetah-1m": {"TD3": f"{TD3} {CHEETAH} --learning-starts 10000"},
-    "halfcheetah-mixed": {
-        "IQL": f"iql.py {IQL_MIXED}",
-        "IQL cloning": f"iql.py {IQL_MIXED} --beta 0",
-        "IQL in d3rlpy": f"benchmarks/d3rlpy_iql.py {D3RLPY_MIXED}",
-        "DQL": f"dql.py {DQL_MIXED}",
-        "DQL cloning": f"dql.py {DQL_MIXED} --eta 0 --candidates 1",
-    },
     "door-human": {
         "IQL": "iql.py --config configs/iql_paper_adroit.toml --dataset {data}/minari-door-human/D4RL/door/human-v2"
         " --steps 10000 --eval-freq 2500 --eval-episodes 20"
@@ -102,6 +82,7 @@ TASKS = {
     },
     "pendulum": {"TD3": f"td3.py {PENDULUM}", "DDPG": f"ddpg.py {PENDULUM}"},
     "cartpole": {"TD3": f"td3.py {CARTPOLE}", "DDPG": f"ddpg.py {CARTPOLE}"},
+    "football": {"TD3": f"td3.py {FOOTBALL}", "DDPG": f"ddpg.py {FOOTBALL}"},
     "precision": {
         f"{name} {mode}": f"{command} {NARROW} --precision {mode}"
         for name, command in {"IQL": "iql.py --tau 0.9", "TD3": "td3.py --batch-size 128"}.items()

@@ -65,8 +65,7 @@ def main() -> None:
         iql.say(f"The medium policy is that of seed {run.settings['seed']} at step {step:,}.")
         write_npz(args.out / "hopper-medium-replay.npz", experience(run, step, obs_dim=11))
         teacher, noise = str(run.folder / "checkpoints" / f"step_{step}.pt"), run.settings["exploration_noise"]
-        medium = args.out / "hopper-medium.npz"
-        collect.collect(collect.Args((teacher,), medium, steps=args.steps, noise=noise, overwrite=True))
+        results.collect_whole(args.out / "hopper-medium.npz", collect.Args((teacher,), steps=args.steps, noise=noise))
 
 
 if __name__ == "__main__":

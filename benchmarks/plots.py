@@ -16,10 +16,15 @@ CURVES = ROOT / "benchmarks" / "curves"
 PLOTS = {  # By file: each task's title.
     "mujoco": {
         "halfcheetah": "HalfCheetah-v5",
-        "halfcheetah-mixed": "HalfCheetah-v5, offline from mixed data",
+        "hopper": "Hopper-v5",
+        "halfcheetah-1m": "HalfCheetah-v5, one seed",
         "halfcheetah-ppo": "HalfCheetah-v5",
         "hopper-ppo": "Hopper-v5",
         "walker-ppo": "Walker2d-v5",
+    },
+    "offline": {
+        "hopper-medium": "Hopper-v5, from medium data",
+        "hopper-medium-replay": "Hopper-v5, from medium-replay data",
     },
     "others": {
         "pendulum-random": "Pendulum-v1, from random data",
@@ -32,6 +37,7 @@ PLOTS = {  # By file: each task's title.
         "cartpole-ppo": "CartPole-v1",
         "pendulum-ppo": "Pendulum-v1",
         "acrobot-ppo": "Acrobot-v1",
+        "football": "Football, academy_empty_goal_close",
     },
     "pictures": {
         "breakout-ppo": "MinAtar Breakout",

@@ -1,6 +1,7 @@
 """Run the experiments behind docs/results.md, and keep their curves in benchmarks/curves/.
 
-All of them take hours. Run the command again to go on after a stop.
+All of them take hours. Run the command again to go on after a stop. Finished runs and collected data are kept, so
+after a change of settings or data, run all of a task's seeds with a new --out.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import iql
-from tools import sweep
+from tools import collect, sweep
 from tools.runs import find_runs
 
-from .experiments import LOGS, OTHER_SEEDS, SEEDS, TASKS
+from .experiments import COLLECTED, OTHER_SEEDS, SEEDS, TASKS
 
 CURVES = Path(__file__).resolve().parent / "curves"
 METRICS = ("seconds", "eval_return", "eval_score", "episodic_return")
@@ -70,12 +71,16 @@ def run_label(task: str, label: str, args: Args) -> None:
         raise iql.TrainingError(f"{failed[0].last_words()} See {failed[0].file('log')}.")
 
 
+def collect_whole(file: Path, args: collect.Args) -> None:
+    """A stopped collection writes the episodes so far, which must not pass for the dataset."""
+    partial = file.with_suffix(".partial.npz")
+    collect.collect(replace(args, out=partial, overwrite=True))
+    partial.replace(file)
+
+
 def run_task(task: str, args: Args) -> None:
-    if task in LOGS and not (args.out / LOGS[task][0]).exists():
-        _, teacher, command = LOGS[task]
-        if teacher:
-            run_task(teacher, replace(args, seeds=(1,)))
-        subprocess.run([sys.executable, "-m", *words(command, args)], check=True)
+    if task in COLLECTED and not (args.out / COLLECTED[task][0]).exists():
+        subprocess.run([sys.executable, "-m", COLLECTED[task][1], "--out", args.out], check=True)
     for label in TASKS[task]:
         run_label(task, label, args)
     keep_curves(task, args.out)

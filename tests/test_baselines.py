@@ -12,7 +12,8 @@ from support import checkpoint, flags, small_options, small_run
 
 import dql
 import iql
-from benchmarks import cloning, hopper_data
+from benchmarks import cloning, hopper_data, results
+from tools import collect
 from tools.runs import Record, read_run
 
 
@@ -65,3 +66,22 @@ def test_replay_data_is_the_start_of_the_buffer_with_its_time_limits_marked():
     run.settings["buffer_size"] = 499
     with pytest.raises(iql.UsageError, match="overwrote its first steps"):
         hopper_data.experience(run, 450, obs_dim=3)
+
+
+def test_a_stopped_collection_does_not_pass_for_the_dataset(monkeypatch):
+    args, file, episodes = (
+        collect.Args(("random",), env_id="Pendulum-v1", steps=600),
+        Path("log.npz"),
+        collect._episodes,
+    )
+
+    def stopped(*given):
+        yield next(episodes(*given))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(collect, "_episodes", stopped)
+        results.collect_whole(file, args)
+    assert not file.exists()
+    results.collect_whole(file, args)
+    assert len(np.load(file)["rewards"]) == 600

@@ -10,17 +10,12 @@ from support import ROOT, SCRIPTS, module
 from benchmarks.experiments import TASKS
 
 CONFIGS = sorted(path.name for path in (ROOT / "configs").glob("*.toml"))
-MIXED = "--env-id HalfCheetah-v5 --hidden-sizes 128 128 --lr 1e-3 --target-update-rate 0.02 --eval-freq 5000"
 # The flags with which the figures in docs/results.md were measured.
 MEASURED = {
     "ppo_cleanrl_mujoco": "--steps 1000000 --num-envs 1 --num-steps 2048 --lr 3e-4 --gae-lambda 0.95 --clip-vloss",
-    "td3_ddpg_halfcheetah": "--env-id HalfCheetah-v5 --steps 100000 --learning-starts 10000 --batch-size 100"
-    " --eval-freq 10000 --eval-episodes 10",
     "td3_ddpg_cartpole": "--env-id CartPole-v1 --steps 100000 --hidden-sizes 64 64 --batch-size 128",
     "td3_ddpg_football": "--env-id tools.football:academy_empty_goal_close-v0 --hidden-sizes 64 64 --batch-size 128"
-    " --gamma 0.9 --epsilon 0.2 --learning-starts 10000 --steps 50000 --eval-freq 10000",
-    "iql_halfcheetah_mixed": f"{MIXED} --eval-episodes 10 --steps 20000 --normalize-returns",
-    "dql_halfcheetah_mixed": f"{MIXED} --eval-episodes 10 --steps 15000 --batch-size 128 --no-predict-epsilon",
+    " --n-step 10 --gamma 0.95 --lr 3e-4 --epsilon 0.2 --learning-starts 5000 --steps 20000",
     "ppo_taxi": "--env-id Taxi-v4 --action-mask --no-norm-obs --num-envs 16 --num-steps 128 --batch-size 256 --lr 3e-3"
     " --update-epochs 4 --ent-coef 0.02 --steps 200000 --eval-freq 50000 --eval-episodes 100 --log-freq 50000",
     "ppo_minatar": "--cnn --num-envs 32 --num-steps 64 --batch-size 256 --update-epochs 3 --lr 5e-3 --ent-coef 0.03"
