@@ -329,7 +329,8 @@ def train(args: Args, env: Callable[..., Any] | None = None) -> dict[str, Any]:
             new_obs = train_env.reset()[0] if terminated or truncated else next_obs
             buffer.add(obs, own_action, reward, next_obs, terminated)
             buffer.lengthen(min(episode_rows, args.n_step - 1), args.gamma)
-            obs, episode_rows = new_obs, 0 if terminated or truncated else episode_rows + 1
+            episode_rows = 0 if terminated or truncated else episode_rows + 1
+            obs = new_obs
 
             if step > args.learning_starts:
                 run.metrics |= update(buffer.draw(args.batch_size), step % args.policy_frequency == 0)
