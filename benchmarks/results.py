@@ -26,7 +26,7 @@ METRICS = ("seconds", "eval_return", "eval_score", "episodic_return")
 
 @dataclass
 class Args:
-    tasks: tuple[str, ...] = tuple(TASKS)  # Which tasks to run.
+    tasks: tuple[str, ...] = tuple(task for task in TASKS if task != "football")  # Football needs its game.
     data: Path | None = None  # The folder of the public datasets, laid out as in benchmarks/experiments.py.
     out: Path = Path("runs/results")  # Where the runs go.
     seeds: tuple[int, ...] = ()  # Run only these, in place of each task's own.
