@@ -137,6 +137,7 @@ def test_an_environment_that_cuts_its_own_long_episodes_is_played_out(capsys):
     assert not capsys.readouterr().err
 
 
-def test_an_atari_id_names_the_prefix():
+def test_an_atari_id_names_the_prefix(monkeypatch):
+    monkeypatch.delitem(gym.registry, "ALE/Pong-v5", raising=False)  # An earlier test may have imported ale_py.
     with pytest.raises(ppo.UsageError, match="ale_py:"):
         ppo.make_env("ALE/Pong-v5")
