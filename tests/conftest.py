@@ -11,11 +11,10 @@ from support import SCRIPTS, module
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side; this also reaches the processes that they start.
 torch.set_num_threads(1)
 
-# Under nohup or in a background job these start out ignored, which the code under test would inherit. A handler that
-# does nothing shields pytest just as well, and is not inherited.
-for number in (signal.SIGHUP, signal.SIGINT):
+# Under nohup or in a background job these start out ignored, which the code under test would inherit. Handlers are not.
+for number, handler in {signal.SIGHUP: lambda *_: None, signal.SIGINT: signal.default_int_handler}.items():
     if signal.getsignal(number) == signal.SIG_IGN:
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, handler)
 
 # Slow cases, marked `long` by their ids. Mostly they repeat for one more script what the quick suite tests on another.
 SLOW_CASES = [
