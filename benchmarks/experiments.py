@@ -23,6 +23,11 @@ HOPPER_DQL = (
     "--config configs/dql_paper_locomotion.toml --env-id Hopper-v5 --steps 50000 --max-grad-norm 4 --eval-freq 10000"
 )
 MEDIUM, MEDIUM_REPLAY = "--dataset {out}/hopper-medium.npz", "--dataset {out}/hopper-medium-replay.npz"
+MIXED = (
+    "--dataset {out}/mixed.npz --env-id HalfCheetah-v5 --hidden-sizes 128 128 --lr 1e-3 --target-update-rate 0.02"
+    " --eval-freq 5000 --eval-episodes 10"
+)
+DQL_SHORT = "--steps 15000 --batch-size 128 --no-predict-epsilon"
 PENDULUM = "--eval-freq 2500 --eval-episodes 100"
 NARROW = "--hidden-sizes 64 64 --lr 1e-3 --eval-freq 0 --eval-episodes 100"
 CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
@@ -32,8 +37,10 @@ BREAKOUT = "--env-id tools.minatar:Breakout-v0"
 COLLECTED = {  # For a task on collected data: the file, and the module that makes it.
     "hopper-medium": ("hopper-medium.npz", "benchmarks.hopper_data"),
     "hopper-medium-replay": ("hopper-medium-replay.npz", "benchmarks.hopper_data"),
+    "halfcheetah-mixed": ("mixed.npz", "benchmarks.mixed_data"),
     "breakout-noisy": ("breakout.npz", "benchmarks.breakout_data"),
 }
+ON_REQUEST = ("football", "halfcheetah-mixed")  # The first needs its game, and the second has no published scores.
 
 # By task, then by the label of a curve. {data} is the folder of real datasets, and {out} that of the runs.
 TASKS = {
@@ -59,6 +66,13 @@ TASKS = {
         "DDPG": f"ddpg.py --config configs/ddpg_paper.toml {CHEETAH} --steps 300000",
     },
     "halfcheetah-1m": {"TD3": f"{TD3} {CHEETAH} --learning-starts 10000"},
+    "halfcheetah-mixed": {
+        "IQL": f"iql.py {MIXED} --steps 20000 --normalize-returns",
+        "IQL cloning": f"iql.py {MIXED} --steps 20000 --normalize-returns --beta 0",
+        "IQL in d3rlpy": f"benchmarks/d3rlpy_iql.py {MIXED} --steps 20000",
+        "DQL": f"dql.py {MIXED} {DQL_SHORT}",
+        "DQL cloning": f"dql.py {MIXED} {DQL_SHORT} --eta 0 --candidates 1",
+    },
     "door-human": {
         "IQL": "iql.py --config configs/iql_paper_adroit.toml --dataset {data}/minari-door-human/D4RL/door/human-v2"
         " --steps 10000 --eval-freq 2500 --eval-episodes 20"

@@ -18,7 +18,7 @@ import iql
 from tools import collect, sweep
 from tools.runs import find_runs
 
-from .experiments import COLLECTED, OTHER_SEEDS, SEEDS, TASKS
+from .experiments import COLLECTED, ON_REQUEST, OTHER_SEEDS, SEEDS, TASKS
 
 CURVES = Path(__file__).resolve().parent / "curves"
 METRICS = ("seconds", "eval_return", "eval_score", "episodic_return")
@@ -26,7 +26,7 @@ METRICS = ("seconds", "eval_return", "eval_score", "episodic_return")
 
 @dataclass
 class Args:
-    tasks: tuple[str, ...] = tuple(task for task in TASKS if task != "football")  # Football needs its game.
+    tasks: tuple[str, ...] = tuple(task for task in TASKS if task not in ON_REQUEST)  # Which tasks to run.
     data: Path | None = None  # The folder of the public datasets, laid out as in benchmarks/experiments.py.
     out: Path = Path("runs/results")  # Where the runs go.
     seeds: tuple[int, ...] = ()  # Run only these, in place of each task's own.
@@ -65,10 +65,14 @@ def keep_curves(task: str, out: Path) -> None:
                 table.writerows([label, seed, *row] for row in curves[label, seed])
 
 
+def _run_seeds(command: list[str], folder: Path, seeds: tuple[int, ...]) -> None:
+    if failed := sweep.sweep(sweep.Args(folder, seeds), command):
+        raise iql.TrainingError(f"{failed[0].last_words()} See {failed[0].file('log')}.")
+
+
 def run_label(task: str, label: str, args: Args) -> None:
     seeds = args.seeds or OTHER_SEEDS.get(task, SEEDS)
-    if failed := sweep.sweep(sweep.Args(folder_of(task, label, args.out), seeds), words(TASKS[task][label], args)):
-        raise iql.TrainingError(f"{failed[0].last_words()} See {failed[0].file('log')}.")
+    _run_seeds(words(TASKS[task][label], args), folder_of(task, label, args.out), seeds)
 
 
 def collect_whole(file: Path, args: collect.Args) -> None:

@@ -88,10 +88,11 @@ class Skipped(Exception):
 
 class Contender:
     def __init__(
-        self, row: str, options: dict[str, Any], case: str, threads: int, device: str, folder: Path, stack: ExitStack
+        self, library: str, case: str, threads: int, device: str, folder: Path, stack: ExitStack, **options: Any
     ) -> None:
-        self.row, self.threads, self.log = row, threads, folder / f"{row}-{threads}.log"
-        self.library = library = row.partition("-")[0]
+        """The library's name may end in a variant's, as in jax-unrolled. The options are that variant's settings."""
+        self.row, self.threads, self.log = library, threads, folder / f"{library}-{threads}.log"
+        self.library = library = library.partition("-")[0]
         self.rates: list[float] = []
         if library in JAX_PEERS and device != "cpu":
             raise Skipped("its JAX is the CPU build")
@@ -155,7 +156,7 @@ def time_case(name: str, args: Args) -> None:
             unpack(args.commit, folder / "commit")
         for row, options in rows.items():
             try:
-                field += [Contender(row, options, name, n, args.device, folder, stack) for n in args.threads]
+                field += [Contender(row, name, n, args.device, folder, stack, **options) for n in args.threads]
             except Skipped as reason:
                 skipped[row] = reason
         for contender in field:

@@ -72,6 +72,12 @@ def test_every_experiment_is_accepted_and_uses_only_configs_that_are_pinned_here
         assert "/" in script or prepared(script.removesuffix(".py"), words).steps > 0
 
 
+def test_the_released_tasks_can_still_be_asked_for():
+    released = "halfcheetah halfcheetah-mixed halfcheetah-ppo hopper-ppo door-human pendulum pendulum-random"
+    released += " pendulum-replay pendulum-ppo cartpole cartpole-random cartpole-replay cartpole-ppo acrobot-ppo"
+    assert set(released.split()) <= set(TASKS)
+
+
 def test_the_docs_name_only_configs_that_exist():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     named = {name for page in pages for name in re.findall(r"configs/(\w+\.toml)", page.read_text())}
