@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import faulty_envs
@@ -131,10 +132,10 @@ def test_a_signal_saves_while_the_environment_hangs(name, at, signals, saved):
     with launch(name, small_options(name, **options)) as process:
         wait_for(Path("struck").exists, process)
         for number in signals:
+            time.sleep(1)  # Python misses a signal that comes just as it goes to sleep, and takes two at once for one.
             process.send_signal(number)
-            if number == signal.SIGINT:  # Two that are sent at once would arrive as one.
-                next(line for line in process.stderr if "Ctrl-C" in line or "To go on" in line)
-        finish(process, 128 + signals[0])
+        errors = finish(process, 128 + signals[0])
+    assert ("Press Ctrl-C again" in errors) == (signal.SIGINT in signals)
     assert checkpoint()["step"] == saved
     small_run(name, resume=True, **options)
     assert same_weights("run", "whole") and timeless("run") == timeless("whole")
