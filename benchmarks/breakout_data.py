@@ -16,12 +16,15 @@ class Args:
     out: Path = results.Args.out  # The folder of the runs, which gets breakout.npz.
 
 
+def make(out: Path) -> None:
+    results.run_label("breakout-ppo", "PPO", results.Args(out=out, seeds=(1,)))
+    teacher = str(results.folder_of("breakout-ppo", "PPO", out) / "ppo_seed=1")
+    results.collect_whole(out / "breakout.npz", collect.Args((teacher,), steps=100_000, epsilon=0.1))
+
+
 def main() -> None:
     with iql.exit_codes():
-        out = iql.parse_args(Args, __doc__, {}).out
-        results.run_label("breakout-ppo", "PPO", results.Args(out=out, seeds=(1,)))
-        teacher = str(results.folder_of("breakout-ppo", "PPO", out) / "ppo_seed=1")
-        results.collect_whole(out / "breakout.npz", collect.Args((teacher,), steps=100_000, epsilon=0.1))
+        make(iql.parse_args(Args, __doc__, {}).out)
 
 
 if __name__ == "__main__":

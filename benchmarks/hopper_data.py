@@ -58,14 +58,18 @@ def experience(run: Record, steps: int, obs_dim: int) -> iql.Dataset:
     return iql.build_dataset(arrays | flags, None, None, "auto")
 
 
+def make(out: Path, steps: int = Args.steps) -> None:
+    run, step = medium_policy(td3_runs(out), RANDOM + (EXPERT - RANDOM) / 3, (RANDOM + EXPERT) / 2)
+    iql.say(f"The medium policy is that of seed {run.settings['seed']} at step {step:,}.")
+    write_npz(out / "hopper-medium-replay.npz", experience(run, step, obs_dim=11))
+    teacher, noise = str(run.folder / "checkpoints" / f"step_{step}.pt"), run.settings["exploration_noise"]
+    results.collect_whole(out / "hopper-medium.npz", collect.Args((teacher,), steps=steps, noise=noise))
+
+
 def main() -> None:
     with iql.exit_codes():
         args = iql.parse_args(Args, __doc__, {})
-        run, step = medium_policy(td3_runs(args.out), RANDOM + (EXPERT - RANDOM) / 3, (RANDOM + EXPERT) / 2)
-        iql.say(f"The medium policy is that of seed {run.settings['seed']} at step {step:,}.")
-        write_npz(args.out / "hopper-medium-replay.npz", experience(run, step, obs_dim=11))
-        teacher, noise = str(run.folder / "checkpoints" / f"step_{step}.pt"), run.settings["exploration_noise"]
-        results.collect_whole(args.out / "hopper-medium.npz", collect.Args((teacher,), steps=args.steps, noise=noise))
+        make(args.out, args.steps)
 
 
 if __name__ == "__main__":

@@ -19,12 +19,15 @@ class Args:
     out: Path = results.Args.out  # The folder of the runs, which gets mixed.npz.
 
 
+def make(out: Path) -> None:
+    results._run_seeds(TEACHER.split(), out / "mixed-teacher", (1,))
+    teachers = [f"{out}/mixed-teacher/td3_seed=1/checkpoints/step_{step}.pt" for step in (50_000, 25_000)]
+    results.collect_whole(out / "mixed.npz", collect.Args((*teachers, "random"), steps=99_000, noise=0.1))
+
+
 def main() -> None:
     with iql.exit_codes():
-        out = iql.parse_args(Args, __doc__, {}).out
-        results._run_seeds(TEACHER.split(), out / "mixed-teacher", (1,))
-        teachers = [f"{out}/mixed-teacher/td3_seed=1/checkpoints/step_{step}.pt" for step in (50_000, 25_000)]
-        results.collect_whole(out / "mixed.npz", collect.Args((*teachers, "random"), steps=99_000, noise=0.1))
+        make(iql.parse_args(Args, __doc__, {}).out)
 
 
 if __name__ == "__main__":

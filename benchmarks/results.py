@@ -7,9 +7,8 @@ after a change of settings or data, run all of a task's seeds with a new --out.
 from __future__ import annotations
 
 import csv
+import importlib
 import math
-import subprocess
-import sys
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -79,12 +78,12 @@ def collect_whole(file: Path, args: collect.Args) -> None:
     """A stopped collection writes the episodes so far, which must not pass for the dataset."""
     partial = file.with_suffix(".partial.npz")
     collect.collect(replace(args, out=partial, overwrite=True))
-    partial.replace(file)
+    iql.say(f"It is whole, and is now {partial.replace(file)}.")
 
 
 def run_task(task: str, args: Args) -> None:
     if task in COLLECTED and not (args.out / COLLECTED[task][0]).exists():
-        subprocess.run([sys.executable, "-m", COLLECTED[task][1], "--out", args.out], check=True)
+        importlib.import_module(COLLECTED[task][1]).make(args.out)
     for label in TASKS[task]:
         run_label(task, label, args)
     keep_curves(task, args.out)

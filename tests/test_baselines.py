@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import checkpoint, flags, small_options, small_run
+from support import ROOT, checkpoint, flags, small_options, small_run
 
 import dql
 import iql
 from benchmarks import cloning, hopper_data, results
+from benchmarks.experiments import COLLECTED
 from tools import collect
 from tools.runs import Record, read_run
 
@@ -85,3 +86,16 @@ def test_a_stopped_collection_does_not_pass_for_the_dataset(monkeypatch):
     assert not file.exists()
     results.collect_whole(file, args)
     assert len(np.load(file)["rewards"]) == 600
+
+
+@pytest.mark.parametrize("task", COLLECTED)
+def test_a_fault_in_making_a_tasks_data_is_one_line(task, monkeypatch, capsys):
+    Path("file").touch()
+    monkeypatch.setattr(sys, "argv", ["results.py", "--tasks", task, "--out", "file"])
+    Path("td3.py").symlink_to(ROOT / "td3.py")
+    Path("ppo.py").symlink_to(ROOT / "ppo.py")
+    Path("configs").symlink_to(ROOT / "configs")
+    with pytest.raises(SystemExit) as stop:
+        results.main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and "--out" in line

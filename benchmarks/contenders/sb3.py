@@ -54,5 +54,9 @@ def learn(library: ModuleType, wait: Callable[[Any], object] = lambda model: Non
     model.learn(10**8)
 
 
-if __name__ == "__main__":
+def main() -> None:
     learn(sb3)
+
+
+if __name__ == "__main__":
+    main()
