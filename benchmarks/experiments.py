@@ -40,7 +40,7 @@ COLLECTED = {  # For a task on collected data: the file, and the module that mak
     "halfcheetah-mixed": ("mixed.npz", "benchmarks.mixed_data"),
     "breakout-noisy": ("breakout.npz", "benchmarks.breakout_data"),
 }
-ON_REQUEST = ("football", "halfcheetah-mixed")  # The first needs its game, and the second is not in the docs.
+ON_REQUEST = ("football", "halfcheetah-mixed")  # The first needs its game, and the docs list no scores of the second.
 
 # By task, then by the label of a curve. {data} is the folder of real datasets, and {out} that of the runs.
 TASKS = {
