@@ -61,7 +61,7 @@ def rates(args: Args, *flags: str) -> tuple[float, float]:
 
 def main() -> None:
     with iql.exit_codes():
-        args = iql.parse_args(Args, __doc__, {})
+        args = iql.parse_args(Args, __doc__)
         iql.check_range(args, "(0, inf)", "seconds")
         results = {"default": rates(args), "1": rates(args, "--threads", "1")}
         print(f"{machine()}\n\n| Threads | Updates/s, alone | Busy | Of one thread's, busy |\n{'|---' * 4}|")

@@ -32,9 +32,9 @@ class Case:
         return tomllib.loads((ROOT / "configs" / self.config).read_text()) if self.config else {}
 
 
-PONG = "tools.atari:Pong-v0"
+PONG = "plainrl.envs.atari:Pong-v0"
 WITH_WORKERS = {"": {}, "-workers": {"workers": True}}
-NATIVE = {"": {"env_id": "tools.envpool:CartPole-v1", "vector": "native"}, "-gymnasium": {"vector": "native"}}
+NATIVE = {"": {"env_id": "plainrl.envs.envpool:CartPole-v1", "vector": "native"}, "-gymnasium": {"vector": "native"}}
 ONLINE = ("sb3", "sbx")
 CASES = {
     "iql": Case("iql", ("d3rlpy", "jax", "jax-unrolled", "jax-stacked"), (256, 256), 256),

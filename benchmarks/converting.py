@@ -14,8 +14,9 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from tools import convert
-from tools.common import exit_codes, parse_args
+from plainrl.data import convert
+from plainrl.errors import exit_codes
+from plainrl.flags import parse_args
 
 STEPS = 200  # In an episode.
 Episodes = list[dict[str, np.ndarray]]
@@ -115,7 +116,7 @@ def seconds(write: Callable[[Path, Episodes], dict[str, Any]], rows: int, repeat
 
 def main() -> None:
     with exit_codes():
-        args = parse_args(Args, __doc__, {})
+        args = parse_args(Args, __doc__)
         print(f"| Source | {args.rows:,} rows | {10 * args.rows:,} rows | Ratio |\n|---|---|---|---|")
         for write in *KINDS, decisions_in_gzip:
             small, large = (seconds(write, rows, args.repeats) for rows in (args.rows, 10 * args.rows))

@@ -37,7 +37,7 @@ class Args:
 
 
 def main() -> None:
-    args = iql.parse_args(Args, __doc__, {})
+    args = iql.parse_args(Args, __doc__)
     folder = Path(args.run_dir).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     settings = asdict(args) | {"algorithm": "d3rlpy", "dataset": str(Path(args.dataset).resolve())}

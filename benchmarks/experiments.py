@@ -32,7 +32,7 @@ PENDULUM = "--eval-freq 2500 --eval-episodes 100"
 NARROW = "--hidden-sizes 64 64 --lr 1e-3 --eval-freq 0 --eval-episodes 100"
 CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
 FOOTBALL = "--config configs/td3_ddpg_football.toml"  # Needs the game: see docs/football.md.
-BREAKOUT = "--env-id tools.minatar:Breakout-v0"
+BREAKOUT = "--env-id plainrl.envs.minatar:Breakout-v0"
 
 COLLECTED = {  # For a task on collected data: the file, and the module that makes it.
     "hopper-medium": ("hopper-medium.npz", "benchmarks.hopper_data"),
@@ -107,7 +107,7 @@ TASKS = {
     "acrobot-ppo": {"PPO": "ppo.py --env-id Acrobot-v1 --steps 300000 --eval-freq 50000 --eval-episodes 100"},
     "cartpole-native": {
         "Gymnasium": "ppo.py --vector native --eval-episodes 100",
-        "envpool": "ppo.py --vector native --env-id tools.envpool:CartPole-v1 --eval-episodes 100",
+        "envpool": "ppo.py --vector native --env-id plainrl.envs.envpool:CartPole-v1 --eval-episodes 100",
     },
     "taxi-ppo": {"PPO": "ppo.py --config configs/ppo_taxi.toml"},
     "breakout-ppo": {"PPO": f"ppo.py --config configs/ppo_minatar.toml {BREAKOUT}"},

@@ -40,7 +40,7 @@ def first_run(tree: Path, command: str) -> tuple[float, float | None]:
 
 def main() -> None:
     with iql.exit_codes(), tempfile.TemporaryDirectory() as folder:
-        args = iql.parse_args(Args, __doc__, {})
+        args = iql.parse_args(Args, __doc__)
         trees = {"now": ROOT} | ({args.commit: unpack(args.commit, Path(folder))} if args.commit else {})
         print(f"{machine()}\n\n| Command | Scripts | Seconds | Today's share | Return |\n{'|---' * 5}|", flush=True)
         for command in args.commands:

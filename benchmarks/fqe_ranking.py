@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import ppo
-from tools import evaluate
-from tools.common import check_range, parse_args, say
-from tools.scripts import exit_codes
+from plainrl.errors import check_range, exit_codes, say
+from plainrl.evaluation import evaluate
+from plainrl.flags import parse_args
 
 
 @dataclass
@@ -50,7 +50,7 @@ def measure(args: Args, seed: int) -> str:
 
 def main() -> None:
     with exit_codes():
-        args = parse_args(Args, __doc__, {})
+        args = parse_args(Args, __doc__)
         check_range(args, "[2, inf)", "checkpoints")
         lines = [measure(args, seed) for seed in args.seeds]
         header = "| PPO seed | Policies | True returns | Rank correlation | True return of the top-ranked |"

@@ -60,7 +60,7 @@ def run(words: str, device: str, seconds: float) -> tuple[str, str]:
 
 def main() -> None:
     with iql.exit_codes():
-        args = iql.parse_args(Args, __doc__, {})
+        args = iql.parse_args(Args, __doc__)
         iql.check_range(args, "(0, inf)", "minutes")
         deadline = time.monotonic() + 60 * args.minutes
         no_gpu = (

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 import iql
-from tools import collect
-from tools.npz import write_npz
-from tools.runs import Record, read_run
+from plainrl.data.npz import write_npz
+from plainrl.sweeps.records import Record, read_run
+from plainrl.training import collect
 
 from . import results
 from .experiments import SEEDS
@@ -68,7 +68,7 @@ def make(out: Path, steps: int = Args.steps) -> None:
 
 def main() -> None:
     with iql.exit_codes():
-        args = iql.parse_args(Args, __doc__, {})
+        args = iql.parse_args(Args, __doc__)
         make(args.out, args.steps)
 
 

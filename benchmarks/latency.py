@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tools.scripts import SCRIPTS
+from plainrl.scripts import SCRIPTS
 
 from .cases import CASES, write_data
 

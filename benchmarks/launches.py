@@ -20,7 +20,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from tools.scripts import SCRIPTS
+from plainrl.scripts import SCRIPTS
 
 FIRST, LAST = 11, 20  # The steps that are counted; for PPO, the rollouts.
 OPTIONS: dict[str, dict[str, Any]] = {"td3": {"learning_starts": 5}, "ddpg": {"learning_starts": 5}}

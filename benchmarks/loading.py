@@ -65,7 +65,7 @@ def load_pictures(path: Path) -> None:
 
 def main() -> None:
     with iql.exit_codes(), tempfile.TemporaryDirectory() as folder:
-        args, path = iql.parse_args(Args, __doc__, {}), Path(folder, "data.npz")
+        args, path = iql.parse_args(Args, __doc__), Path(folder, "data.npz")
         kinds: Any = (args.rows, partial(write_data, CASES["iql"]), load), (args.frames, write_pictures, load_pictures)
         for sizes, write, read in kinds:
             for rows in sizes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import iql
-from tools import collect
+from plainrl.training import collect
 
 from . import results
 from .experiments import CHEETAH
@@ -27,7 +27,7 @@ def make(out: Path) -> None:
 
 def main() -> None:
     with iql.exit_codes():
-        make(iql.parse_args(Args, __doc__, {}).out)
+        make(iql.parse_args(Args, __doc__).out)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tools.curves import Curve, figure
+from plainrl.sweeps.curves import Curve, figure
 
 from .experiments import TASKS
 

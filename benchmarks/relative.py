@@ -19,7 +19,7 @@ import torch
 
 import dql
 import iql
-from tools import evaluate, fqe
+from plainrl.evaluation import evaluate, fqe
 
 from . import arm
 
@@ -67,7 +67,7 @@ def measure(setup: str, seed: int, episodes: int, folder: Path) -> dict[str, Any
 
 def main() -> None:
     with iql.exit_codes(), tempfile.TemporaryDirectory() as name:
-        args = iql.parse_args(Args, __doc__, {})
+        args = iql.parse_args(Args, __doc__)
         iql.require(set(args.setups) <= set(SETUPS), f"unknown --setups; choose among {', '.join(SETUPS)}.")
         log: Any = arm.record(300)
         np.savez(Path(name, "arm.npz"), **log)

@@ -14,8 +14,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import iql
-from tools import collect, sweep
-from tools.runs import find_runs
+from plainrl.sweeps import sweep
+from plainrl.sweeps.records import find_runs
+from plainrl.training import collect
 
 from .experiments import COLLECTED, ON_REQUEST, OTHER_SEEDS, SEEDS, TASKS
 
@@ -91,7 +92,7 @@ def run_task(task: str, args: Args) -> None:
 
 def main() -> None:
     with iql.exit_codes():
-        args = iql.parse_args(Args, __doc__, {})
+        args = iql.parse_args(Args, __doc__)
         iql.require(set(args.tasks) <= set(TASKS), f"unknown --tasks; choose among {', '.join(TASKS)}.")
         public = [task for task in args.tasks if any("{data}" in command for command in TASKS[task].values())]
         iql.require(

@@ -177,7 +177,7 @@ def time_case(name: str, args: Args) -> None:
 
 def main() -> None:
     with iql.exit_codes():
-        args = iql.parse_args(Args, __doc__, {})
+        args = iql.parse_args(Args, __doc__)
         iql.require(set(args.cases) <= set(CASES), f"unknown --cases; choose among {', '.join(CASES)}.")
         iql.require(set(args.only_peers) <= set(PEERS), f"unknown --only-peers; choose among {', '.join(PEERS)}.")
         iql.require(args.device == "cpu" or torch.cuda.is_available(), "torch finds no GPU; give --device cpu.")

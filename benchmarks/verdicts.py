@@ -18,11 +18,13 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from plainrl.data.transitions import build_dataset
 
-from tools import evaluate, fqe
-from tools.common import build_dataset, check_range, parse_args, say
-from tools.policies import load_policy, make_env
-from tools.scripts import SCRIPTS, exit_codes
+from plainrl.errors import check_range, exit_codes, say
+from plainrl.evaluation import evaluate, fqe
+from plainrl.flags import parse_args
+from plainrl.runs.policies import load_policy, make_env
+from plainrl.scripts import SCRIPTS
 
 from . import arm
 
@@ -154,7 +156,7 @@ def tally(name: str, found: list[Case]) -> str:
 
 def main() -> None:
     with exit_codes(), tempfile.TemporaryDirectory() as temporary:
-        args = parse_args(Args, __doc__, {})
+        args = parse_args(Args, __doc__)
         check_range(args, "(0, inf)", "episodes")
         found: dict[str, list[Case]] = {name: [] for name in TASKS}
         for seed, (name, task) in product(args.seeds, TASKS.items()):

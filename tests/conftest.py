@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import SCRIPTS, module
+
+from tests.helpers.support import SCRIPTS, module
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side; this also reaches the processes that they start.
 torch.set_num_threads(1)

@@ -1,0 +1,59 @@
+"""The one command. It imports only the tool that is asked for."""
+
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from plainrl.errors import exit_codes, require, say
+from plainrl.files import PACKAGE
+
+SCRIPTS = {
+    "iql": "Implicit Q-learning: offline, continuous actions",
+    "dql": "Diffusion Q-learning: offline, continuous actions",
+    "bcq-discrete": "Discrete BCQ: offline, discrete actions",
+    "td3": "TD3: online, continuous actions",
+    "ddpg": "DDPG: online, continuous actions",
+    "ppo": "PPO: online, any actions",
+    "train": "An edited copy of a script: plainrl train FILE.py",
+}
+TOOLS = {
+    "convert": ("data.convert", "Turn logs, tables and recordings into a dataset"),
+    "describe": ("data.describe", "See what a dataset holds, on one page"),
+    "collect": ("training.collect", "Make a dataset by playing policies"),
+    "finetune": ("training.finetune", "Go on training an offline run online"),
+    "evaluate": ("evaluation.evaluate", "Judge policies, in an environment or from a log"),
+    "export": ("export.export", "Write a policy as ONNX"),
+    "sweep": ("sweeps.sweep", "Run many seeds and settings, here or on Slurm"),
+    "report": ("sweeps.report", "Compare runs: curves, and scores with intervals"),
+    "upgrade": ("runs.upgrade", "Bring a run of an earlier release to today's format"),
+}
+
+
+def usage() -> str:
+    scripts = [f"  {name:14}{text}" for name, text in SCRIPTS.items()]
+    tools = [f"  {name:14}{text}" for name, (_, text) in TOOLS.items()]
+    lines = ["usage: plainrl COMMAND [FLAGS]", "", "Train:", *scripts, "", "Tools:", *tools]
+    return "\n".join([*lines, "", "plainrl COMMAND --help lists a command's flags."])
+
+
+def run(words: Sequence[str]) -> None:
+    if not words or words[0] in ("-h", "--help"):
+        return say(usage())
+    name, known = words[0].replace("_", "-"), [*SCRIPTS, *TOOLS]
+    close = " or ".join(difflib.get_close_matches(name, known, 2)) or f"one of {', '.join(known)}"
+    require(name in known, f"plainrl has no command {words[0]}; write {close}.")
+    if name in SCRIPTS:
+        importlib.import_module("plainrl.training.launch").main(name, list(words[1:]))
+    else:
+        importlib.import_module(f"plainrl.{TOOLS[name][0]}").main(list(words[1:]))
+
+
+def main() -> None:
+    # However it was started, the user's modules in this folder can be named in flags, and hide none of ours.
+    if (here := os.getcwd()) != str(PACKAGE.parent):
+        sys.path[:] = [*(folder for folder in sys.path if folder not in ("", here)), here]
+    sys.argv[0] = " ".join(["plainrl", *sys.argv[1:2]])  # For the usage line.
+    with exit_codes():
+        run(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Datasets: loading, converting and describing them."""

@@ -1,0 +1,1 @@
+"""Cameras' frames, and the encoder that turns them into features."""

@@ -1,0 +1,1 @@
+"""A reader for each library's layout of arrays."""

@@ -1,0 +1,23 @@
+"""Arrays known by their names: D4RL, d3rlpy 1.x, stable-baselines and home-made files, as the scripts read them."""
+
+from pathlib import Path
+
+from plainrl.data.archive import Archive, Arrays
+from plainrl.data.formats import array_roles, array_steps
+from plainrl.data.options import Options
+from plainrl.data.shelf import chosen, numbered_groups, shelf_of
+
+FLAGS = array_roles.FLAGS
+
+
+def matches(archive: Archive) -> bool:
+    return {"obs", "action"} <= array_roles.find_roles(archive.path, shelf_of(archive), Options()).keys()
+
+
+def read(archive: Archive, options: Options) -> Arrays:
+    shelf = shelf_of(archive)
+    groups, words = numbered_groups(shelf), options.action or array_roles.NAMES["action"]
+    beside = any(chosen(word, [name for name in shelf if "/" not in name]) for word in words)
+    if groups and not beside and any(chosen(word, [*next(iter(groups.values()))]) for word in words):
+        return array_steps.read([(Path(archive.path, name), own) for name, own in groups.items()], options)
+    return array_steps.read([(archive.path, shelf)], options)

@@ -1,0 +1,104 @@
+"""Joining datasets end to end, and several columns of discrete actions into one id."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from plainrl.data.dataset import Dataset
+from plainrl.data.names import _numbered, natural_order
+from plainrl.data.tables.columns import shorten
+from plainrl.errors import require, say, warn
+
+VECTORS = {"obs": ("obs", "next_obs"), "action": ("action",)}
+
+
+def join_sources(sources: list[tuple[str, Dataset]]) -> Dataset:
+    """The first source sets the order of the columns."""
+    share_categories([data for _, data in sources])
+    (first_name, first), *others = sources
+    for name, data in others:
+        for role in VECTORS:
+            align(role, first_name, first, name, data)
+        kinds = [f"{'discrete' if each.discrete else 'continuous'} actions" for each in (data, first)]
+        problem = f"{name} has {kinds[0]} and {first_name} {kinds[1]}"
+        require(data.discrete == first.discrete, f"{problem}; say which they are with --action-type.")
+        problem = f"only one of {first_name} and {name} has rewards"
+        alike = data.about.get("no_rewards") == first.about.get("no_rewards")
+        require(alike, f"{problem}; add --reward none, or make them for all with --reward-from.")
+        if np.array_equal(data.obs, first.obs) and np.array_equal(data.action, first.action):
+            warn(f"{name} holds the same steps as {first_name}. Both are read; leave one out if it is a copy.")
+    every = [data for _, data in sources]
+    columns = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+    arrays: dict[str, Any] = {name: np.concatenate([getattr(data, name) for data in every]) for name in columns}
+    joined = replace(first, **arrays)
+    returns = [data.returns for data in every if data.returns is not None]
+    joined.returns = np.concatenate(returns) if len(returns) == len(every) else None
+    if len({None if data.statistics is None else data.statistics.tobytes() for data in every}) > 1:
+        say("The sources' state_mean and state_std differ, and are left out: training takes them from the data.")
+        joined.statistics = None
+    return joined
+
+
+def align(role: str, first_name: str, first: Dataset, name: str, data: Dataset) -> None:
+    """Put a source's columns in the first one's order, or name the difference."""
+    wanted, own = (each.about.get(f"{role}_names") for each in (first, data))
+    remedy = f"choose the same with --{role}, or convert each by itself and rename them"
+    if wanted and own and wanted != own:
+        lacks, adds = (shorten([n for n in a if n not in b]) or "nothing" for a, b in ((wanted, own), (own, wanted)))
+        problem = f"the {role} columns of {name} lack {lacks} and add {adds}, beside those of {first_name}"
+        require(sorted(wanted) == sorted(own), f"{problem}; {remedy}.")
+        say(f"Putting the {role} columns of {name} in the order of {first_name}.")
+        order = [own.index(column) for column in wanted]
+        for array in VECTORS[role]:
+            setattr(data, array, getattr(data, array)[:, order])
+        if role == "obs" and data.statistics is not None:
+            data.statistics = data.statistics[:, order]
+    sizes = [getattr(each, role).shape[1] for each in (data, first)]
+    require(sizes[0] == sizes[1], f"{name} has {sizes[0]} {role} columns and {first_name} {sizes[1]}; {remedy}.")
+    if bool(wanted) != bool(own):
+        say(f"Only one of {first_name} and {name} names its {role} columns: assuming that their order is the same.")
+        first.about[f"{role}_names"] = wanted or own
+
+
+def share_categories(every: list[Dataset]) -> None:
+    """Give each one-hot column the values that it has in any source."""
+    shared: dict[str, set[str]] = {}
+    for data in every:
+        for column, values in data.about.get("categories", {}).items():
+            shared.setdefault(column, set()).update(values)
+    for data in every:
+        for column in data.about.get("categories", {}) if "obs_names" in data.about else ():
+            recode(data, column, sorted(shared[column], key=natural_order))
+
+
+def recode(data: Dataset, column: str, wanted: list[str]) -> None:
+    """Give a one-hot column these values, in this order. Any other value becomes all zeros."""
+    names, values = data.about["obs_names"], data.about["categories"][column]
+    at, known = names.index(f"{column}={values[0]}"), [value in wanted for value in values]
+    for array in VECTORS["obs"]:
+        before, own, after = np.split(getattr(data, array), [at, at + len(values)], axis=1)
+        hot = np.zeros((len(own), len(wanted)), np.float32)
+        hot[:, [wanted.index(value) for value in values if value in wanted]] = own[:, known]
+        setattr(data, array, np.hstack([before, hot, after]))
+    names[at : at + len(values)] = [f"{column}={value}" for value in wanted]
+    data.about["categories"][column] = wanted
+    data.statistics = data.statistics if wanted == values else None
+
+
+def join_actions(data: Dataset) -> None:
+    """One id for each combination that occurs, in sorted order."""
+    table, ids = np.unique(data.action.astype(np.int64), axis=0, return_inverse=True)
+    columns = data.about.get("action_names") or _numbered("action", data.action.shape[1])
+    data.about |= {"action_table": table.tolist(), "action_columns": columns, "action_names": ["+".join(columns)]}
+    data.action = ids.reshape(-1, 1).astype(np.float32)
+    say(f"Joining {shorten(columns)} into one id for each of the {len(table):,} combinations that occur.")
+
+
+def part_actions(data: Dataset) -> None:
+    """Undo join_actions."""
+    table, ids = np.array(data.about.pop("action_table"), np.float32), data.action[:, 0].astype(int)
+    sound = table.ndim == 2 and ids.min() >= 0 and ids.max() < len(table)
+    require(sound, "the action ids do not fit the file's action_table; convert the original source again.")
+    data.action = table[ids]
+    data.about["action_names"] = data.about.pop("action_columns", None) or _numbered("action", table.shape[1])

@@ -1,0 +1,62 @@
+"""The flags that tell a reader what its file leaves unsaid."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from plainrl.errors import flag, require
+
+_WAYS_ON = (
+    "add --reward none for cloning, --reward-from success for 1 at the end of each successful episode "
+    "(--success all if all succeeded), or --reward-from module:function to compute rewards"
+)
+_SEEING = "To learn from cameras, add --image-encoder resnet18.a1_in1k."
+
+
+@dataclass(kw_only=True)
+class Options:
+    time_limit: int | None = None  # Steps after which logged episodes were cut off. Else the environment's limit.
+
+    obs: tuple[str, ...] = ()  # The observation's columns or arrays, in order; * and ? are wildcards.
+    action: tuple[str, ...] = ()  # The action's, likewise.
+    reward: str | None = None  # The reward's column or array. "none" converts without rewards, for cloning.
+    reward_from: str | None = None  # Make the rewards: "success", or module:function(obs, action, next_obs).
+    success: str | None = None  # What marks a successful episode, or "all". Implies --reward-from success.
+    next_obs: tuple[str, ...] = ()  # The next observation's. "none" ignores these, or any column below.
+    terminated: str | None = None  # The flag for a true end of the task.
+    truncated: str | None = None  # The flag for a cut-off, such as a time limit.
+    done: str | None = None  # The flag for an end of either kind.
+    episode: tuple[str, ...] = ()  # The columns or arrays whose values name the episode.
+    one_step: bool = False  # Every row is a whole episode: one decision and its reward.
+    steps_first: bool = False  # Arrays: they are [steps, episodes, ...], and not [episodes, steps, ...].
+    categorical: tuple[str, ...] = ()  # Tables: columns of labels, which join the observation one-hot.
+    time: str | None = None  # Tables: the clock or step counter, whose breaks can end episodes.
+    max_gap: float | None = None  # Tables: a longer pause ends an episode; in the clock's units, or seconds for dates.
+    split_on_empty_rows: bool = False  # Tables: an empty row ends an episode.
+    sort: bool = False  # Tables: gather each episode's rows and order them by the clock.
+    decimal: Literal["auto", "point", "comma"] = "auto"  # Tables: the decimal mark.
+    encoding: str = "utf-8-sig"  # CSV, TSV and JSON: the text encoding, such as utf-16 or cp1252.
+    sheet: str | None = None  # xlsx: the sheet to read. Else all that hold data.
+
+    rewards_file: Path | None = None  # OGBench, DPPO, imitation: an NPZ or HDF5 file with `rewards`.
+    normalization: Path | None = None  # DPPO: the file with the scaling. Else normalization.npz beside the source.
+    unscaled: bool = False  # DPPO: the file is in raw units already.
+    split: str | None = None  # robomimic: read only the demos that mask/SPLIT lists.
+    # Turn cameras' frames into features with a frozen network: timm's, such as resnet18.a1_in1k, or module:function.
+    image_encoder: str | None = None
+
+    @property
+    def _reads_rewards(self) -> bool:
+        return self.reward != "none" and not (self.reward_from or self.success)
+
+    @property
+    def _reads_success(self) -> bool:
+        return self.success != "all" and bool(self.success or self.reward_from == "success")
+
+    def allow_only(self, names: Collection[str], source: object) -> None:
+        """Refuse a flag that the source's reader would ignore."""
+        everywhere = ("time_limit", "reward_from", "success", "one_step", *["reward"] * (self.reward == "none"))
+        for field in fields(Options):
+            applies = field.name in (*names, *everywhere) or getattr(self, field.name) == field.default
+            require(applies, f"{flag(field.name)} does not apply to the format of {source}; leave it out.")

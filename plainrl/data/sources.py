@@ -1,0 +1,165 @@
+"""Recognise a dataset's format, and read it as flat arrays under the names in KEYS."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from tqdm import tqdm
+
+from plainrl.data.archive import Archive, Arrays, is_archive, open_archive, refuse_pickle
+from plainrl.data.cameras.frames import _encode_loaded
+from plainrl.data.formats import (
+    array_steps,
+    d3rlpy,
+    dppo,
+    flat,
+    folders,
+    imitation,
+    lerobot,
+    ogbench,
+    robomimic,
+    tianshou,
+)
+from plainrl.data.formats.episodes import _success_in
+from plainrl.data.minari import read_minari, recorded_parts
+from plainrl.data.names import _suffix, _unnumbered
+from plainrl.data.observations import leaves
+from plainrl.data.options import Options
+from plainrl.data.shelf import Shelf, open_shelf, shelf_of
+from plainrl.errors import optional_package, require
+
+# Each has `matches(archive)`, `read(archive, options)` and the FLAGS that it heeds. The first match reads the file,
+# and the last reads any other.
+LAYOUTS = (tianshou, d3rlpy, robomimic, imitation, dppo, ogbench, flat)
+TABLE_SUFFIXES = tuple(suffix for kind in folders.TABLE_KINDS for suffix in kind)
+_Parts = list[dict[str, Any]] | None
+
+
+def read_source(source: str, options: Options) -> tuple[Arrays, _Parts]:
+    """The arrays for build_dataset, and the parts of an observation where the source describes them."""
+    (_, arrays, parts), *others = _read_sources([source], options)
+    require(not others, f"{source} holds several datasets; name one of them.")
+    return arrays, parts
+
+
+def _read_sources(
+    sources: Sequence[str], options: Options, out: Path | None = None
+) -> Iterator[tuple[str, Arrays, _Parts]]:
+    """Each dataset among the sources, with its name. Tables, or files of one episode each, make one between them."""
+    paths = [Path(source) for source in sources]
+    if len(paths) > 1 and (arrays := _read_together(paths, options)):
+        yield sources[0], arrays, None
+        return
+    for source, path in zip(sources, paths, strict=True):
+        if path.is_file():
+            yield source, read_file(path, options), None
+        elif lerobot.matches(path):
+            yield source, lerobot.read(path, options), None
+        elif path.is_dir() and not _is_minari(path):
+            found = folders.recordings_in(path, out)
+            arrays = _read_together(found, options)
+            require(arrays or found != [path], f"{path} mixes .npy files with other data; name one file in it.")
+            if arrays:
+                yield source, arrays, None
+            else:
+                yield from _read_sources([*map(str, found)], options)
+        else:
+            yield source, *_read_minari(source, options)
+
+
+def _is_minari(folder: Path) -> bool:
+    recorded = (folder / "metadata.json").is_file() and any(
+        (folder / name).exists() for name in ("main_data.hdf5", "0")
+    )
+    return recorded or (folder / "data" / "metadata.json").is_file()
+
+
+def _read_minari(source: str, options: Options) -> tuple[Arrays, _Parts]:
+    arrays, recorded = read_minari(source)
+    options.allow_only(("image_encoder",), source)
+    arrays["discrete_action"] = np.array(not isinstance(recorded.action_space, gym.spaces.Box))
+    if options._reads_success:
+        marks = []
+        for episode in recorded.iterate_episodes():  # Infos may include one from the reset.
+            marks.append(_success_in(episode.infos or {}, options, source)[-len(episode.rewards) :])
+        arrays["success"] = np.concatenate(marks)
+    parts = recorded_parts(recorded)
+    if options.image_encoder:
+        in_bytes = [key for key, space in leaves(recorded.observation_space).items() if space.dtype == np.uint8]
+        arrays |= {name: arrays[name].astype(np.uint8) for key in in_bytes for name in (key, f"next_{key}")}
+        _encode_loaded(source, arrays, parts, options)
+    return arrays, parts
+
+
+def _read_together(paths: list[Path], options: Options) -> Arrays | None:
+    if all(path.is_file() and _suffix(path) in TABLE_SUFFIXES for path in paths):
+        return read_tables(paths, options)
+    if not all(_is_episode(path, options) for path in paths):
+        return None
+
+    def shelves() -> Iterator[tuple[Path, Shelf]]:
+        for path in tqdm(paths, leave=False, disable=None):
+            with open_shelf(path) as shelf:
+                yield path, shelf
+
+    options.allow_only(flat.FLAGS, paths[0])
+    return array_steps.read(shelves(), options)
+
+
+def _is_episode(path: Path, options: Options) -> bool:
+    if path.is_dir():
+        own = folders.visible(path)
+        archives = [file for file in own if file.suffix.lower() in folders.ARCHIVE_SUFFIXES]
+        numbered = len({_unnumbered(file.name) for file in archives}) < len(archives)
+        return folders.has_arrays(own) and not (numbered or _is_minari(path) or folders.tables_among(own, 1))
+    if not path.is_file() or _suffix(path) in TABLE_SUFFIXES or not is_archive(path):
+        return False
+    refuse_pickle(path)
+    with open_archive(path) as archive:
+        layout = _layout(archive, options)
+        plain = layout is flat or (layout is ogbench and not ("valids" in archive or options.rewards_file))
+        return plain and array_steps.is_one_episode(path, shelf_of(archive), options)
+
+
+def _layout(archive: Archive, options: Options) -> Any:
+    layout = next((layout for layout in LAYOUTS[:-1] if layout.matches(archive)), flat)
+    named = any(getattr(options, name) not in (None, (), False, "none") for name in {*flat.FLAGS} - {"image_encoder"})
+    return flat if layout is ogbench and named else layout  # Home-made files use OGBench's names too.
+
+
+def read_file(path: Path, options: Options) -> Arrays:
+    refuse_pickle(path)
+    if _suffix(path) in TABLE_SUFFIXES:
+        return read_tables([path], options)
+    problem = f"{path} is not NPZ, HDF5 or a table ({', '.join(TABLE_SUFFIXES)})"
+    require(
+        path.suffix.lower() != ".npy", f"{path} is a single array; name the folder that holds a .npy file for each."
+    )
+    require(is_archive(path), f"{problem}; save it as one of those or, if it was one, copy it again.")
+    with open_archive(path) as archive:
+        layout = _layout(archive, options)
+        options.allow_only((*layout.FLAGS, "image_encoder"), path)
+        arrays = layout.read(archive, options)
+        if options.image_encoder and "image_encoder" not in layout.FLAGS:
+            _encode_loaded(path, arrays, None, options)
+        if options._reads_success and "success" not in arrays:
+            arrays["success"] = _success_in(shelf_of(archive), options, path)
+        return arrays
+
+
+def tables_in(folder: Path) -> list[Path]:
+    """The folder's tables in natural order, without hidden files, Excel's lock files, and notes in .txt files."""
+    tables = folders.tables_among(folders.visible(folder))
+    require(tables, f"{folder} holds no tables and is no Minari dataset; name a file in it, or another folder.")
+    return tables
+
+
+def read_tables(paths: list[Path], options: Options) -> Arrays:
+    for package in "pandas", "pyarrow":
+        optional_package(package, "pandas pyarrow")
+    from plainrl.data.tables import table
+
+    options.allow_only(table.FLAGS, paths[0])
+    return table.read(paths, options)

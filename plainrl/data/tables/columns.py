@@ -1,0 +1,159 @@
+"""Which of a table's columns play which role: chosen by flags, else found by their usual names."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from plainrl.data.dataset import KEYS, LIKE_A_FLAG
+from plainrl.data.names import _bare, by_number, matching, plain
+from plainrl.data.options import _WAYS_ON, Options
+from plainrl.errors import flag, require, say, warn
+
+Roles = dict[str, list[str]]
+
+NUMBERINGS = ("_id", "", "_index", "_idx", "_number", "_num", "_no")
+COUNTERS = ("step", "timestep", "transition_number", "frame_index", "frame")
+MORE_NAMES = {
+    "reward": ("next_reward",),
+    "next_obs": ("new_obs",),
+    "terminated": ("termination", "is_terminated", "is_terminal"),
+    "truncated": ("truncation", "is_truncated", "timeout"),
+    "done": ("is_done", "next_done"),
+    "end": ("is_last", "episode_end"),
+    "start": ("is_first", "episode_start"),
+    "episode": tuple(
+        stem + numbering
+        for stem in ("episode", "ep", "eps", "trajectory", "traj", "rollout", "trial", "demo")
+        for numbering in NUMBERINGS
+    ),
+    "time": ("time", "timestamp", "time_s", "time_sec", "time_ms", "time_ns", "stamp", "datetime", "t", *COUNTERS),
+    "success": ("success", "is_success", "next_success", "successful", "succeeded", "info_success", "info_is_success"),
+}
+USUAL = {role: tuple(dict.fromkeys(KEYS.get(role, ()) + MORE_NAMES.get(role, ()))) for role in KEYS | MORE_NAMES}
+USUAL["end"] = tuple(name for name in USUAL["end"] if name not in USUAL["done"])  # A column plays one role.
+VECTORS = ("obs", "action", "next_obs")
+REQUIRED = ("obs", "action", "reward")
+ABOUT_A_VECTOR = re.compile(r"_(log_?)?(p|probs?|probabilit(y|ies)|masks?|names?|labels?)$|_next(_|\d|$)")
+_BESIDE_A_VECTOR = re.compile(
+    r"_((log_?)?(probs?|probabilit(y|ies))|logp|logits?|masks?|dist_inputs|(time_?)?stamps?|date_?time)(_|\d|$)"
+    r"|_(time|ts|date)(_[mnu]?s|_sec)?$|^state_(in|out)_\d|^act(ions?)?_(entropy|values?|std|noise)(_\d+)?$"
+)
+_LIKE_AN_END = re.compile(r"(^|_)(run|session|game|trial|rollout|finished|ended|failed|crashed)(_|$)")
+
+
+def patterns(role: str, options: Options) -> tuple[str, ...]:
+    if (role == "reward" and not options._reads_rewards) or (role == "success" and not options._reads_success):
+        return ("none",)
+    if options.one_step and role not in (*VECTORS, "reward", "success"):
+        return ("none",)
+    given = getattr(options, role, None) or ()
+    return (given,) if isinstance(given, str) else given
+
+
+def candidates(role: str, names: Sequence[str], options: Options) -> list[list[str]]:
+    """The groups of columns that could play a role, one for each of its usual names; or the one that its flag gives."""
+    if given := patterns(role, options):
+        chosen = [] if given == ("none",) else [name for pattern in given for name in matching(pattern, names)]
+        return [list(dict.fromkeys(chosen))] if chosen else []
+    simple, bare = {name: plain(name) for name in names}, {name: _bare(name) for name in names}
+    groups = []
+    for usual in USUAL[role]:
+        stem = usual.replace("_", "_?")
+        member = re.compile(rf"{stem}([_\d].*)?" if role in VECTORS else stem)
+        spellings = simple if role in VECTORS else bare
+        group = [name for name in simple if member.fullmatch(simple[name]) or member.fullmatch(spellings[name])]
+        if role in VECTORS:
+            group = [name for name in group if not _BESIDE_A_VECTOR.search(bare[name])]
+        if role in ("obs", "action"):
+            group = [name for name in group if not ABOUT_A_VECTOR.search(simple[name])]
+        if group and by_number(group) not in groups:
+            groups.append(by_number(group))
+    return groups
+
+
+def likeness(cells: Sequence[str], options: Options) -> tuple[int, int, int]:
+    """How much a row looks like the header: the required roles that it names, all such roles, and its filled cells."""
+    words = [cell for cell in cells if cell and not re.fullmatch(r"[-+.,;\d\s]+", cell)] if not options.obs else cells
+    found = {role for role in USUAL if words and candidates(role, words, options)}
+    found |= {"obs"} if _categorical(cells, options) else set()
+    found |= {"reward"} if found & {"obs", "action"} and not options._reads_rewards else set()
+    return len(found & set(REQUIRED)), len(found), len(words)
+
+
+def _categorical(names: Sequence[str], options: Options) -> list[str]:
+    return list(dict.fromkeys(name for pattern in options.categorical for name in matching(pattern, names)))
+
+
+def _without_next(name: str) -> str:
+    return re.sub("next_?|_next", "", plain(name), count=1)
+
+
+def choose_columns(path: Path, names: Sequence[str], options: Options) -> Roles:
+    listed = f"its columns are: {shorten([name for name in names if name], 30)}"
+    flagged = [role for role in USUAL if patterns(role, options) not in ((), ("none",))]
+    roles: Roles = {}
+    for role in flagged:
+        for pattern in patterns(role, options):
+            problem = f"no column of {path} matches {flag(role)} {pattern}"
+            require(matching(pattern, names), f"{problem}; check the pattern, as {listed}.")
+        roles[role] = candidates(role, names, options)[0]
+    free = [name for name in names if not any(name in chosen for chosen in roles.values())]
+    for role in (role for role in USUAL if role not in flagged):
+        groups = candidates(role, free, options)
+        if groups and role in ("episode", "time"):  # Several of these may well stand side by side.
+            groups = [groups[0][:1]]
+        rivals = [name for group in groups for name in group]
+        whole_and_parts = len(rivals) > 1 and any(plain(name) in USUAL[role] for name in rivals)
+        remedy = f"choose with {flag(role)}" if hasattr(options, role) else "remove all but one"
+        problem = f"in {path}, {shorten(rivals)} could each be the {role} column"
+        require(len(groups) <= 1 and not whole_and_parts, f"{problem}; {remedy}.")
+        if rivals:
+            roles[role] = rivals
+    for pattern in options.categorical:
+        require(matching(pattern, names), f"no column of {path} matches --categorical {pattern}; {listed}.")
+    for name in _categorical(names, options):
+        role = next((role for role in roles if name in roles[role]), "obs")
+        require(role in ("obs", "next_obs"), f"--categorical matches {name}, the {role} column; narrow the pattern.")
+        roles[role] = list(dict.fromkeys([*roles.get(role, []), name]))
+    for role in "obs", "action":
+        require(role in roles, f"{path} has no {role} column; choose with {flag(role)}, as {listed}.")
+    problem = f"{path} has no reward column; choose with --reward, as {listed}"
+    require("reward" in roles or not options._reads_rewards, f"{problem}. If it has no rewards, {_WAYS_ON}.")
+    problem = f"{path} has no success column; choose with --success, as {listed}"
+    require("success" in roles or not options._reads_success, f"{problem}. If all succeeded, add --success all.")
+    check_roles(path, names, roles)
+
+    if "next_obs" in roles:  # Pair next_x with x, whatever their order in the file.
+        partners = {_without_next(name): name for name in roles["next_obs"]}
+        if len(partners) == len(roles["next_obs"]) and partners.keys() == {plain(name) for name in roles["obs"]}:
+            roles["next_obs"] = [partners[plain(name)] for name in roles["obs"]]
+    return {role: roles[role] for role in USUAL if role in roles}
+
+
+def check_roles(path: Path, names: Sequence[str], roles: Roles) -> None:
+    for role, chosen in roles.items():
+        several = len(chosen) > 1 and role not in (*VECTORS, "episode")
+        require(not several, f"{flag(role)} matches {shorten(chosen)} in {path}; name one column.")
+        for name in chosen:
+            require(names.count(name) == 1, f"{path} has several columns named {name}; rename all but one.")
+    for role in "action", "next_obs":
+        shared = [name for name in roles.get(role, []) if name in roles["obs"]]
+        require(not shared, f"--obs and {flag(role)} both match {shorten(shared)}; narrow the patterns.")
+
+
+def _report_unused(unused: Sequence[str], per_step: Sequence[str], options: Options) -> None:
+    """List what is not used, and warn of those with a value per step whose names suggest that they end episodes."""
+    if unused:
+        say(f"Not used: {shorten(unused)}")
+    declined = [name for role in USUAL if patterns(role, options) == ("none",) for name in USUAL[role]]
+    suspects = [name for name in per_step if LIKE_A_FLAG.search(plain(name)) or _LIKE_AN_END.search(plain(name))]
+    if (suspects := [name for name in suspects if _bare(name) not in declined]) and not options.one_step:
+        remedy = "name it with --terminated, --truncated, --done or --episode"
+        warn(f"{shorten(suspects)} looks like an end flag or an episode's id, and is not used. If it is one, {remedy}.")
+
+
+def shorten(names: Sequence[str], most: int = 12) -> str:
+    shown = [name if len(name) <= 40 else f"{name[:40]}..." for name in names]
+    if len(shown) > most:
+        shown[most - 1 : -1] = [f"({len(shown) - most} more)"]
+    return ", ".join(shown)

@@ -1,0 +1,289 @@
+"""Open a CSV, TSV, JSON-lines, xlsx or Parquet file: find its header, and give the rows below it a block at a time."""
+
+import codecs
+import csv
+import gzip
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from plainrl.data.names import _suffix
+from plainrl.data.options import Options
+from plainrl.data.tables import json_lines as _table_json
+from plainrl.data.tables import junk as _table_junk
+from plainrl.data.tables.cells import _ERROR
+from plainrl.data.tables.columns import REQUIRED, VECTORS, Roles, _categorical, choose_columns, likeness, shorten
+from plainrl.data.tables.workbook import read_sheets
+from plainrl.errors import UsageError, require, say, warn
+
+BLOCK_ROWS = 100_000
+HEADER_ROWS = 100  # The header is sought among this many rows, and the decimal mark in as many below it.
+SEPARATORS = ",;\t| "
+SUMMARY = _table_junk.SUMMARY
+
+
+@dataclass
+class Table:
+    names: list[str]
+    roles: Roles
+    decimal_comma: bool
+    blocks: Iterator[pd.DataFrame]  # Columns by position. The index is the row's number; empty rows are left out.
+    comments: list[int] = field(default_factory=list)  # The numbers of the comment lines, once the blocks are read.
+
+
+def open_table(path: Path, options: Options) -> Table:
+    openers = {".xlsx": open_workbook, ".parquet": open_parquet, ".pq": open_parquet}
+    openers |= dict.fromkeys((".json", ".jsonl", ".ndjson"), _open_json)
+    return openers.get(_suffix(path), open_text)(path, options)
+
+
+def _open_tables(path: Path, options: Options) -> dict[Path, Table]:
+    """A file's tables, by what messages call them. A workbook may have one for each run."""
+    return _open_sheets(path, options) if _suffix(path) == ".xlsx" else {path: open_table(path, options)}
+
+
+def open_parquet(path: Path, options: Options) -> Table:
+    def blocks() -> Iterator[pd.DataFrame]:
+        row = 0
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            for batch in file.iter_batches(BLOCK_ROWS):
+                block = pa.table(batch).flatten().to_pandas(ignore_metadata=True)
+                yield block.set_axis(range(row, row + len(block))).set_axis(range(len(names)), axis=1)
+                row += len(block)
+
+    names = pq.read_schema(path).empty_table().flatten().column_names
+    return Table(names, choose_columns(path, names, options), options.decimal == "comma", blocks())
+
+
+def _open_json(path: Path, options: Options) -> Table:
+    text = partial(_text, path, options)
+    names = _table_json.column_names(path, text)
+    return Table(names, choose_columns(path, names, options), False, _table_json.blocks(path, text, names, BLOCK_ROWS))
+
+
+def open_workbook(path: Path, options: Options) -> Table:
+    first, *others = _open_sheets(path, options).values()
+    require(not others, f"several sheets of {path} hold data; choose one with --sheet.")
+    return first
+
+
+def _open_sheets(path: Path, options: Options) -> dict[Path, Table]:
+    sheets = read_sheets(path, options.sheet)
+    tops = {title: [list(map(str, cells)) for cells in rows[: 2 * HEADER_ROWS]] for title, rows in sheets.items()}
+    found = {title: find_header(top, options) for title, top in tops.items()}
+    chosen = [title for title, (score, _) in found.items() if score[0] == len(REQUIRED)]
+    chosen = chosen or [max(found, key=lambda title: found[title][0])]
+    if others := [title for title in sheets if title not in chosen and sheets[title]]:
+        say(f"Not reading these sheets of {path}, which lack the columns: {shorten(others)}")
+
+    def blocks(rows: list[list[Any]], header: int) -> Iterator[pd.DataFrame]:
+        for first in range(header + 1, len(rows), BLOCK_ROWS):
+            block = pd.DataFrame(rows[first : first + BLOCK_ROWS])
+            yield block.mask(block == "").set_axis(block.index + first + 1)
+
+    tables = {}
+    for title in chosen:
+        label, header = Path(f"{path} (sheet {title})") if len(chosen) > 1 else path, found[title][1]
+        names = column_names(label, tops[title], header)
+        roles = choose_columns(label, names, options)
+        comma = uses_decimal_comma(tops[title][header + 1 :], names, roles, options)
+        steps = _steps(label, blocks(sheets[title], header), names, roles, options)
+        tables[label] = Table(names, roles, comma, steps)
+    return tables
+
+
+def _text(path: Path, options: Options) -> IO[str]:
+    try:
+        codecs.lookup(options.encoding)
+    except LookupError as error:
+        raise UsageError(f"--encoding {options.encoding} is unknown; try utf-8, utf-16 or cp1252.") from error
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rt", encoding=options.encoding, errors="backslashreplace")
+
+
+def _cells(lines: Iterable[str], separator: str) -> list[list[str]]:
+    """Each line by itself, so that a quote in a title cannot swallow the header."""
+    return [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines]
+
+
+def open_text(path: Path, options: Options) -> Table:
+    csv.field_size_limit(2**31 - 1)
+    with _text(path, options) as file:
+        top = list(islice(file, 2 * HEADER_ROWS))
+    names, header, header_lines, separator = _text_header(path, top, options)
+    roles = _text_columns(path, names, options)
+    comma = uses_decimal_comma(_cells(top[header + header_lines :], separator), names, roles, options)
+    comments: list[int] = []
+
+    def is_comment(line: str) -> bool:
+        """Not a row that starts with #REF! or with an id such as #7."""
+        if not line.startswith("#") or re.match(_ERROR, line.lower()):
+            return False
+        return line[1:2] in "# \t" or line == top[header] or len(_cells([line], separator)[0]) != len(names)
+
+    def body(stack: ExitStack) -> IO[str]:
+        file = stack.enter_context(_text(path, options))
+        list(islice(file, header + header_lines))
+        return file
+
+    def without_comments(stack: ExitStack) -> IO[str]:
+        copy = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8"))  # noqa: SIM115
+        for number, line in enumerate(body(stack), header + 2):
+            if (comment := is_comment(line)) and line != top[header]:  # A second header may start another run.
+                comments.append(number)
+            copy.write("\n" if comment else line)
+        copy.seek(0)
+        return copy
+
+    def blocks() -> Iterator[pd.DataFrame]:
+        with ExitStack() as stack:
+            hashes = False
+            for part in iter(partial(body(stack).read, 2**20), ""):
+                # A crash leaves runs of zero bytes, and pandas would read a number up to the first.
+                problem = f"{path} is damaged by a run of zero bytes"
+                require("\0" * 8 not in part, f"{problem}; copy it again, or remove those rows.")
+                hashes |= part.startswith("#") or "\n#" in part
+            file = without_comments(stack) if hashes else body(stack)
+            width = check_widths(path, file, separator, header + 2, len(names))
+            if comments:
+                say(f"Leaving out {len(comments):,} comment lines of {path}, from row {comments[0]} on.")
+            file.seek(0)
+            for block in pd.read_csv(
+                file if hashes else body(stack),
+                sep=separator,
+                decimal="," if comma and separator != "," else ".",
+                names=range(width),
+                dtype={names.index(name): str for name in (*roles.get("episode", []), *_categorical(names, options))},
+                skipinitialspace=True,
+                skip_blank_lines=False,
+                keep_default_na=False,
+                na_values=[""],
+                low_memory=False,
+                chunksize=BLOCK_ROWS,
+            ):
+                yield block.set_axis(block.index + header + 2)
+
+    return Table(names, roles, comma, _steps(path, blocks(), names, roles, options), comments)
+
+
+def _text_header(path: Path, top: list[str], options: Options) -> tuple[list[str], int, int, str]:
+    """The columns' names, the header's position, the lines that it spans, and the separator."""
+    lines = [re.sub(r"^#+ *(?![\s,;|])", "", line) for line in top]  # As numpy.savetxt writes its header.
+    best = None
+    for mark in SEPARATORS:
+        rows = _cells(lines, mark)
+        score, header = find_header(rows, options)
+        whole = score[0] == len(REQUIRED)
+        below = [cells for cells in rows[header + 1 :] if "".join(cells).strip()]
+        fits = whole and any(_is_data(cells) and len(cells) >= score[2] for cells in below)
+        rank = fits, fits * header, score  # A title may name all the columns too, but it comes earlier.
+        # Spaces also part the words of a title, so they count only when they show a whole header.
+        if best is None or (rank > best[0] and (mark != " " or (whole and not best[0][0]))):
+            best = rank, header, mark, rows
+        if fits and _is_data(below[0]):
+            break
+    assert best is not None
+    (fits, *_), header, separator, rows = best
+    reader = csv.reader(lines[header:], delimiter=separator, skipinitialspace=True)
+    if rows and lines[header].count('"') % 2:  # A line break within a name.
+        rows[header] = next(reader)
+    names = column_names(path, rows, header)
+    if not fits and top[header].startswith("#"):  # numpy.savetxt does not part the header by its delimiter.
+        widths = {mark: len(_cells(top[-1:], mark)[0]) for mark in separator + SEPARATORS}
+        separator = next((mark for mark in widths if widths[mark] == len(names)), separator)
+    return names, header, max(1, reader.line_num), separator
+
+
+def _text_columns(path: Path, names: list[str], options: Options) -> Roles:
+    garbled = [name for name in names if re.search(r"\\x[0-9a-f]{2}", name)]
+    problem = f"the header of {path} is not {options.encoding} text; give --encoding (such as cp1252)"
+    try:
+        roles = choose_columns(path, names, options)
+    except UsageError as error:
+        require(not garbled, f"{problem}. As it reads now, {error}")
+        raise
+    if garbled:
+        warn(f"{problem} to read {shorten(garbled)}.")
+    return roles
+
+
+def _is_data(cells: Sequence[str]) -> bool:
+    return sum(bool(_table_junk.A_VALUE.fullmatch(cell.strip())) for cell in cells) >= 2
+
+
+def find_header(rows: Sequence[Sequence[str]], options: Options) -> tuple[tuple[int, int, int], int]:
+    """The likeness and position of the row above the data that names all required columns, else of the closest one."""
+    best = (0, 0, 0), 0
+    chosen: list[tuple[tuple[int, int, int], int]] = []
+    for position, cells in enumerate(rows[:HEADER_ROWS]):
+        if chosen and _is_data(cells) and len(cells) >= best[0][2]:  # A title may name them all too.
+            width = len(cells)
+            return max(chosen, key=lambda each: (len(rows[each[1]]) == width, each[0], each[1]))
+        score = likeness([cell.strip() for cell in cells], options)
+        if score[0] == len(REQUIRED):
+            chosen.append((score, position))
+        if score > best[0]:
+            best = score, position
+    return best
+
+
+def column_names(path: Path, rows: Sequence[Sequence[str]], header: int) -> list[str]:
+    names = [cell.strip() for cell in rows[header]] if rows else []
+    while names and not names[-1]:
+        names.pop()
+    require(names, f"{path} has no header; put a row of column names above the data.")
+    problem = f"{path} is not text in the expected encoding"
+    require("\0" not in "".join(names), f"{problem}; save it as UTF-8, or give --encoding (such as utf-16).")
+    return names
+
+
+def uses_decimal_comma(rows: Sequence[Sequence[str]], names: list[str], roles: Roles, options: Options) -> bool:
+    """Whether some number has a comma that cannot be a thousands separator, as the one in 1,234 could."""
+    if options.decimal != "auto":
+        return options.decimal == "comma"
+    columns = [names.index(name) for role, chosen in roles.items() if role != "episode" for name in chosen]
+    number = re.compile(r"[-+\N{MINUS SIGN}]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][-+]?\d+)?")
+    return any(number.fullmatch(cells[column].strip()) for cells in rows for column in columns if column < len(cells))
+
+
+def check_widths(path: Path, body: IO[str], separator: str, first_row: int, width: int) -> int:
+    """Refuse a row with a cell too few or too many, whose later cells pandas would shift. Returns the widest row."""
+    widest, number = width, first_row - 1
+    rows = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for number, cells in enumerate(rows, first_row):
+            if len(cells) == width:
+                continue
+            widest = max(widest, len(cells))
+            filled = [cell.strip() for cell in (cells[width:] if len(cells) > width else cells) if cell.strip()]
+            if filled and not (len(cells) < width and SUMMARY.fullmatch(filled[0])):
+                cause = "the file may be cut off" if len(cells) < width else "a comma within a cell needs quotes"
+                problem = f"row {number} of {path} has {len(cells)} cells and the header {width}"
+                raise UsageError(f"{problem} ({cause}); mend or remove that row, which starts {cells[0][:40]!r}.")
+    except csv.Error as error:  # Left alone, a stray quote would swallow the rows up to the next one.
+        problem = f"row {number + 1} of {path} has a quote that does not close its cell (the file may be cut off)"
+        raise UsageError(f"{problem}; mend or remove that row.") from error
+    return widest
+
+
+def data_rows(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """The blocks without their empty rows and rows of totals."""
+    return _table_junk.steps_only(path, blocks, (), (), ())
+
+
+def _steps(
+    path: Path, blocks: Iterable[pd.DataFrame], names: list[str], roles: Roles, options: Options
+) -> Iterator[pd.DataFrame]:
+    labels = _categorical(names, options)
+    numeric = [name for role in (*VECTORS, "reward") for name in roles.get(role, []) if name not in labels]
+    return _table_junk.steps_only(path, blocks, names, [*map(names.index, numeric)], [*map(names.index, labels)])

@@ -1,0 +1,215 @@
+"""Load the chosen columns of some tables as numbers, remembering where each row came from."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from plainrl.data.archive import Arrays, damage_reported, first_bytes
+from plainrl.data.copies import copies
+from plainrl.data.names import _numbered, natural_order, plain
+from plainrl.data.options import Options
+from plainrl.data.tables.cells import Column
+from plainrl.data.tables.columns import VECTORS, Roles, _categorical, _report_unused, _without_next, shorten
+from plainrl.data.tables.files import Table, _open_tables
+from plainrl.errors import UsageError, check_memory, require, say, warn
+
+PARSERS = dict.fromkeys((*VECTORS, "reward"), Column._exact_numbers)
+PARSERS |= {"episode": Column.ids, "time": Column._clock_readings}
+_LIKE_A_CLOCK = re.compile(
+    r"(^|_)(time(stamp)?|elapsed|clock|date(time)?|stamp|sec(ond)?s?|millis|ms|ticks?|zeit)(_|$)"
+)
+_Key = tuple[str, str]  # A role, and a column's name.
+
+
+@dataclass
+class Rows:
+    values: Arrays  # By role, [rows, width], with NaN in the holes.
+    labels: Roles  # By role, the name of the column that each of its `width` values came from.
+    paths: list[Path]
+    file: np.ndarray  # Each row's position in `paths`,
+    number: np.ndarray  # and its number in that file.
+    names: Roles = field(default_factory=dict)  # Like `labels`, but with a name of its own for each value.
+    categories: dict[str, list[str]] = field(default_factory=dict)  # The labels of each one-hot column, in order.
+    comments: list[list[int]] = field(default_factory=list)  # The numbers of each file's comment lines.
+
+    def where(self, row: int | np.integer) -> str:
+        return f"row {self.number[row]} of {self.paths[self.file[row]]}"
+
+    def take(self, chosen: np.ndarray) -> "Rows":
+        values = {role: array[chosen] for role, array in self.values.items()}
+        return replace(self, values=values, file=self.file[chosen], number=self.number[chosen])
+
+    def refuse_holes(self, *roles: str, problem: str = "is empty or NaN; fill in the value, or remove the row") -> None:
+        holes = {role: np.isnan(self.values[role]) for role in roles if role in self.values}
+        firsts = [(divmod(found.argmax(), found.shape[1]), role) for role, found in holes.items() if found.any()]
+        if firsts:
+            (row, column), role = min(firsts, key=lambda first: first[0][0])
+            place = f"row {self.number[row]}, column {self.labels[role][column]} of {self.paths[self.file[row]]}"
+            raise UsageError(f"{place} {problem}.")
+
+
+def load_rows(paths: list[Path], options: Options) -> Rows:
+    roles: Roles = {}
+    pieces: dict[_Key, list[np.ndarray]] = {}
+    samples: dict[_Key, list[np.ndarray]] = {}  # Some of the numbers as they were before float32.
+    vocabularies: dict[_Key, dict[str, int]] = {}
+    files: list[np.ndarray] = []
+    numbers: list[np.ndarray] = []
+    labels: list[Path] = []
+    comments = []
+    with tqdm(unit=" rows", unit_scale=True, leave=False, disable=None) as bar:
+        for label, table in _tables(paths, options):
+            if not roles:
+                roles, vocabularies = table.roles, _vocabularies(table, options)
+                announce(table, options)
+            before = len(numbers)
+            if not (options.time or options.one_step or "time" in roles):
+                table = replace(table, blocks=_watching_clocks(label, table))
+            with damage_reported(label):
+                for number, columns in parse_blocks(label, table, roles, vocabularies):
+                    files.append(np.full(len(number), len(labels), dtype=np.int32))
+                    numbers.append(number)
+                    for key, values in columns.items():
+                        if key[0] in (*VECTORS, "reward"):
+                            samples.setdefault(key, []).append(values[:1000].copy())
+                            values = values.astype(np.float32)
+                        pieces.setdefault(key, []).append(values)
+                    bar.update(len(number))
+            require(len(numbers) > before, f"{label} has no rows below its header; record some, or remove the file.")
+            labels.append(label)
+            comments.append(table.comments)
+
+    rows = Rows({}, {}, labels, np.concatenate(files), np.concatenate(numbers), comments=comments)
+    for role, names in roles.items():
+        parts, rows.labels[role], rows.names[role] = [], [], []
+        for name in names:
+            part = join_blocks(rows, name, pieces.pop((role, name)))
+            own = _numbered(name, part.shape[1])
+            if (role, name) in vocabularies:
+                part, vocabulary = _one_hot(name, part, vocabularies[role, name])
+                own = [f"{name}={value}" for value in vocabulary]
+                rows.categories |= {name: vocabulary} if role == "obs" else {}
+            elif role != "next_obs" and (role, name) in samples:
+                _warn_if_flattened(own, samples[role, name])
+            parts.append(part)
+            rows.labels[role] += [name] * len(own)
+            rows.names[role] += own
+        rows.values[role] = np.hstack(parts)
+    return _without_copies(rows) if len(labels) > 1 else rows
+
+
+def _tables(paths: list[Path], options: Options) -> Iterator[tuple[Path, Table]]:
+    for path in paths:
+        first_bytes(path)
+        with damage_reported(path):
+            tables = _open_tables(path, options)
+        if len(tables) > 1:
+            say(f"Reading {len(tables)} sheets (--sheet chooses one): {shorten([each.name for each in tables])}")
+        yield from tables.items()
+
+
+def _watching_clocks(path: Path, table: Table) -> Iterator[pd.DataFrame]:
+    """The table's blocks. Then a warning, if an unused column that is named like a clock mostly runs backwards."""
+    used = {name for names in table.roles.values() for name in names}
+    unused = {at: name for at, name in enumerate(table.names) if name not in used}
+    clocks = {at: name for at, name in unused.items() if _LIKE_A_CLOCK.search(plain(name))}
+    moves = {at: np.zeros(2) for at, name in clocks.items() if not re.search("left|remain|to_go", plain(name))}
+    for block in table.blocks:
+        for at in moves.keys() & block.columns:
+            with suppress(ValueError):  # An unused column may hold anything, such as bytes.
+                gaps = np.diff(Column(path, clocks[at], block[at].iloc[:1000], table.decimal_comma).clock()[:, 0])
+                moves[at] += (gaps < 0).sum(), (gaps > 0).sum()
+        yield block
+    for at, (falls, rises) in moves.items():
+        if falls > 2 * rises + 1:  # It rises only from one episode to the next.
+            problem = f"the unused column {clocks[at]} of {path} runs backwards, as if the newest row is first"
+            warn(f"{problem}. If so, add --time {shlex.quote(clocks[at])} --sort; if not, --time none.")
+
+
+def _vocabularies(table: Table, options: Options) -> dict[_Key, dict[str, int]]:
+    """An empty one for each categorical column, which its next-observation column shares."""
+    labelled = _categorical(table.names, options)
+    own: dict[_Key, dict[str, int]] = {("obs", name): {} for name in table.roles["obs"] if name in labelled}
+    pairs = zip(table.roles["obs"], table.roles.get("next_obs", []), strict=False)
+    shared = [(name, later) for name, later in pairs if later in labelled or _without_next(later) == plain(name)]
+    return own | {("next_obs", later): own["obs", name] for name, later in shared if name in labelled}
+
+
+def _one_hot(name: str, codes: np.ndarray, vocabulary: dict[str, int]) -> tuple[np.ndarray, list[str]]:
+    values = sorted(vocabulary, key=natural_order)
+    require(values, f"column {name} is empty; leave it out of --categorical.")
+    what = f"making {name} one-hot, with its {len(values):,} values,"
+    check_memory(20 * len(codes) * len(values), "cpu", what, "leave it out of --categorical")
+    hot = (codes == np.array([vocabulary[value] for value in values])).astype(np.float32)
+    hot[np.isnan(codes[:, 0])] = np.nan
+    return hot, values
+
+
+def _warn_if_flattened(names: list[str], samples: list[np.ndarray]) -> None:
+    """Warn of a column whose spread, or whose change from row to row, is lost beside its size."""
+    exact = np.concatenate([sample for sample in samples if sample.shape[1] == len(names)])
+    exact = exact[~np.isnan(exact).any(axis=1)]
+    if len(exact) < 2:
+        return
+    rounded = exact.astype(np.float32)
+    lost, spread = np.abs(exact - rounded).max(0), exact.std(0)
+    changes, kept = ((values[1:] != values[:-1]).sum(0) for values in (exact, rounded))
+    for at in np.flatnonzero(((lost > 0.005 * spread) & (spread > 1e-7)) | ((lost > 0.01) & (kept < changes / 2)))[:3]:
+        problem = f"column {names[at]} varies by {spread[at]:.3g} around {exact[0, at]:.6g}, which float32 flattens"
+        warn(f"{problem}. Subtract its first value, or leave it out if it is a clock.")
+
+
+def _without_copies(rows: Rows) -> Rows:
+    steps = np.split(np.hstack([rows.values["obs"], rows.values["action"]]), np.flatnonzero(np.diff(rows.file)) + 1)
+    twice = copies(rows.paths, steps, unique=rows.labels.get("episode") == ["eps_id"])
+    return rows.take(~np.isin(rows.file, twice)) if twice else rows
+
+
+def announce(table: Table, options: Options | None = None) -> None:
+    say("Columns: " + "; ".join(f"{role} = {shorten(names)}" for role, names in table.roles.items()))
+    unused = [name for name in table.names if name and not any(name in names for names in table.roles.values())]
+    _report_unused(unused, unused, options or Options())
+
+
+def parse_blocks(
+    path: Path, table: Table, roles: Roles, vocabularies: dict[_Key, dict[str, int]] | None = None
+) -> Iterator[tuple[np.ndarray, dict[_Key, np.ndarray]]]:
+    """Each block's row numbers, and its values by role and column. The first table's `roles` set the order."""
+    positions = {}
+    for role in roles | table.roles:
+        wanted, own = roles.get(role, []), table.roles.get(role, [])
+        problem = f"{path} has {shorten(own) or 'nothing'} as {role} and the first table {shorten(wanted) or 'nothing'}"
+        same = sorted(map(plain, wanted)) == sorted(map(plain, own))
+        require(same, f"{problem}; give every table the same columns.")
+        for name in wanted:
+            twin = name if name in own else next(other for other in own if plain(other) == plain(name))
+            positions[role, name] = table.names.index(twin)
+
+    def parsed(key: _Key, cells: Column) -> np.ndarray:
+        if vocabularies and key in vocabularies:
+            return cells._codes(vocabularies[key])
+        return PARSERS.get(key[0], Column.flags)(cells)
+
+    for block in table.blocks:
+        columns = {key: Column(path, table.names[at], block[at], table.decimal_comma) for key, at in positions.items()}
+        yield block.index.to_numpy(), {key: parsed(key, cells) for key, cells in columns.items()}
+
+
+def join_blocks(rows: Rows, name: str, blocks: list[np.ndarray]) -> np.ndarray:
+    """One column's blocks, end to end. A block of nothing but holes could not know how wide the vectors are."""
+    width = next((block.shape[1] for block in blocks if not np.isnan(block).all()), 1)
+    row = 0
+    for index, block in enumerate(blocks):
+        if block.shape[1] != width:
+            problem = f"column {name} holds {block.shape[1]} values from {rows.where(row)} on, and {width} before"
+            require(np.isnan(block).all(), f"{problem}; give each row as many.")
+            blocks[index] = np.full((len(block), width), np.nan, dtype=block.dtype)
+        row += len(block)
+    return np.concatenate(blocks)

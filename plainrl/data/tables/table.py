@@ -1,0 +1,288 @@
+"""Tables with a row per step: find where their episodes start and end."""
+
+import json
+from bisect import bisect
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from plainrl.data.archive import Arrays
+from plainrl.data.dataset import KEYS
+from plainrl.data.names import _bare
+from plainrl.data.options import Options
+from plainrl.data.tables.clock import one_reading
+from plainrl.data.tables.columns import COUNTERS, USUAL
+from plainrl.data.tables.rows import Rows, load_rows
+from plainrl.errors import UsageError, require, say, warn
+
+FLAGS = (*USUAL, "max_gap", "split_on_empty_rows", "sort", "decimal", "encoding", "sheet", "categorical")
+END_FLAGS = {"terminated": 1, "truncated": 1, "done": 1, "end": 1, "bootstrap": 0}  # The value that marks an end.
+PAUSE = 10  # Unless --max-gap is given, a pause is a gap this many times the usual one.
+UNREADABLE_CLOCK = "is no number or time such as 2024-01-31 12:00:00.5; mend it, or ignore it with --time none"
+
+
+def read(paths: list[Path], options: Options) -> Arrays:
+    rows = load_rows(paths, options)
+    check_widths(rows)
+    _fill_blanks(rows)
+    rows.refuse_holes("obs", "episode")
+    if options.one_step:
+        return _arrays(rows)
+    _refuse_lone_words(rows)
+    _read_clock(rows, options)
+    from_rllib = rows.labels.get("episode") == ["eps_id"]
+    if options.sort:
+        rows = sort_rows(rows, options)
+    elif from_rllib:  # Its ids are unique, and the episodes of several environments take turns.
+        rows = rows.take(np.argsort(_id_numbers(rows), kind="stable"))
+    start = labelled_starts(rows) & ~_runs_on(rows, options)
+    _refuse_reversed_flags(rows, start)
+    marked = any(role in rows.values for role in (*END_FLAGS, "start", "episode"))
+    known = start | np.roll(flagged_ends(rows), 1)
+    breaks = empty_row_breaks(rows, marked, options) & ~known
+    breaks |= clock_breaks(rows, known | breaks, marked or options.split_on_empty_rows, options)
+    flags = END_FLAGS.keys() & rows.values.keys()
+    if flags == {"truncated"}:  # Any other end would count as a terminal, which a break in the log is not.
+        rows.values["truncated"][np.roll(breaks, -1)] = 1
+    rows, start = fold_final_rows(rows, start | breaks)
+    arrays = _arrays(rows)
+    if from_rllib and flags == {"done"} and not options.time_limit:
+        arrays |= _rllib_time_limit(start, arrays["terminals"][:, 0] == 1)
+    if start[1:].any():
+        arrays["episode_starts"] = start
+    if "end" in flags:  # find_ends takes this flag as the whole truth.
+        rows.values["end"][np.roll(start, -1)] = 1
+    if breaks.any() and not (flags or options.time_limit):
+        say("No column flags terminals: taking every end as a cut-off (--episode-ends overrules this).")
+        arrays["truncations"] = np.roll(start, -1)
+    return arrays
+
+
+def _arrays(rows: Rows) -> Arrays:
+    rows.values.pop("time", None)
+    rows.refuse_holes(*rows.values)
+    arrays = {KEYS[role][0]: values for role, values in rows.values.items() if role in KEYS}
+    if (arrays["actions"] % 1 == 0).all() and np.abs(arrays["actions"]).max() < 2**24:
+        arrays["actions"] = arrays["actions"].astype(np.int64)  # Text has no types; these may be ids.
+    arrays |= {f"{role}_names": np.array(rows.names[role]) for role in ("obs", "action")}
+    if "success" in rows.values:
+        arrays["success"] = rows.values["success"][:, 0] == 1
+    if rows.categories:
+        arrays["plainrl"] = np.array(json.dumps({"categories": rows.categories}))
+    return arrays
+
+
+def _rllib_time_limit(start: np.ndarray, done: np.ndarray) -> Arrays:
+    """RLlib's `dones` is also set at the time limit, which shows as several episodes of the greatest length."""
+    last = np.flatnonzero(np.roll(start, -1))
+    lengths = np.diff(last, prepend=-1)
+    longest = last[(lengths == lengths.max()) & done[last]]
+    if len(longest) < max(2, len(last) / 10) or lengths.max() == 1:
+        return {}
+    say(f"Taking RLlib's dones after {lengths.max():,} steps as cut-offs (--time-limit overrules this).")
+    cut = np.isin(np.arange(len(done)), longest)
+    return {"terminations": done & ~cut, "truncations": cut}
+
+
+def _fill_blanks(rows: Rows) -> None:
+    """Flags that are written only where they are set, and ids that are written only on an episode's first row."""
+    for role in {"terminated", "truncated", "done", "end", "start", "success"} & rows.values.keys():
+        if role == "success" or not (rows.values[role] == 0).any():
+            rows.values[role] = np.nan_to_num(rows.values[role])
+    new_file = np.diff(rows.file, prepend=-1) != 0
+    for ids in rows.values["episode"].T if "episode" in rows.values else ():
+        if np.isnan(ids).any() and not (ids[1:] == ids[:-1])[~new_file[1:]].any():
+            ids[:] = ids[np.maximum.accumulate(np.where(~np.isnan(ids) | new_file, np.arange(len(ids)), 0))]
+
+
+def _refuse_lone_words(rows: Rows) -> None:
+    """Among numbered episodes, a single row with a word for its id is a summary, in whatever language."""
+    for at, ids in enumerate(rows.values["episode"].T if "episode" in rows.values else ()):
+        words = np.flatnonzero(ids < 0)
+        in_files = set(zip(ids[words], rows.file[words], strict=True))
+        if 0 < len(in_files) == len(words) < len(ids) / 2:
+            problem = f"{rows.where(words[0])} has a word for its {rows.labels['episode'][at]}, and the others numbers"
+            raise UsageError(f"{problem}; remove that row if it is a summary, or else give it a number.")
+
+
+def _read_clock(rows: Rows, options: Options) -> None:
+    """Settle on one reading of the clock, and refuse rows that it shows to run backwards."""
+    if "time" not in rows.values:
+        return
+    name, follows = rows.labels["time"][0], np.diff(episode_numbers(rows)) == 0
+    flagged = END_FLAGS.keys() & rows.values.keys()
+    matters = not ("next_obs" in rows.values and flagged) or options.time or options.sort or options.max_gap
+    clock = one_reading(rows.values["time"], follows)
+    if clock is None:
+        problem = f"the order of the rows depends on whether {name} has the day or the month first"
+        require(not matters, f"{problem}; write it as 2024-01-31 12:00, or ignore it with --time none.")
+        clock = np.full(len(rows.file), np.nan)
+    if (unread := np.isinf(clock)).any() and matters and "next_obs" not in rows.values:
+        raise UsageError(f"{name} at {rows.where(unread.argmax())} {UNREADABLE_CLOCK}.")
+    rows.values["time"] = np.where(unread, np.nan, clock)[:, None]
+    gap = np.where(np.diff(rows.file) == 0, np.diff(rows.values["time"][:, 0]), 0)
+    if matters and follows.any() and not np.nan_to_num(gap[follows]).any() and (gap < 0).any() and not (gap > 0).any():
+        problem = f"{name} goes back from each episode to the next, and cannot tell the order within them"
+        raise UsageError(f"{problem}; save the oldest row first or, if each episode runs forwards, add --time none.")
+    if matters and not options.sort and (back := _newest_first(rows)).any():
+        problem = f"{name} goes back at {rows.where(back.argmax() + 1)}, as if the newest row is first"
+        raise UsageError(f"{problem}; add --sort to order the rows by it, or ignore it with --time none.")
+
+
+def _newest_first(rows: Rows) -> np.ndarray:
+    """Where the clock goes back within an episode, if it never advances within one."""
+    gap = np.where(np.diff(episode_numbers(rows)) == 0, np.diff(rows.values["time"][:, 0]), 0)
+    return (gap < 0) & ~(gap > 0).any()
+
+
+def _refuse_reversed_flags(rows: Rows, start: np.ndarray) -> None:
+    """Without a clock, end flags that stand on the episodes' first rows show that the newest row is first."""
+    ended, last = flagged_ends(rows), np.roll(start, -1)
+    if (ended & start & ~last).sum() == ended.sum() > 1 and "next_obs" not in rows.values:
+        problem = f"every end flag is on an episode's first row, as in {rows.where(ended.argmax())}"
+        raise UsageError(f"{problem}; save the oldest row first or, if it marks starts, name that column is_first.")
+
+
+def _runs_on(rows: Rows, options: Options) -> np.ndarray:
+    """The first rows of files that go on with the episode before them, as the shards of one log do."""
+    values, first = rows.values, np.flatnonzero(np.diff(rows.file)) + 1
+    found, clock = np.zeros(len(rows.file), dtype=bool), values.get("time", np.full((1, 1), np.nan))[:, 0]
+    if not len(first) or not ("episode" in values or END_FLAGS.keys() & values.keys()):
+        return found
+    ids = _id_numbers(rows)
+    same = (ids[first] == ids[first - 1]) & ~flagged_ends(rows)[first - 1] & ~np.isnan(values["action"][first - 1, 0])
+    if "start" in values:
+        same &= values["start"][first, 0] != 1
+    if "next_obs" in values:
+        same &= np.isclose(values["next_obs"][first - 1], values["obs"][first], 1e-3, 1e-4 * values["obs"].std(0)).all(
+            1
+        )
+    elif ((gap := np.diff(clock)) > 0).any():
+        counts = _bare(rows.labels["time"][0]) in COUNTERS
+        longest = (1.5 if counts else PAUSE) * np.median(gap[gap > 0])
+        same &= (gap[first - 1] > 0) & (gap[first - 1] <= longest) & (counts or "episode" in values)
+    else:  # Only the ids tell, unless each file numbers its episodes anew.
+        same &= (np.diff(ids) >= 0).all() and ids[first].any() and not options.sort
+    if same.any():
+        say(
+            f"Episodes run on from one file into the next in {same.sum():,} places, as at {rows.where(first[same][0])}."
+        )
+    found[first[same]] = True
+    return found
+
+
+def check_widths(rows: Rows) -> None:
+    sizes = {role: values.shape[1] for role, values in rows.values.items()}
+    if "reward" in sizes:
+        require(sizes["reward"] == 1, f"column {rows.labels['reward'][0]} holds vectors; give one reward per row.")
+    problem = f"the next observations have {sizes.get('next_obs')} values and the observations {sizes['obs']}"
+    remedy = "choose them with --next-obs, or ignore them with --next-obs none"
+    require(sizes.get("next_obs", sizes["obs"]) == sizes["obs"], f"{problem}; {remedy}.")
+
+
+def episode_numbers(rows: Rows) -> np.ndarray:
+    """A number for each row's file and episode id, counting up in order of first appearance."""
+    keys = pd.DataFrame(rows.values.get("episode")).reindex(range(len(rows.file))).assign(file=rows.file)
+    return keys.groupby(list(keys), sort=False).ngroup().to_numpy()
+
+
+def _id_numbers(rows: Rows) -> np.ndarray:
+    """The same for the ids alone, whichever file they are in."""
+    return episode_numbers(replace(rows, file=np.zeros_like(rows.file)))
+
+
+def sort_rows(rows: Rows, options: Options) -> Rows:
+    require({"episode", "time"} & rows.values.keys(), "--sort has nothing to sort by; add --episode or --time.")
+    require(not options.split_on_empty_rows, "--sort moves rows past the empty ones; drop --split-on-empty-rows.")
+    rows.refuse_holes("time", problem=UNREADABLE_CLOCK)
+    clock = rows.values["time"][:, 0] if "time" in rows.values else rows.number
+    backwards = "time" in rows.values and _newest_first(rows).any()  # Then rows with one time are reversed too.
+    return rows.take(np.lexsort((-rows.number if backwards else rows.number, clock, rows.file, _id_numbers(rows))))
+
+
+def labelled_starts(rows: Rows) -> np.ndarray:
+    """The rows at which a new file, a new id or a start flag begins an episode."""
+    change = np.diff(episode_numbers(rows), prepend=-1)
+    if (change < 0).any():
+        raise UsageError(
+            f"{rows.where((change < 0).argmax())} returns to an earlier episode; add --sort to gather each episode's "
+            "rows, or if ids are reused, give --episode more columns, or none."
+        )
+    return (change > 0) | (rows.values["start"][:, 0] == 1 if "start" in rows.values else False)
+
+
+def flagged_ends(rows: Rows) -> np.ndarray:
+    ended = np.zeros(len(rows.file), dtype=bool)
+    for role in END_FLAGS.keys() & rows.values.keys():
+        ended |= rows.values[role][:, 0] == END_FLAGS[role]
+    return ended
+
+
+def empty_row_breaks(rows: Rows, marked: bool, options: Options) -> np.ndarray:
+    after_empty = np.append(False, (np.diff(rows.number) > 1) & (np.diff(rows.file) == 0))
+    for row in np.flatnonzero(after_empty) if any(rows.comments) else ():
+        above, below = (bisect(rows.comments[rows.file[row]], number) for number in rows.number[row - 1 : row + 1])
+        after_empty[row] = rows.number[row] - rows.number[row - 1] > 1 + below - above
+    if after_empty.any() and not (options.split_on_empty_rows or options.sort or marked):
+        place = rows.where(after_empty.argmax())
+        warn(f"ignoring empty or left-out rows, as above {place}. If they end episodes, add --split-on-empty-rows.")
+    return after_empty & options.split_on_empty_rows
+
+
+def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) -> np.ndarray:
+    """The rows, other than known starts, before which the clock goes back or pauses."""
+    require("time" in rows.values or not options.max_gap, "--max-gap needs a clock; name its column with --time.")
+    asked = bool(options.time or options.max_gap)
+    if "time" not in rows.values or ("next_obs" in rows.values and not asked):  # Next observations show the breaks.
+        return np.zeros_like(known)
+    if asked or not (marked or len(rows.paths) > 1):
+        rows.refuse_holes("time", problem=UNREADABLE_CLOCK)
+    name, gap = rows.labels["time"][0], np.diff(rows.values["time"][:, 0], prepend=np.nan)
+    gap[known] = np.nan
+    back, forward = gap < 0, gap > 0
+    if back.any() and ("episode" in rows.values or back.sum() > forward.sum() / (1 if asked else 2)):
+        remedy = "add --sort to order the rows by it, or ignore it with --time none"
+        raise UsageError(f"{name} goes back within an episode at {rows.where(back.argmax())}; {remedy}.")
+
+    factor = 1.5 if _bare(name) in COUNTERS else PAUSE  # A counter does not jitter, so one skipped step shows.
+    longest = options.max_gap or (factor * np.median(gap[forward]) if forward.any() else np.inf)
+    pause = gap > longest
+    if pause.any() and (marked or len(rows.paths) > 1) and not options.max_gap:
+        place = f"{name} jumps by {gap[pause.argmax()]:g} within an episode at {rows.where(pause.argmax())}"
+        warn(f"{place}. If rows are missing there, --max-gap cuts the episode.")
+        pause[:] = False
+    if (breaks := back | pause).any():
+        how = f"goes back{f' or pauses for over {longest:g}' if pause.any() else ''}"
+        say(f"Starting {breaks.sum():,} episodes where {name} {how} (--max-gap or --time none overrules this).")
+    return breaks
+
+
+def fold_final_rows(rows: Rows, start: np.ndarray) -> tuple[Rows, np.ndarray]:
+    """Where every episode closes with a row that has no action or reward, that row is its final observation."""
+    final = np.asarray(np.isnan(rows.values["action"]).all(axis=1))
+    if "reward" in rows.values:
+        final &= np.isnan(rows.values["reward"][:, 0])
+    if not final.any():
+        return rows, start
+    # A flag may stand on the last step, on the final observation after it, or on both.
+    before_final = np.roll(final & ~start, -1)
+    ended = flagged_ends(rows)
+    last = np.roll(start, -1) | (ended & ~before_final) | np.roll(ended & before_final, 1)
+    if (stray := final & ~last).any():
+        rows.take(stray).refuse_holes("action")
+    if (last & ~final).any():
+        other = rows.where((last & ~final).argmax())
+        remedy = f"fill it in, or if it is a final observation, add one after {other} too"
+        rows.refuse_holes("action", problem=f"is empty or NaN; {remedy}")
+    require(not final.all(), f"no row of {rows.paths[0]} has an action and a reward; check the columns.")
+
+    for role in END_FLAGS.keys() & rows.values.keys():
+        flags = rows.values[role][:, 0]
+        flags[before_final & (np.roll(flags, -1) == END_FLAGS[role])] = END_FLAGS[role]
+    steps = rows.take(~final)
+    if "next_obs" not in steps.values:
+        steps.values["next_obs"] = rows.values["obs"][np.flatnonzero(~final) + 1]
+    say(f"Taking the {final.sum():,} rows without an action or reward as their episodes' final observations.")
+    return steps, (start | np.roll(final, 1))[~final]

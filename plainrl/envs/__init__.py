@@ -1,0 +1,1 @@
+"""Adapters that present games and recorded environments to the scripts."""

@@ -1,0 +1,54 @@
+"""The environment of a run that was trained on Minari data with no --env-id: the one that the dataset records."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from plainrl.errors import UsageError, require, warn_once
+
+
+def recorded_spec(file: Path, settings: Mapping[str, Any]) -> EnvSpec | None:
+    """For the policy in this file, if its dataset is still there. Reads no episodes, and runs nothing that it names."""
+    source = settings.get("dataset")
+    if settings.get("env_id") or not source:
+        return None
+    with suppress(OSError, ValueError, KeyError, TypeError):  # A .pt2 file keeps only the last part of a path.
+        whole = json.loads((file.parent / "args.json").read_text())["dataset"]
+        source = whole if Path(whole).name == source else source
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"))
+    for folder in Path(source, "data"), Path(source), root / source / "data":
+        with suppress(Exception):  # Absent or damaged, or Minari is not installed.
+            if {"observation_space", "action_space"} <= set(json.loads((folder / "metadata.json").read_text())):
+                import minari
+
+                dataset = minari.MinariDataset(folder)
+                return getattr(dataset, "_eval_env_spec", None) or dataset.env_spec
+    return None
+
+
+def check_entry_points(spec: EnvSpec) -> None:
+    """As in the scripts, a dataset may name only environment and wrapper classes."""
+    try:
+        for entry_point in spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers):
+            creator: Any = load_env_creator(str(entry_point))
+            require(isinstance(creator, type) and issubclass(creator, gym.Env), f"{entry_point} is no environment")
+    except Exception as error:
+        raise UsageError(f"cannot make the dataset's {spec.id} ({error}); install it, or give --env-id.") from error
+
+
+def warn_of_other_options(made: EnvSpec | None, recorded: EnvSpec | None, chosen: Collection[str]) -> None:
+    """Where an id is that of the dataset's environment and its options are not, other than those chosen on purpose."""
+    if made is None or recorded is None or made.id != recorded.id:
+        return
+    ours, theirs = (spec.kwargs | {"max_episode_steps": spec.max_episode_steps} for spec in (made, recorded))
+    names = sorted(theirs.keys() - {"render_mode", *chosen})
+    ours = json.loads(json.dumps(ours, default=str))  # As the dataset holds them.
+    if lost := {name: theirs[name] for name in names if ours.get(name) != theirs[name]}:
+        problem = f"the run's dataset records {made.id} with {json.dumps(lost, default=str)}, and this one differs"
+        warn_once(f"{problem}. For the recorded one, leave out --env-id, or give those options as --env-kwargs.")

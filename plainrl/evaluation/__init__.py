@@ -1,0 +1,1 @@
+"""Judge policies, by playing them or from a log."""

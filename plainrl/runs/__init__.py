@@ -1,0 +1,1 @@
+"""Open a run, rebuild its agent, and upgrade an old one."""

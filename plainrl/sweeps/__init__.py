@@ -1,0 +1,1 @@
+"""Run many settings and seeds, and compare them."""

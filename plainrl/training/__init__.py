@@ -1,0 +1,1 @@
+"""Launch a script, fine-tune a run, and collect data."""

@@ -1,0 +1,273 @@
+"""Arrays under any names and in any arrangement give the transitions that were recorded."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import iql
+from tests.helpers.converting import (
+    all_cut,
+    assert_same,
+    command,
+    ends,
+    random_episodes,
+    refusal,
+    run,
+    split,
+    write_hdf5,
+)
+from tests.helpers.converting import without_final_observations as trimmed
+
+TRUTH = random_episodes(0)
+STEPS = {name: TRUTH[name] for name in ("observations", "actions", "rewards")}
+IDS = np.cumsum(ends(TRUTH)) - ends(TRUTH)
+
+
+def npz(arrays, path="source.npz"):
+    np.savez(path, **arrays)
+    return Path(path).absolute()
+
+
+def with_final(episode):
+    return np.vstack([episode["observations"], episode["next_observations"][-1:]])
+
+
+SPELLINGS = {
+    "capitals": {name.title(): values for name, values in TRUTH.items()},
+    "Terminals": STEPS | {"Terminals": TRUTH["terminations"], "Timeouts": TRUTH["truncations"]},
+    "a unit": STEPS | {"Done (flag)": ends(TRUTH) * 1},
+    "RLDS": STEPS | {"is_terminal": TRUTH["terminations"], "is_last": ends(TRUTH), "is_first": np.roll(ends(TRUTH), 1)},
+    "dones beside terminals": STEPS | {"terminals": TRUTH["terminations"], "dones": ends(TRUTH)},
+    "masks": STEPS | {"masks": ~TRUTH["terminations"], "dones_float": ends(TRUTH) * 1.0},
+    "d3rlpy 1.0": STEPS | {"terminals": ends(TRUTH), "episode_terminals": ends(TRUTH), "discrete_action": False},
+    "rounded": STEPS | {"next_observations": TRUTH["next_observations"].round(4)},
+    "preallocated": {name: np.concatenate([values, np.zeros_like(values)]) for name, values in TRUTH.items()},
+    "no flags": STEPS,
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("user_block", [0, 1024])
+def test_convert_reads_what_the_scripts_read(tmp_path, spelling, user_block):
+    path = npz(SPELLINGS[spelling])
+    if user_block:
+        with h5py.File(path := tmp_path / "source.h5", "w", userblock_size=user_block) as file:
+            file.update(SPELLINGS[spelling])
+    data = iql.build_dataset(iql.read_file(path), None, None, "auto")
+    columns = data.obs, data.action, data.reward, data.next_obs, data.terminated, data.truncated
+    assert_same(run(path), dict(zip(TRUTH, columns, strict=True)))
+    assert len(data.returns) == (1 if spelling == "no flags" else ends(TRUTH).sum())
+
+
+def test_a_slash_in_a_unit_makes_no_group(tmp_path):
+    arrays = STEPS | {"Done (0/1)": ends(TRUTH)}
+    for path in npz(arrays), write_hdf5(tmp_path / "source.h5", arrays):
+        np.testing.assert_array_equal(run(path)["terminations"], ends(TRUTH))
+
+
+def test_faults_are_named_as_the_scripts_name_them(capsys):
+    assert "contradict" in refusal(npz(STEPS | {"terminals": ends(TRUTH), "masks": np.ones(len(IDS))}))
+    run(npz(SPELLINGS["preallocated"]))
+    assert f"{len(IDS)} rows at the ends hold only zeros" in capsys.readouterr().err
+    run(npz(STEPS | {"observations": 1.7e9 + 0.02 * np.arange(len(IDS))}))
+    assert "column 0 of observations" in capsys.readouterr().err
+    assert "rewards in " in (message := refusal(npz(STEPS | {"rewards": np.where(IDS == 1, np.nan, 0)})))
+    assert f"NaN or infinite in row {(IDS == 1).argmax()};" in message
+
+
+def test_the_advice_on_an_unused_array_works(capsys):
+    for name, values, flags in (
+        ("episode_id", IDS, {"episode": ("episode_id",)}),
+        ("was_reset", ends(TRUTH), {"done": "was_reset"}),
+    ):
+        run(path := npz(STEPS | {name: values}))
+        assert f"{name} looks like an end flag" in capsys.readouterr().err
+        assert_same(run(path, **flags, episode_ends="cut"), trimmed(all_cut(TRUTH)))
+    assert ends(run(npz(STEPS | {"run": IDS.astype(str)}), episode=("run",))).sum() == ends(TRUTH).sum()
+    assert "returns to an earlier episode" in refusal(npz(STEPS | {"run": IDS % 2}), episode=("run",))
+
+
+def test_flags_name_the_arrays():
+    obs, later = TRUTH["observations"], TRUTH["next_observations"]
+    path = npz(
+        {"q": obs[:, :2], "dq": obs[:, 2:], "next_q": later[:, :2], "next_dq": later[:, 2:], "u": TRUTH["actions"]}
+        | {"score": TRUTH["rewards"], "fell": TRUTH["terminations"], "late": TRUTH["truncations"]}
+    )
+    assert "--obs, --action" in refusal(path)
+    found = run(path, obs=("q", "dq"), action=("u",), reward="score", terminated="fell", truncated="late")
+    assert_same(found, TRUTH)
+    assert found["obs_names"][:3].tolist() == ["q_0", "q_1", "dq_0"] and found["action_names"].tolist() == [
+        "u_0",
+        "u_1",
+    ]
+
+
+def stacked(final, fill=0.0, sticky=False):
+    """[episodes, T, ...], with the shorter episodes padded."""
+    episodes = [each | {"observations": with_final(each)} if final else each for each in split(TRUTH)]
+
+    def padded(name):
+        rows = max(len(each[name]) for each in episodes)
+        how = {"mode": "edge"} if sticky else {"constant_values": fill if TRUTH[name].dtype.kind == "f" else 0}
+        return [np.pad(e[name], [(0, rows - len(e[name]))] + [(0, 0)] * (e[name].ndim - 1), **how) for e in episodes]
+
+    return {name: np.array(padded(name)) for name in TRUTH if name != "next_observations"}
+
+
+@pytest.mark.parametrize("final", [False, True])
+@pytest.mark.parametrize("padding", [{}, {"fill": np.nan}, {"sticky": True}, {"fill": 7.0}])
+def test_arrays_by_episode(final, padding):
+    lengths = {"lengths": np.bincount(IDS)} if padding.get("fill") == 7 else {}
+    assert_same(run(npz(stacked(final, **padding) | lengths)), TRUTH if final else trimmed(TRUTH))
+
+
+def test_the_command_that_a_script_prints_works(monkeypatch):
+    rng = np.random.default_rng(0)
+    obs, action = rng.normal(size=(4, 7, 3)).astype("f").cumsum(1), rng.integers(3, size=(4, 6))
+    npz({"obs": obs, "actions": action, "rewards": rng.normal(size=(4, 6))}, "my log.npz")
+    with pytest.raises(iql.UsageError) as error:
+        iql.read_file(Path("my log.npz"))
+    words = shlex.split(re.search("tools.convert (.*)", str(error.value))[1])
+    assert command(monkeypatch, *words) is None
+    found = np.load(words[-1])
+    np.testing.assert_array_equal(found["next_observations"], obs[:, 1:].reshape(24, 3))
+    assert found["actions"].tolist() == action.ravel().tolist() and found["truncations"].sum() == 4
+
+
+def test_steps_first(capsys):
+    rng = np.random.default_rng(0)
+    obs = (np.arange(21)[:, None, None] / 100 + rng.normal(size=(4, 3))).astype("f")
+    rest = {"actions": rng.normal(size=(20, 4, 2)), "rewards": rng.normal(size=(20, 4))}
+    run(npz({"obs": obs[:-1]} | rest))
+    assert "add --steps-first" in capsys.readouterr().err
+    assert "add --steps-first" in refusal(path := npz({"obs": obs} | rest))
+    np.testing.assert_array_equal(run(path, steps_first=True)["next_observations"][:20], obs[1:, 0])
+
+
+def test_rewards_for_whole_episodes_get_a_warning(capsys):
+    run(npz({"obs": np.ones((4, 6, 3)), "actions": np.ones((4, 6, 2)), "rewards": np.arange(4)}))
+    assert "If they are episodes" in capsys.readouterr().err
+
+
+def test_no_transition_crosses_a_reset_within_a_row_of_t_plus_1():
+    batch = {name: values[None] for name, values in TRUTH.items() if name != "next_observations"}
+    assert_same(run(npz(batch | {"observations": with_final(TRUTH)[None]})), trimmed(TRUTH))
+
+
+def recording(episode, final):
+    obs = with_final(episode) if final else episode["observations"]
+    arrays = {"obs/arm/q": obs[:, :2], "obs/speed": obs[:, 2:], "obs/camera": np.zeros((len(obs), 4, 4, 3), np.uint8)}
+    arrays |= {"obs/task": np.array([b"reach"] * len(obs)), "action": episode["actions"], "reward": episode["rewards"]}
+    return arrays | {"terminated": episode["terminations"][-1], "truncated": episode["truncations"]}
+
+
+def write_episodes(folder, kind, final=True):
+    folder.mkdir()
+    episodes = {f"ep{number + 7}": recording(each, final) for number, each in enumerate(split(TRUTH))}
+    if kind == "groups":
+        return write_hdf5(folder / "all.h5", {f"{ep}/{k}": v for ep, own in episodes.items() for k, v in own.items()})
+    for name, arrays in episodes.items():
+        if kind in ("npz", "hdf5"):
+            npz(arrays, folder / f"{name}.npz") if kind == "npz" else write_hdf5(folder / f"{name}.hdf5", arrays)
+            continue
+        (folder / name).mkdir()
+        (folder / name / "meta.json").write_text(json.dumps({"success": name == "ep8"}))
+        np.save(folder / name / "action.npy", arrays.pop("action"))
+        npz(arrays, folder / name / "rest.npz")
+    return folder
+
+
+@pytest.mark.parametrize("final", [False, True])
+@pytest.mark.parametrize("kind", ["npz", "hdf5", "folders", "groups"])
+def test_a_file_folder_or_group_per_episode(tmp_path, capsys, kind, final):
+    source = write_episodes(tmp_path / "eps", kind, final)
+    found = run(source)
+    assert_same(found, TRUTH if final else trimmed(TRUTH))
+    assert "Leaving out: obs/camera (images), obs/task (not numbers)" in capsys.readouterr().out
+    assert found["obs_names"][:3].tolist() == ["obs/arm/q_0", "obs/arm/q_1", "obs/speed_0"]
+    np.testing.assert_array_equal(
+        run(source, obs=("speed", "arm"))["observations"], np.roll(found["observations"], -2, 1)
+    )
+
+
+def test_episodes_without_flags_were_stopped_and_a_folder_marks_success(tmp_path):
+    folder = write_episodes(tmp_path / "eps", "folders")
+    assert_same(run(folder, terminated="none", truncated="none"), all_cut(TRUTH))
+    assert np.flatnonzero(run(folder, reward_from="success")["rewards"]).tolist() == [np.flatnonzero(ends(TRUTH))[1]]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda a: a | {"action": a["action"][:, :1]}, r"ep9.npz has action \(1 wide\) where .*ep7.npz has action \(2"),
+        (lambda a: a | {"reward": a["reward"][:-1]}, "reward in .*ep9.npz has shape"),
+        (lambda a: a | {"obs/speed": a["obs/speed"][:-1]}, "in .*ep9.npz has shape"),
+        (lambda a: {k: v[:-1] if "obs" in k else v for k, v in a.items()}, "ep9.npz has nothing where .* a final"),
+        (lambda a: {k: v for k, v in a.items() if k != "reward"}, "ep9.npz has no rewards"),
+        (lambda a: a | {"action": np.array([{}] * len(a["action"]))}, "ep9.npz holds pickled objects"),
+    ],
+)
+def test_an_episode_that_differs_is_named(tmp_path, change, cause):
+    folder = write_episodes(tmp_path / "eps", "npz")
+    npz(change(dict(np.load(folder / "ep9.npz"))), folder / "ep9.npz")
+    assert re.search(cause, refusal(folder))
+
+
+@pytest.mark.parametrize(("kind", "name"), [("npz", "ep9.npz"), ("hdf5", "ep9.hdf5"), ("folders", "ep9/action.npy")])
+def test_a_cut_off_episode_is_named(tmp_path, kind, name):
+    folder = write_episodes(tmp_path / "eps", kind)
+    whole = (folder / name).read_bytes()
+    for size in 0, len(whole) // 2, len(whole) - 9:
+        (folder / name).write_bytes(whole[:size])
+        assert name in (message := refusal(folder)) and "copy it again" in message
+
+
+def test_out_forgotten(tmp_path, monkeypatch, capsys):
+    files = sorted(write_episodes(tmp_path / "eps", "npz").iterdir())
+    before = files[-1].read_bytes()
+    unnumbered = npz(dict(np.load(files[0])), "eps/zebra.npz")
+    for words in files, [*files, "--overwrite"], ["eps", files[-1], "--overwrite"], [*files, unnumbered, "--overwrite"]:
+        assert command(monkeypatch, *words) == 2
+        assert "looks like one of the recordings" in (said := capsys.readouterr().err) and "--overwrite" not in said
+    assert files[-1].read_bytes() == before
+    unnumbered.unlink()
+    for out in "eps/all.npz", "eps/all.npz", "other.npz":  # An earlier output is neither a recording nor a source.
+        assert command(monkeypatch, "eps", out, "--overwrite") is None
+        assert_same(np.load(out), TRUTH)
+
+
+def test_a_valid_file_is_never_called_damaged(tmp_path):
+    np.save("one.npy", np.zeros(3))
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "log.mat").write_bytes(b"MATLAB 5.0 MAT-file")
+    odd = write_hdf5(
+        tmp_path / "odd.h5", {"link": h5py.SoftLink("/nowhere"), "none": h5py.Empty("f"), "kind": np.dtype("f")}
+    )
+    for path in tmp_path / "one.npy", tmp_path / "empty", tmp_path / "log.mat", odd:
+        assert "damaged" not in refusal(path).replace(str(tmp_path), "")
+    with h5py.File(odd, "a") as file:
+        file.update(TRUTH)
+    assert_same(run(odd), TRUTH)
+
+
+def test_episodes_as_several_sources_or_as_npy_files(tmp_path, monkeypatch):
+    for kind in "hdf5", "folders":
+        folder = write_episodes(tmp_path / kind, kind)
+        episodes = sorted(folder.iterdir(), key=lambda path: int(path.stem[2:]))
+        assert command(monkeypatch, *episodes, f"{kind}.npz") is None
+        assert_same(np.load(f"{kind}.npz"), TRUTH)
+    (tmp_path / "npy").mkdir()
+    for name, values in TRUTH.items():
+        np.save(tmp_path / "npy" / name, values)
+    assert_same(run(tmp_path / "npy"), TRUTH)
+
+
+def test_a_decision_per_row():
+    found = run(npz(STEPS | {"dones": ends(TRUTH)}), one_step=True)
+    flags = {"terminations": IDS >= 0, "truncations": IDS < 0}
+    assert_same(found, STEPS | flags | {"next_observations": STEPS["observations"]})

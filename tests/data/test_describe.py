@@ -1,0 +1,236 @@
+"""The page about a dataset, and the commands that it suggests."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import arm
+from plainrl.data import describe
+from tests.helpers.support import ROOT, TINY, bandit, checkpoint, files, flags, module, random_arrays
+
+ODD = ["<script>alert(1)</script>", "it's $(touch x) & `y`", "--seed"]
+
+
+class Parsed(HTMLParser):
+    """The tags of a page, the text of each element by its tag, and the cells of each table's rows by section."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.open, self.texts, self.rows = [], [], {}, {}
+        self.source = Path(path).read_text()
+        self.feed(self.source)
+
+    def handle_starttag(self, name, attributes):
+        self.tags.append((name, dict(attributes)))
+        if name not in ("meta", "path"):
+            self.open.append([name, ""])
+        if name == "tr":
+            self.rows.setdefault(self.texts["h2"][-1], []).append([])
+
+    def handle_data(self, text):
+        for element in self.open[-2:]:
+            element[1] += text
+
+    def handle_endtag(self, name):
+        if name != "path":
+            opened, text = self.open.pop()
+            assert opened == name
+            self.texts.setdefault(name, []).append(text)
+        if name in ("td", "th"):
+            self.rows[self.texts["h2"][-1]][-1].append(text)
+
+
+def page(arrays, name="data.npz", **options):
+    np.savez(name, **arrays)
+    return Parsed(describe.describe(describe.Args(name, **options)))
+
+
+def run_main(monkeypatch, capsys, *words):
+    monkeypatch.setattr(sys, "argv", ["describe", *words])
+    try:
+        code = describe.main() or 0
+    except SystemExit as stop:
+        code = stop.code
+    return code, *capsys.readouterr()
+
+
+def follow(command, monkeypatch, folder="run"):
+    """Run a suggested command for a few steps, with its words as a real shell parts them."""
+    words = subprocess.run(["sh", "-c", f"printf '%s\\0' {command}"], capture_output=True, text=True, check=True).stdout
+    python, script, *words = words.split("\0")[:-1]
+    assert python == "python" and Path(script).is_file()
+    monkeypatch.setattr(sys, "argv", [script, *words, *flags(TINY | {"steps": 3, "run_dir": folder})])
+    module(Path(script).stem).main()
+    return checkpoint(folder)
+
+
+def test_an_arm_s_log_is_summed_up_and_its_commands_train_on_steps(monkeypatch):
+    log = arm.record(30)
+    found = page(log)
+    assert found.texts["b"][:3] == [f"{len(log['rewards']):,}", "30", str(log["terminations"].sum())]
+    steps = found.rows["Actions that track an observation"][1:]
+    assert [row[1:3] for row in steps] == [[f"{name}_target \u2212 {name}", "-0.06"] for name in arm.OBS_NAMES[:3]]
+    iql, dql = found.texts["pre"]
+    assert iql.endswith("--dataset data.npz --relative-to shoulder elbow wrist") and "dql_narrow.toml" in dql
+    for folder, command in ("iql", iql), ("dql", dql):
+        assert follow(command, monkeypatch, folder)["spaces"]["relative"]["to"] == [0, 1, 2]
+
+
+def test_names_stay_text_in_the_page_and_in_the_command(monkeypatch):
+    log = arm.record(5)
+    gripper = np.arange(len(log["actions"])) % 2
+    log |= {"actions": np.column_stack([log["actions"], gripper]), "obs_names": np.array([*ODD, "a", "a", "\x1b[2J"])}
+    found = page(log | {"action_names": np.array([*ODD, '"><img src=x>'])}, "my <b>log; $HOME.npz")
+    assert found.texts["h1"] == ["my <b>log; $HOME.npz"] and set(ODD) <= set(found.texts["figcaption"])
+    assert [row[1] for row in found.rows["Actions"][1:]] == [*ODD, '"><img src=x>']
+    assert not {"script", "img", "link", "a"} & {name for name, _ in found.tags}
+    assert not re.search(r"https?:|url\(|@import", found.source)
+    assert shlex.split(found.texts["pre"][0])[-4:] == [*ODD[:2], "2", "none"]
+    assert follow(found.texts["pre"][0], monkeypatch)["spaces"]["relative"]["to"] == [0, 1, 2, None]
+    assert not Path("x").exists()
+
+
+def test_ranges_constants_and_saturation():
+    arrays, rng = random_arrays(5, rows=1000), np.random.default_rng(0)
+    del arrays["next_observations"]
+    arrays["terminations"], arrays["truncations"] = arrays["truncations"], arrays["terminations"]
+    columns = np.full(1000, 7.0), np.linspace(0, 4, 1000).clip(max=3), rng.integers(12, size=1000), np.arange(1000) % 2
+    arrays["observations"][:, 1:] = np.column_stack(columns)
+    found = page(arrays)
+    rows = found.rows["Observations"][1:]
+    assert [row[-1] for row in rows] == ["", "constant", "saturated: 25% at highest", "", "2 values"]
+    assert rows[4][:7] == ["4", "obs[4]", "0", "", "1", "0.5", "0.5"]
+    assert [note.partition(". ")[0] for note in found.texts["li"][:2]] == ["Constant: obs[1]", "Saturated: obs[2]"]
+    assert "--relative-to" not in found.source
+    assert re.findall(r'<path d="([^"]*)"', found.source)[-1] == "M2.5 28v-28M157.5 28v-28"  # Two equal bars.
+
+
+def test_episodes_are_drawn_where_they_lie_and_the_extremes_are_followed():
+    arrays = random_arrays(rows=60, episode=20)
+    arrays["rewards"] = np.repeat([1.0, 3.0, 2.0], 20)
+    found = page(arrays)
+    assert found.texts["figcaption"][:2] == ["Return: 20 to 60, median 40", "Length, in transitions: 20"]
+    keys = ["worst: episode 0, return 20", "median: episode 2, return 40", "best: episode 1, return 60"]
+    assert found.texts["span"][2:] == keys
+    dots = next(attributes["d"] for _, attributes in found.tags if attributes.get("class") == "dots orange")
+    x, y = np.array(re.findall(r"M(\S+) (\S+?)h0", dots), float).T
+    assert x[0] < x[1] < x[2] and y[0] > y[2] > y[1] and y[2] == pytest.approx(y[:2].mean(), abs=0.1)
+
+
+def test_decisions_show_their_ids_and_categories_and_suggest_bcq(monkeypatch):
+    about = {"categories": {"shop": ["<a>", "b"]}, "action_table": [[0, 5], [1, 7]], "action_columns": ["gear", "gas"]}
+    obs = np.array([[1, 0], [0, 1], [0, 1], [0, 1]] * 10)
+    arrays = bandit(np.array([0, 0, 1, 1] * 10), np.array([1.0, 0, 0, 0] * 10), obs)
+    found = page(arrays | {"plainrl": np.array(json.dumps(about)), "obs_names": np.array(["shop=<a>", "shop=b"])})
+    assert [row[:5] for row in found.rows["Actions"][1:]] == [
+        ["0", "gear = 0, gas = 5", "0.5", "20", "50.0%"],
+        ["1", "gear = 1, gas = 7", "0", "20", "50.0%"],
+    ]
+    assert found.rows["Categories among the observations"][1][:5] == ["0", "shop=<a>", "1", "10", "25.0%"]
+    assert "A few trajectories" not in found.texts["h2"] and "Each row is an episode" in found.source
+    assert follow(found.texts["pre"][0], monkeypatch)["settings"]["algorithm"] == "bcq_discrete"
+
+
+@pytest.mark.parametrize(
+    "values, marked, scripts",
+    [
+        (3, None, "bcq_discrete iql"),
+        (100, None, "iql dql bcq_discrete"),
+        (3, False, "iql dql"),
+        (100, True, "bcq_discrete"),
+    ],
+)
+def test_whole_numbers_get_both_readings_unless_the_file_says_which(values, marked, scripts):
+    arrays = random_arrays() | {"actions": np.arange(120) % values}
+    found = page(arrays | ({} if marked is None else {"discrete_action": np.array(marked)}))
+    assert [Path(shlex.split(command)[1]).stem for command in found.texts["pre"]] == scripts.split()
+
+
+def test_a_log_without_rewards_has_no_returns():
+    found = page(random_arrays() | {"rewards": np.zeros(120), "plainrl": np.array('{"no_rewards": true}')})
+    assert (
+        "clone" in found.texts["li"][0]
+        and "Reward" not in found.texts["h2"]
+        and "eturn" not in str(found.texts["span"])
+    )
+    assert "Mean return" not in found.texts["small"]
+
+
+def test_shuffled_rows_have_columns_and_no_episodes():
+    order = np.random.default_rng(0).permutation(120)
+    found = page({name: array[order] for name, array in random_arrays().items()})
+    assert found.texts["b"][1] == "unknown" and len(found.rows["Observations"]) == 4 and "figcaption" not in found.texts
+
+
+@pytest.mark.parametrize("rows, scale, offset", [(1, 1, 0), (2, 1, 0), (50, 1e-30, 0), (50, 1e37, 0), (50, 1, 1e6)])
+def test_tiny_files_and_extreme_values_give_finite_drawings(rows, scale, offset):
+    arrays = random_arrays(rows=rows)
+    found = page({name: offset + scale * a if a.dtype.kind == "f" else a for name, a in arrays.items()})
+    assert found.texts["b"][0] == str(rows) and not re.search(r"\b(nan|inf)\b", found.source)
+
+
+def test_the_loader_s_warnings_and_flags_reach_the_page():
+    arrays = random_arrays()
+    arrays["terminals"] = arrays.pop("truncations")
+    del arrays["terminations"]
+    assert any("fixed interval of 20 steps" in note for note in page(arrays).texts["li"])
+    found = page(arrays, time_limit=20, overwrite=True)
+    assert found.texts["b"][2:4] == ["0", "6"] and found.texts["pre"][0].endswith("--time-limit 20")
+
+
+@pytest.mark.parametrize("rows, width, episode", [(1_000_000, 2, 10), (1_000_000, 2, 500_000), (2_000, 900, 100)])
+def test_the_page_stays_small(rows, width, episode):
+    arrays = random_arrays(width, rows=rows, episode=episode)
+    arrays["observations"][rows // 3, 0] = arrays["next_observations"][rows // 3 - 1, 0] = 99
+    arrays["observations"][:, -1] = arrays["next_observations"][:, -1] = 0
+    found = page(arrays)
+    assert len(found.source) < 500_000 and found.rows["Observations"][1][4] == "99"
+    assert found.texts["li"][0].startswith(f"Constant: obs[{width - 1}]")
+
+
+def test_a_minari_id_is_read_without_its_environment(real_data, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(real_data / "minari-door-human"))
+    assert describe.describe(describe.Args("D4RL/door/human-v2")) == Path("human-v2.html")
+    assert Parsed("human-v2.html").texts["b"] == ["6,729", "25", "0", "25", "802.8", "39", "28"]
+
+
+def test_hdf5_and_a_tilde_and_the_rule_on_overwriting(monkeypatch, capsys):
+    import h5py
+
+    Path("home").mkdir()
+    monkeypatch.setenv("HOME", str(Path("home").resolve()))
+    with h5py.File("home/log.h5", "w") as file:
+        file.update(random_arrays())
+    Path("home/log.html").write_text("mine")
+    code, _, errors = run_main(monkeypatch, capsys, "~/log.h5")
+    assert code == 2 and "--overwrite" in errors and Path("home/log.html").read_text() == "mine"
+    code, printed, _ = run_main(monkeypatch, capsys, "~/log.h5", "--overwrite")
+    assert code == 0 and f"To train: python {ROOT}/iql.py" in printed and Parsed("home/log.html").texts["b"][0] == "120"
+    assert run_main(monkeypatch, capsys, "~/log.h5", "--out", "~/new/page.html")[0] == 0
+    assert Path("home/new/page.html").read_text() == Path("home/log.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "words, named",
+    [
+        ("missing.npz", "not a file or a Minari dataset"),
+        ("log.csv", "tools.convert"),
+        ("cut.npz", "cut off or damaged"),
+        ("data.npz --out data.npz --overwrite", "name a .html file"),
+        ("data.npz --time-limit 0", "--time-limit"),
+    ],
+)
+def test_bad_input_exits_2_and_writes_nothing(words, named, monkeypatch, capsys):
+    np.savez("data.npz", **random_arrays())
+    Path("cut.npz").write_bytes(Path("data.npz").read_bytes()[:2000])
+    Path("log.csv").write_text("obs,action,reward\n1,2,3\n")
+    before = files()
+    code, _, errors = run_main(monkeypatch, capsys, *words.split())
+    assert code == 2 and named in errors.splitlines()[-1] and files() == before

@@ -1,0 +1,48 @@
+"""Edited copies of the scripts, made as a user would make them."""
+
+import importlib.util
+import sys
+import uuid
+from pathlib import Path
+
+from tests.helpers.support import ROOT, small_options
+
+
+def edited(name, *changes, file="mine.py"):
+    """Write a copy in which each (old, new) is replaced above the divider, and import it."""
+    above, divider, below = (ROOT / f"{name}.py").read_text().partition("\n# =====")
+    for old, new in changes:
+        assert above.count(old) == 1, f"{old!r} stands {above.count(old)} times above the divider of {name}.py"
+        above = above.replace(old, new)
+    Path(file).write_text(above + divider + below)
+    spec = importlib.util.spec_from_file_location(f"edited_{uuid.uuid4().hex}", Path(file).resolve())
+    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(Path(file).read_text(), spec.origin, "exec"), vars(script))  # No cached bytecode of an earlier edit.
+    script.STOCK = name
+    return script
+
+
+def run(script, **changes):
+    return script.train(script.Args(**small_options(script.STOCK, **changes)))
+
+
+class Crash(BaseException):
+    pass
+
+
+def crash(script, stop, monkeypatch, **changes):
+    """Run until `stop`, and die there without saving."""
+    due = script.Run.due
+
+    def due_or_die(self, every):
+        if self.step >= stop:
+            raise Crash
+        return due(self, every)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(script.Run, "due", due_or_die)
+        try:
+            run(script, **changes)
+        except Crash:
+            return
+    raise AssertionError("the run ended before the crash")

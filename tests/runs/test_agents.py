@@ -1,0 +1,116 @@
+import importlib
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tests.helpers.policy_fixtures import save_run
+from tests.helpers.support import ROOT
+from tests.helpers.support import bandit
+from tests.helpers.support import learn
+from tests.helpers.support import set_output
+
+import iql
+from plainrl.runs import agents
+
+COUNTER, IDS = "PolicyTestCounter-v0", "PolicyTestCounterIds-v0"
+
+
+@pytest.mark.parametrize(
+    "name, env_id, options, action_shape",
+    [
+        ("iql", COUNTER, {"dropout": 0.5}, (2,)),
+        ("dql", COUNTER, {"horizon_steps": 3, "act_steps": 2, "cond_steps": 2, "candidates": 2}, (2, 2)),
+        ("bcq_discrete", IDS, {"eval_epsilon": 0.5}, ()),
+        ("td3", COUNTER, {}, (2,)),
+        ("ddpg", IDS, {"epsilon": 0.5}, ()),
+        ("ppo", COUNTER, {}, (2,)),
+        ("ppo", "PolicyTestCounterMulti-v0", {}, (2,)),
+    ],
+)
+def test_every_script_acts_samples_and_values_one_observation_or_many(name, env_id, options, action_shape):
+    policy = save_run("run", name, env_id, **options)
+    before = torch.get_rng_state()
+    agent = agents.load("run")
+    assert torch.equal(before, torch.get_rng_state()) and agent.action_shape == action_shape
+    obs = np.random.default_rng(0).normal(size=(5, *agent.obs_shape))
+    torch.manual_seed(3)
+    actions = policy(torch.tensor(obs).float()).numpy()
+    assert np.array_equal(agent.act(obs, seed=3), actions) and agent.act(obs[0].tolist()).shape == action_shape
+
+    same = np.repeat(obs[:1], 50, axis=0)
+    drawn = agent.sample(same, seed=1)
+    assert drawn.shape == (50, *action_shape) and len(np.unique(drawn, axis=0)) > 1
+    assert np.array_equal(drawn, agent.sample(same, seed=1)) and not np.array_equal(drawn, agent.sample(same))
+    assert (drawn >= agent.module.spaces.low).all() and (drawn <= agent.module.spaces.high).all()
+
+    assert agent.state_value(obs).shape == (5,) and agent.state_value(obs[0]).shape == ()
+    if name == "ppo":
+        with pytest.raises(iql.UsageError, match="state_value"):
+            agent.q_value(obs, actions)
+        return
+    values = agent.q_value(obs, actions)
+    assert agent.q_value(obs[2].tolist(), actions[2].tolist()) == pytest.approx(values[2], abs=1e-5)
+    assert agent.q_value(obs[2], actions)[2] == pytest.approx(values[2], abs=1e-5)
+    assert name in ("iql", "dql") or agent.state_value(obs) == pytest.approx(values)
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [("iql", {"normalize_returns": True, "reward_scale": 0.002}), ("bcq_discrete", {"reward_scale": 0.01})],
+)
+def test_values_are_in_raw_reward_units(name, options):
+    ids = np.arange(200) % 2
+    actions = ids if name == "bcq_discrete" else 100.0 + 50 * ids[:, None]
+    learn(name, bandit(actions, 100.0 + 200 * ids), steps=200, reward_shift=-1.0, lr=0.01, **options)
+    agent = agents.load("run")
+    assert agent.q_value([0.0], actions[:2], steps_left=1) == pytest.approx([100, 300], abs=3)
+    with pytest.raises(iql.UsageError, match="steps_left"):
+        agent.q_value([0.0], actions[0])
+
+
+def test_the_shift_is_taken_out_once_for_each_step_that_is_left():
+    save_run("run", "iql", COUNTER, facts={"reward_multiplier": 4.0}, reward_shift=-1.0, gamma=0.5)
+    agent = agents.load("run/checkpoints/step_1.pt")
+    set_output(agent.module.value[-1], 6.0)
+    assert agent.state_value([[0]] * 3, steps_left=[1, 2, math.inf]).tolist() == [7 / 4, 7.5 / 4, 8 / 4]
+
+
+def test_an_observation_may_be_the_environments_dict():
+    save_run("run", "td3", "PolicyTestCounterNested-v0")
+    agent = agents.load("run")
+    assert agent.act({"odd": 1, "count": [3]}).tolist() == agent.act([3, 0, 1]).tolist()
+
+
+def test_what_has_no_answer_is_refused():
+    save_run("run", "td3", IDS, facts={"about": {"obs_names": ["count"]}})
+    save_run("cloned", "iql", COUNTER, facts={"about": {"no_rewards": True}})
+    agent = agents.load("run")
+    for call, cause in [
+        (lambda: agent.act([1, 2]), r"shape \(1,\) \(count\)"),
+        (lambda: agent.act(["one"]), "no array of numbers"),
+        (lambda: agent.act([math.nan]), "NaN"),
+        (lambda: agent.q_value([0], 2), "no id from"),
+        (lambda: agent.q_value([0], 0.5), "no id from"),
+        (lambda: agent.q_value([[0], [1]], [0, 0, 0]), "2 observations and 3 actions"),
+        (lambda: agents.load("cloned").state_value([0]), "no rewards"),
+        (lambda: agents.load("absent"), "does not exist"),
+    ]:
+        with pytest.raises(iql.UsageError, match=cause):
+            call()
+
+
+def test_the_examples_of_the_docs_run_and_the_names_there_exist():
+    page, names = (ROOT / "docs" / "python.md").read_text(), {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    assert Path(names["summary"]["run_dir"], "policy.pt2").exists()
+    assert names["agent"].act([0.5]) == pytest.approx([-0.5], abs=0.2)
+    assert names["values"].argmax() == 0 and names["results"]["policies"][0]["trusted"]
+    rows = re.findall(r"^\| (`[^|]+) \| (`[^|]+) \|", page.partition("## Names")[2], re.MULTILINE)
+    assert len(rows) > 5
+    for modules, listed in rows:
+        for module in re.findall(r"`([\w.]+)`", modules):
+            assert all(hasattr(importlib.import_module(module), name) for name in re.findall(r"`(\w+)", listed))
