@@ -1,1 +1,1 @@
-"""Adapters that present games and recorded environments to the scripts."""
+"""Environments as the tools need them, and adapters for games and batched simulators."""

@@ -1,39 +1,54 @@
-"""The environment of a run that was trained on Minari data with no --env-id: the one that the dataset records."""
+"""The environment that a Minari dataset records, which a run on that data has when it names no other."""
 
 import json
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from plainrl.envs.adapters import todays_entry_point
 from plainrl.errors import UsageError, require, warn_once
 
 
-def recorded_spec(file: Path, settings: Mapping[str, Any]) -> EnvSpec | None:
-    """For the policy in this file, if its dataset is still there. Reads no episodes, and runs nothing that it names."""
-    source = settings.get("dataset")
-    if settings.get("env_id") or not source:
+def spec_of(dataset: Any) -> EnvSpec | None:
+    """As Minari has mended it."""
+    spec = getattr(dataset, "_eval_env_spec", None) or dataset.env_spec
+    if spec is None:
         return None
-    with suppress(OSError, ValueError, KeyError, TypeError):  # A .pt2 file keeps only the last part of a path.
-        whole = json.loads((file.parent / "args.json").read_text())["dataset"]
-        source = whole if Path(whole).name == source else source
+    entry_point = todays_entry_point(spec.entry_point)
+    return spec if entry_point == spec.entry_point else replace(spec, entry_point=entry_point, vector_entry_point=None)
+
+
+def spec_in(source: str) -> EnvSpec | None:
+    """Of a dataset's id or folder. Reads no episodes, and runs nothing that the dataset names."""
     root = Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"))
     for folder in Path(source, "data"), Path(source), root / source / "data":
         with suppress(Exception):  # Absent or damaged, or Minari is not installed.
             if {"observation_space", "action_space"} <= set(json.loads((folder / "metadata.json").read_text())):
                 import minari
 
-                dataset = minari.MinariDataset(folder)
-                return getattr(dataset, "_eval_env_spec", None) or dataset.env_spec
+                return spec_of(minari.MinariDataset(folder))
     return None
 
 
+def recorded_spec(file: Path, settings: Mapping[str, Any]) -> EnvSpec | None:
+    """For the policy in this file, if its dataset is still there."""
+    source = settings.get("dataset")
+    if settings.get("env_id") or not source:
+        return None
+    with suppress(OSError, ValueError, KeyError, TypeError):  # A .pt2 file keeps only the last part of a path.
+        whole = json.loads((file.parent / "args.json").read_text())["dataset"]
+        source = whole if Path(whole).name == source else source
+    return spec_in(source)
+
+
 def check_entry_points(spec: EnvSpec) -> None:
-    """As in the scripts, a dataset may name only environment and wrapper classes."""
+    """A dataset may name only environment and wrapper classes."""
     try:
         for entry_point in spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers):
             creator: Any = load_env_creator(str(entry_point))

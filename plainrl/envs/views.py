@@ -1,111 +1,119 @@
-"""Show an environment to a policy as its run saw it: with pictures, stacks of frames, chosen members or a mask."""
+"""Show an environment as a run saw it: with pictures, stacks of frames, chosen members or a mask."""
 
-import io
-from collections.abc import Sequence
-from contextlib import redirect_stderr, redirect_stdout
-from pathlib import Path
-from types import SimpleNamespace
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-import bcq_discrete
-import ppo
-from plainrl.data.dataset import Dataset
-from plainrl.data.observations import flatten_obs, leaves
+from plainrl.envs.flat import FlatEnv
+from plainrl.envs.masks import checked_masks, find_mask
+from plainrl.envs.spaces import NUMERIC, Part, flatten_obs, leaves, part_of
 from plainrl.errors import require
-from plainrl.files import atomic
 
-_PLAIN = {"cnn": False, "frame_stack": 1, "obs_keys": (), "action_mask": False}
-
-
-def flags(settings: dict[str, Any]) -> Any:
-    return SimpleNamespace(**{name: settings.get(name, plain) for name, plain in _PLAIN.items()})
+Settings = Mapping[str, Any]  # A run's. Those of a script without these flags are plain.
 
 
-def has_view(settings: dict[str, Any]) -> bool:
-    return ppo._has_view(flags(settings))
-
-
-def numeric(env: gym.Env) -> ppo.FlatEnv:
-    """With every member that is not text."""
-    members = sorted(leaves(env.observation_space).items())
-    parts = [ppo.space_parts(leaf)[0] | {"key": key} for key, leaf in members if isinstance(leaf, ppo._NUMERIC)]
-    return ppo.FlatEnv(env, parts)
-
-
-def seen_by(policy: Any, env: ppo.FlatEnv) -> ppo.FlatEnv:
-    if not has_view(policy.settings):
-        return env
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # The run has had its advice.
-        view = ppo._viewed(flags(policy.settings), None, env.env)
-    ours, theirs = ([part.get("shape") for part in each.spaces.obs_parts] for each in (policy, view))
-    require(
-        ours == theirs, f"{policy.name} takes pictures of {ours} and the environment gives {theirs}; check --env-id."
-    )
-    for own, given in zip(policy.spaces.obs_parts, view.spaces.obs_parts, strict=True):
-        if "shape" in own and {own["dtype"], given["dtype"]} != {"uint8"}:  # Bytes are always on one scale.
-            problem = f"{policy.name} takes pixels up to {own['high']:g} and the environment's go to {given['high']:g}"
-            require(0.1 < own["high"] / given["high"] < 10, f"{problem}; check --env-id and --env-kwargs.")
-    view.time_limit, another = env.time_limit, env.another
-    view.another = another and (lambda: type(view)(another().env, view.spaces.obs_parts))
-    return view
+def has_view(settings: Settings) -> bool:
+    return settings.get("frame_stack", 1) > 1 or any(settings.get(name) for name in ("cnn", "obs_keys", "action_mask"))
 
 
 def is_picture(space: gym.Space) -> bool:
     return isinstance(space, gym.spaces.Box) and len(space.shape) > 1 and min(sorted(space.shape)[-2:]) >= 4
 
 
-class Masks(gym.Wrapper):
-    """Keeps each episode's T + 1 masks, and draws legal actions."""
-
-    def __init__(self, env: ppo.FlatEnv) -> None:
-        super().__init__(env.env)
-        self.counts = np.subtract(env.spaces.high, env.spaces.low).astype(int) + 1 if env.spaces.discrete else []
-        require(len(self.counts), "--action-mask needs discrete actions; drop it.")
-        self.spaces = ppo.Spaces([{"key": "action_mask", "size": sum(self.counts)}], env.spaces.low, env.spaces.high)
-        self.episodes: list[list[np.ndarray]] = []
-
-    def keep(self, info: Any, ended: bool) -> None:
-        masks = self.episodes[-1]
-        masks.append(ppo._mask(info, self.spaces, np.array([ended]), [len(masks)])["action_mask"][0])
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        obs, info = self.env.reset(seed=seed, options=options)
-        self.episodes.append([])
-        self.keep(info, False)
-        return obs, info
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
-        result = self.env.step(action)
-        self.keep(result[4], bool(result[2] or result[3]))
-        return result
-
-    def draw(self, rng: np.random.Generator) -> Any:
-        masks = np.split(self.episodes[-1][-1], np.cumsum(self.counts)[:-1])
-        ids = np.add(self.spaces.low, [rng.choice(np.flatnonzero(mask)) for mask in masks])
-        return ids.astype(self.action_space.dtype).reshape(self.action_space.shape or ())[()]
+def chosen_members(members: Mapping[str, gym.Space], settings: Settings) -> list[str]:
+    """Under --obs-keys, in order. With --action-mask, a member of that name joins only as the mask."""
+    usable = " ".join(key.removeprefix("obs/") for key, space in members.items() if isinstance(space, NUMERIC))
+    remedy = f"choose with --obs-keys among: {usable}" if usable and len(members) > 1 else "wrap it as a Box"
+    chosen = set()
+    for name in settings.get("obs_keys", ()):
+        found = {key for key in members if f"{key}/".startswith(f"obs/{name}/")}
+        require(found, f"the observation has no member {name}; {'drop --obs-keys' if 'obs' in members else remedy}.")
+        chosen |= found
+    keys = sorted((chosen or set(members)) - ({"obs/action_mask"} if settings.get("action_mask") else set()))
+    for key in keys:
+        numeric = isinstance(members[key], NUMERIC)
+        require(numeric, f"the observation {key} is a {type(members[key]).__name__}; {remedy}.")
+    return keys
 
 
-def write_members(path: Path | None, episodes: Sequence[Any], env: ppo.FlatEnv, masks: Masks | None) -> Dataset:
-    """A dataset with an array for each member, in which pictures keep their shape and type."""
-    spaces, arrays = leaves(env.env.observation_space), dict[str, Any]()
-    for part in env.spaces.obs_parts:
-        key, members = part["key"], [leaves(episode.observations) for episode in episodes]
-        rows = [m[key] if is_picture(spaces[key]) else flatten_obs(m, [part], len(m[key])) for m in members]
-        arrays[f"observations{key[3:]}"] = np.concatenate([each[:-1] for each in rows])
-        arrays[f"next_observations{key[3:]}"] = np.concatenate([each[1:] for each in rows])
-    for name in "actions", "rewards", "terminations", "truncations":
-        arrays[name] = np.concatenate([getattr(episode, name) for episode in episodes])
-    arrays["discrete_action"] = np.array(env.spaces.discrete)
-    cnn = any(map(is_picture, spaces.values()))
-    data, _ = bcq_discrete._load_viewed(bcq_discrete.Args(cnn=cnn), arrays, None)
-    if masks:
-        arrays["action_mask"] = np.concatenate([each[:-1] for each in masks.episodes[: len(episodes)]])
-        arrays["next_action_mask"] = np.concatenate([each[1:] for each in masks.episodes[: len(episodes)]])
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as file:
-            (np.savez_compressed if cnn else np.savez)(file, **arrays)
-    return data  # type: ignore[return-value]
+def picture_notes(space: Any) -> Part:
+    """How a convolution reads this member, or nothing if it is no picture. The channels are the odd axis out."""
+    shape = space.shape
+    last = len(shape) > 2 and not (shape[-3] < min(shape[-2:]) or shape[-3] != shape[-2] == shape[-1])
+    if len(shape) < 2 or isinstance(space, gym.spaces.MultiDiscrete) or min(shape[-3:-1] if last else shape[-2:]) < 4:
+        return {}
+    high = float(np.max(getattr(space, "high", 1)))
+    is_bytes = space.dtype.kind in "biu" and np.min(getattr(space, "low", 0)) >= 0 and high < 256
+    dtype = "bool" if space.dtype == bool else "uint8" if is_bytes else "float32"
+    return {"shape": list(shape), "channels_last": last, "high": high if 0 < high < 2**16 else 1.0, "dtype": dtype}
+
+
+def parts_seen(members: Mapping[str, gym.Space], settings: Settings, choices: int) -> list[Part]:
+    """The layout of a row: pictures, then the other members, then a mask of `choices` ids."""
+    parts, frames = [], settings.get("frame_stack", 1)
+    for key in chosen_members(members, settings):
+        part = part_of(key, members[key])
+        picture = picture_notes(members[key]) if settings.get("cnn") else {}
+        if frames > 1:
+            part |= {"size": part["size"] * frames, "frames": frames}
+            picture |= {"shape": [frames, *picture["shape"]]} if picture else {}
+        parts.append(part | picture)
+    shapes = ", ".join(str(members[part["key"]].shape) for part in parts)
+    problem = f"--cnn needs a picture of 4 x 4 or more, and the observation has the shape {shapes}"
+    require(not settings.get("cnn") or any("shape" in part for part in parts), f"{problem}; drop the flag.")
+    parts.sort(key=lambda part: "shape" not in part)
+    if settings.get("action_mask"):
+        require(choices, "--action-mask needs discrete actions; drop it.")
+        parts.append({"key": "action_mask", "size": choices, "one_hot_start": None})
+    return parts
+
+
+def stacked_rows(members: Mapping[str, Any], parts: list[Part], count: int, before: Any = None) -> np.ndarray:
+    """flatten_obs, with each part's frames oldest first. A stack goes on from the rows `before`, if any."""
+    columns, start = [], 0
+    for part in parts:
+        frames = part.get("frames", 1)
+        size = part["size"] // frames
+        frame = flatten_obs(members, part.get("joins") or [part | {"size": size}], count)
+        columns += [frame] * frames if before is None else [before[:, start + size : start + part["size"]], frame]
+        start += part["size"]
+    return np.concatenate(columns, axis=1)
+
+
+class ViewedEnv(FlatEnv):
+    def observe(self, obs: Any, info: dict[str, Any], ended: bool) -> np.ndarray:
+        members, parts = leaves(obs), self.spaces.obs_parts
+        if parts[-1]["key"] == "action_mask":
+            mask = find_mask(self.env, obs, info)
+            members["action_mask"] = checked_masks(mask, self.spaces.choices, np.array([ended]), [self.episode_length])
+        self.row: np.ndarray = stacked_rows(members, parts, 1, self.row if self.episode_length else None)
+        return self.row[0]
+
+
+def joined(parts: list[Part]) -> list[Part]:
+    """The members as one part, as a run saw them that had flat data and no environment. They stack as one, too."""
+    members = [part for part in parts if part["key"] != "action_mask"]
+    frames = members[0].get("frames", 1)
+    whole = {"key": "obs", "size": sum(part["size"] for part in members), "one_hot_start": None, "frames": frames}
+    return [whole | {"joins": [part | {"size": part["size"] // frames} for part in members]}, *parts[len(members) :]]
+
+
+def seen_by(env: FlatEnv, obs_parts: list[Part], settings: Settings, name: str) -> FlatEnv:
+    """The same environment, as the policy with these parts and settings takes it."""
+    if not has_view(settings):
+        return env
+    parts = parts_seen(leaves(env.env.observation_space), settings, sum(env.spaces.choices))
+    if obs_parts[0]["key"] == "obs" != parts[0]["key"] and not settings.get("cnn"):
+        parts = joined(parts)
+    ours, theirs = ([part["shape"] for part in each if "shape" in part] for each in (obs_parts, parts))
+    require(ours == theirs, f"{name} takes pictures of {ours} and the environment gives {theirs}; check --env-id.")
+    for own, given in zip(obs_parts[: len(ours)], parts, strict=False):
+        if {own["dtype"], given["dtype"]} != {"uint8"}:  # Bytes are always on one scale.
+            problem = f"{name} takes pixels up to {own['high']:g} and the environment's go to {given['high']:g}"
+            require(0.1 < own["high"] / given["high"] < 10, f"{problem}; check --env-id and --env-kwargs.")
+    view, another = ViewedEnv(env.env, parts), env.another
+    view.time_limit = env.time_limit
+    view.another = (lambda: ViewedEnv(another().env, parts)) if another else None
+    return view

@@ -1,0 +1,56 @@
+"""Games and simulators as Gymnasium environments. Each module has spec(name), and none registers anything.
+
+Several packages have a Breakout-v0 or a CartPole-v1, and Gymnasium's registry holds one environment for each name. So
+the package asks the adapter that an id names. Only a plain gymnasium.make needs the registry: see register().
+"""
+
+import importlib
+import importlib.util
+import re
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+MODULES = {f"plainrl.envs.{name}": f"{__name__}.{name}" for name in ("atari", "minatar", "envpool", "football")}
+STORED = r"^(?:plainrl_)?tools\.(atari|minatar|envpool|football):"  # As runs and datasets of formats 1 and 2 have them.
+REGISTERED: set[str] = set()
+
+
+def todays_id(env_id: str) -> str:
+    """An id as a stored run may have it, under the adapter's present name."""
+    return re.sub(STORED, r"plainrl.envs.\1:", env_id)
+
+
+def todays_entry_point(entry_point: Any) -> Any:
+    """Likewise for the class that a Minari dataset records."""
+    return re.sub(STORED + "_?", rf"{__name__}.\1:", entry_point) if isinstance(entry_point, str) else entry_point
+
+
+def spec(module: str, name: str) -> EnvSpec:
+    return importlib.import_module(MODULES[module]).spec(name)
+
+
+def look_up(specs: Mapping[str, EnvSpec], name: str) -> EnvSpec:
+    if name not in specs:
+        raise gym.error.NameNotFound(f"the games are {', '.join(specs)}.")
+    return specs[name]
+
+
+def refuse(name: str, /, **options: Any) -> NoReturn:
+    problem = f"two adapters in this process have a {name}, and gymnasium.make cannot tell which is meant"
+    raise gym.error.Error(f"{problem}; use plainrl.envs.making.make, which can.")
+
+
+def register(specs: Mapping[str, EnvSpec]) -> None:
+    """Let gymnasium.make find these. A name that two adapters have is refused from then on."""
+    if importlib.util.find_spec("ale_py"):  # It registers a Breakout-v0 too, and must not do so after us.
+        importlib.import_module("ale_py")
+    with warnings.catch_warnings(action="ignore"):
+        for name, each in specs.items():
+            entry_point = partial(refuse, name) if name in REGISTERED else each.entry_point
+            gym.register(name, entry_point, max_episode_steps=each.max_episode_steps, kwargs=each.kwargs)
+    REGISTERED.update(specs)
