@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from plainrl.data.archive import npy_header
+from plainrl.data.dataset import Arrays
 from plainrl.data.observations import leaves
 from plainrl.errors import UsageError, check_memory, optional_package, require
-
-Arrays = dict[str, np.ndarray]
 
 
 class Archive:
@@ -33,11 +31,20 @@ class Archive:
         """An array's shape and type, without loading it."""
         require(name in self, f"{self.path} lacks {name}; if it is incomplete, save it again.")
         if isinstance(self.file, np.lib.npyio.NpzFile):
-            return npy_header(self.file.zip, name)  # type: ignore[arg-type]
+            with self.file.zip.open(f"{name}.npy") as member:  # type: ignore[union-attr]
+                return npy_header(member)[::2]
         item = self.file[name]
         require(hasattr(item, "dtype"), f"{name} in {self.path} is a group; save one array instead.")
         pickled = item.attrs.get("__data_type__", "ndarray") not in ("ndarray", "Tensor")  # Tianshou stores it as int8.
         return item.shape, np.dtype(object) if pickled else item.dtype
+
+    def headers(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+        """Those of all the arrays, by their paths."""
+        if isinstance(self.file, np.lib.npyio.NpzFile):
+            names = [name[:-4] for name in self.file.zip.namelist() if name.endswith(".npy")]  # type: ignore[union-attr]
+            return {name: self.header(name) for name in names}
+        items = leaves({name: self.file.get(name) for name in self.file}, "").items()
+        return {name[1:]: (item.shape, item.dtype) for name, item in items if getattr(item, "shape", None) is not None}
 
     def array(self, name: str) -> np.ndarray:
         shape, dtype = self.header(name)
@@ -61,6 +68,12 @@ class Archive:
         problem = f"the arrays of {where or 'the data'} in {self.path} differ in length ({counts})"
         require(len(set(rows.values())) == 1, f"{problem}; save it again with one row per step.")
         return max(rows.values())
+
+
+def npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether the order is Fortran's, and the type."""
+    old = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
 
 
 def first_bytes(path: Path) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from plainrl.data.dataset import Dataset, episode_starts
+from plainrl.data.dataset import Dataset, episode_starts, mean_and_deviation
 
 BINS = 32
 FEW = 10  # A column with no more values than this is a switch or an id, and cannot be saturated.
@@ -47,9 +47,8 @@ def sample_size(data: Dataset) -> int:
 
 def measure(table: np.ndarray, names: list[str], sample: int) -> list[Column]:
     """Ranges, means and deviations over all rows; the rest over a sample of them."""
-    low, high, mean = table.min(0).astype(float), table.max(0).astype(float), table.mean(0, dtype=float)
-    pieces = np.array_split(table, 1 + table.size // 1_000_000)
-    deviation = np.sqrt(np.sum([np.square(piece - mean).sum(0) for piece in pieces], axis=0) / len(table))
+    low, high = table.min(0).astype(float), table.max(0).astype(float)
+    mean, deviation = mean_and_deviation(table)
     rows = np.random.default_rng(0).choice(len(table), min(sample, len(table)), replace=False)
     columns = []
     for i, (name, some) in enumerate(zip(names, table[rows].T, strict=True)):

@@ -22,7 +22,8 @@ import tyro
 from plainrl.data.columns import has_ids, whole_actions
 from plainrl.data.dataset import Dataset, tracked_columns
 from plainrl.data.loader import read_file
-from plainrl.data.minari import read_minari, recorded_parts
+from plainrl.data.minari import read_minari
+from plainrl.data.observations import numeric_parts
 from plainrl.data.page import Page
 from plainrl.data.transitions import build_dataset
 from plainrl.errors import check_range, exit_codes, say, warn
@@ -50,7 +51,7 @@ def _load(args: Args) -> Dataset:
         data = build_dataset(arrays, None, args.time_limit, args.episode_ends)
         return replace(data, about=data.about | {"says_kind": says_kind})
     arrays, recorded = read_minari(args.dataset)
-    data = build_dataset(arrays, recorded_parts(recorded), args.time_limit, args.episode_ends)
+    data = build_dataset(arrays, numeric_parts(recorded.observation_space), args.time_limit, args.episode_ends)
     discrete = not isinstance(recorded.action_space, gym.spaces.Box)
     return replace(data, action_space=recorded.action_space, discrete=discrete, about={"says_kind": True})
 

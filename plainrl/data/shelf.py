@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from plainrl.data.archive import Archive, damage_reported, open_archive, refuse_pickle
+from plainrl.data.archive import Archive, damage_reported, npy_header, open_archive, refuse_pickle
 from plainrl.data.names import _bare, _unnumbered, matching, natural_order
 from plainrl.data.tables.columns import USUAL, shorten
 from plainrl.errors import require
@@ -62,8 +62,7 @@ def shelf_of(archive: Archive, group: str = "") -> Shelf:
     prefix = f"{group}/" if group else ""
     shelf: Shelf = {}
     if isinstance(holder, np.lib.npyio.NpzFile):
-        names = [name[:-4] for name in holder.zip.namelist() if name.endswith(".npy")]  # type: ignore[union-attr]
-        return {name: _item(archive, name, *archive.header(name)) for name in names}
+        return {name: _item(archive, name, *header) for name, header in archive.headers().items()}
     for name, member in holder.items():
         if isinstance(member, Mapping):
             shelf |= {f"{name}/{key}": item for key, item in shelf_of(archive, prefix + name).items()}
@@ -91,17 +90,12 @@ def _stream(archive: Archive, name: str, leading: int) -> Iterator[np.ndarray]:
                     yield from member[(*episode, slice(start, start + some))]
             return
         with archive.file.zip.open(f"{name}.npy") as file:  # type: ignore[union-attr]
-            if _npy_header(file)[1]:  # In Fortran's order, a step is spread over the whole array.
+            if npy_header(file)[1]:  # In Fortran's order, a step is spread over the whole array.
                 yield from archive.array(name).reshape(-1, *shape[leading:])
                 return
             for _ in range(math.prod(shape[:leading])):
                 content = file.read(math.prod(shape[leading:]) * dtype.itemsize)
                 yield np.frombuffer(content, dtype).reshape(shape[leading:])
-
-
-def _npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
-    old = np.lib.format.read_magic(file) == (1, 0)
-    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
 
 
 def load(archive: Archive, name: str) -> np.ndarray:
@@ -144,7 +138,7 @@ ARCHIVE_SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf")
 
 def npy_item(path: Path) -> Item:
     with damage_reported(path), path.open("rb") as file:
-        shape, _, dtype = _npy_header(file)
+        shape, _, dtype = npy_header(file)
 
     def values() -> np.ndarray:
         require(not dtype.hasobject, f"{path} holds pickled objects, which are never loaded; save it as numbers.")

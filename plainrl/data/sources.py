@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 
@@ -23,9 +22,9 @@ from plainrl.data.formats import (
     tianshou,
 )
 from plainrl.data.formats.episodes import _success_in
-from plainrl.data.minari import read_minari, recorded_parts
+from plainrl.data.minari import read_minari
 from plainrl.data.names import _suffix, _unnumbered
-from plainrl.data.observations import leaves
+from plainrl.data.observations import Parts, numeric_parts
 from plainrl.data.options import Options
 from plainrl.data.shelf import Shelf, open_shelf, shelf_of
 from plainrl.errors import optional_package, require
@@ -34,10 +33,9 @@ from plainrl.errors import optional_package, require
 # and the last reads any other.
 LAYOUTS = (tianshou, d3rlpy, robomimic, imitation, dppo, ogbench, flat)
 TABLE_SUFFIXES = tuple(suffix for kind in folders.TABLE_KINDS for suffix in kind)
-_Parts = list[dict[str, Any]] | None
 
 
-def read_source(source: str, options: Options) -> tuple[Arrays, _Parts]:
+def read_source(source: str, options: Options) -> tuple[Arrays, Parts | None]:
     """The arrays for build_dataset, and the parts of an observation where the source describes them."""
     (_, arrays, parts), *others = _read_sources([source], options)
     require(not others, f"{source} holds several datasets; name one of them.")
@@ -46,7 +44,7 @@ def read_source(source: str, options: Options) -> tuple[Arrays, _Parts]:
 
 def _read_sources(
     sources: Sequence[str], options: Options, out: Path | None = None
-) -> Iterator[tuple[str, Arrays, _Parts]]:
+) -> Iterator[tuple[str, Arrays, Parts | None]]:
     """Each dataset among the sources, with its name. Tables, or files of one episode each, make one between them."""
     paths = [Path(source) for source in sources]
     if len(paths) > 1 and (arrays := _read_together(paths, options)):
@@ -76,19 +74,16 @@ def _is_minari(folder: Path) -> bool:
     return recorded or (folder / "data" / "metadata.json").is_file()
 
 
-def _read_minari(source: str, options: Options) -> tuple[Arrays, _Parts]:
+def _read_minari(source: str, options: Options) -> tuple[Arrays, Parts | None]:
     arrays, recorded = read_minari(source)
     options.allow_only(("image_encoder",), source)
-    arrays["discrete_action"] = np.array(not isinstance(recorded.action_space, gym.spaces.Box))
     if options._reads_success:
         marks = []
         for episode in recorded.iterate_episodes():  # Infos may include one from the reset.
             marks.append(_success_in(episode.infos or {}, options, source)[-len(episode.rewards) :])
         arrays["success"] = np.concatenate(marks)
-    parts = recorded_parts(recorded)
+    parts = numeric_parts(recorded.observation_space)
     if options.image_encoder:
-        in_bytes = [key for key, space in leaves(recorded.observation_space).items() if space.dtype == np.uint8]
-        arrays |= {name: arrays[name].astype(np.uint8) for key in in_bytes for name in (key, f"next_{key}")}
         _encode_loaded(source, arrays, parts, options)
     return arrays, parts
 

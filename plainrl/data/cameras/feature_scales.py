@@ -28,7 +28,7 @@ def _set_scales(data: Dataset) -> None:
     if "image_encoder" not in data.about:
         return
     data.statistics = None
-    mean, std = (each.numpy() for each in obs_statistics(data))
+    mean, std = obs_statistics(data)
     for camera in data.about["image_encoder"]["cameras"]:
         own, centre = (values[slice(*camera["columns"])] for values in (std, mean))
         if not own.any():

@@ -14,6 +14,7 @@ from plainrl.data.names import _bare, _numbered
 from plainrl.data.options import Options
 from plainrl.data.shelf import Shelf
 from plainrl.data.tables.columns import USUAL, VECTORS, Roles
+from plainrl.data.transitions import late_rewards
 from plainrl.errors import UsageError, require, say, warn
 
 ENDS = ("terminated", "truncated", "done", "end")
@@ -64,10 +65,7 @@ def read_notes(shelf: Shelf) -> Arrays:
     notes = {_bare(name): item for name, item in shelf.items() if _bare(name) in NOTES}
     arrays = {name: item.load() for name, item in notes.items() if item.dtype.kind != "O" or item.dtype.metadata}
     arrays |= {name: as_float32(name, arrays[name]) for name in ("state_mean", "state_std") if name in arrays}
-    if {"discrete_action", "episode_terminals"} <= shelf.keys() and "version" not in shelf:
-        say("This looks like d3rlpy 1.0 or older: taking each step's reward and terminal from the next row.")
-        arrays["rewards_lag"] = np.array(True)
-    return arrays
+    return arrays | late_rewards(shelf)
 
 
 def mark_ends(arrays: Arrays, start: np.ndarray, stopped: bool, options: Options) -> Arrays:

@@ -1,0 +1,99 @@
+"""Where episodes end, and which of the ends are true terminals."""
+
+import numpy as np
+
+from plainrl.data.dataset import episode_starts
+from plainrl.errors import require, say, warn
+
+
+def find_ends(
+    flags: dict[str, np.ndarray], obs: np.ndarray, next_obs: np.ndarray | None, limit: int | None, episode_ends: str
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Which rows are true terminals, which end an episode for any reason, and whether the rows are in time order."""
+    if episode_ends == "auto":
+        refuse_contradictions(flags)
+    terminated, end = read_flags(flags, len(obs))
+    marks_cuts = {"terminated", "truncated"} <= set(flags) or (end & ~terminated).any()
+
+    # Ends that no flag marks: a jump between one row's next observation and the following row, or else the time limit.
+    if next_obs is not None:
+        jump = find_jumps(obs, next_obs, end)
+        if jump[~end[:-1]].sum() > (~end[:-1]).sum() / 2:
+            say("The rows are shuffled: episode returns are left out, and no time limit can be applied.")
+            return terminated if episode_ends == "auto" else end & (episode_ends == "terminal"), end, False
+        if len(cuts := np.flatnonzero((end & ~terminated)[:-1])) > 1 and not jump[cuts].any():
+            warn("each cut-off leads to the next episode's start. If there was a reset, log the observation before it.")
+        end[:-1] |= jump
+    starts = episode_starts(end)
+    age = np.arange(1, len(obs) + 1) - np.repeat(starts, np.diff(starts, append=len(obs)))
+    if limit is None and end.any() and not {"done", "terminated", "bootstrap"} & set(flags):
+        limit = int(age.max())  # The file marks no terminals at all, so its longest episodes were most likely cut.
+    at_limit = age % limit == 0 if limit and not marks_cuts else np.zeros_like(end)
+    if next_obs is None:
+        end |= at_limit
+
+    # Which of the ends are terminals.
+    if episode_ends != "auto":
+        terminated = end & (episode_ends == "terminal")
+    else:
+        remedy = "--episode-ends" if marks_cuts else "--time-limit or --episode-ends"
+        if not marks_cuts:
+            assumed = f"ends after {limit:,} steps are cut-offs, and other" if limit else "all"
+            assumed = f"{assumed} flagged ends are terminals" if terminated.any() else "there are no terminals"
+            say(f"Found no marked time limits: assuming that {assumed} ({remedy} overrules this).")
+        terminated = terminated & ~at_limit
+        if (longest := age.max()) > 1 and (age[terminated] == longest).sum() >= max(2, len(starts) / 10):
+            warn(f"terminals come at a fixed interval of {longest:,} steps. If that is a time limit, use {remedy}.")
+    end[-1] = True
+    return terminated, end, True
+
+
+def read_flags(flags: dict[str, np.ndarray], rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that a file presents as terminals, and those that it presents as ending an episode for any reason."""
+    never = np.zeros(rows, dtype=bool)
+    done, truncated = flags.get("done", never), flags.get("truncated", never)
+    end = truncated | flags.get("end", done | np.roll(flags.get("start", never), -1))
+    if "terminated" in flags:
+        return flags["terminated"], end | flags["terminated"]
+    terminated = end & ~truncated
+    if "bootstrap" in flags:
+        terminated = ~flags["bootstrap"]
+    elif "done" in flags:
+        terminated = done & end  # d3rlpy 1.x also sets `terminals` one row early.
+    if truncated.any() and terminated[truncated].all():
+        say("Every time-out is also flagged done: assuming that those are cut-offs (--episode-ends overrules this).")
+        terminated = terminated & ~truncated
+    return terminated, end | terminated
+
+
+def refuse_contradictions(flags: dict[str, np.ndarray]) -> None:
+    """Only what no convention explains: libraries differ on whether a time limit is also done, or has a mask of 0."""
+    terminated, done, masks = (flags.get(role) for role in ("terminated", "done", "bootstrap"))
+    cut, odd = flags.get("truncated", np.False_), {}
+    if terminated is not None and done is not None:
+        odd["terminations and terminals (or dones)"] = (terminated & ~done) | (
+            done & ~terminated & ~cut & ("truncated" in flags)
+        )
+    if terminated is not None and masks is not None:
+        odd["terminations and masks"] = (terminated == masks) & ~cut
+    elif done is not None and masks is not None and masks.all():
+        odd["terminals (or dones) and masks, which is 1 throughout,"] = done & ~cut
+    for names, rows in odd.items():
+        remedy = "remove the wrong array, or say what the ends are with --episode-ends"
+        require(not rows.any(), f"{names} contradict each other in row {rows.argmax()}; {remedy}.")
+
+
+def find_jumps(obs: np.ndarray, next_obs: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """Where a row's next observation is not the following row's observation, on each column's own scale."""
+    some = obs[:: 1 + len(obs) // 10_000]
+    size, spread = np.abs(some).max(0), some.std(0, dtype=float)
+    tight = np.minimum(1e-6 * size, 0.5)
+    loose = np.clip(np.where(spread > tight, 0.05 * spread, 0.01 * size), tight, 0.5)
+    gaps = (
+        np.abs(obs[1:][row : row + 20_000] - next_obs[:-1][row : row + 20_000]) for row in range(0, len(obs), 20_000)
+    )
+    differs, jumps = np.concatenate([[(gap > tight).any(1), (gap > loose).any(1)] for gap in gaps], axis=1)
+    if (differs & ~jumps & ~end[:-1]).sum() <= len(obs) / 10:
+        return differs
+    say("The next observations are rounded differently: only a twentieth of a column's deviation counts as a jump.")
+    return jumps

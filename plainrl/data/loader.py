@@ -1,0 +1,112 @@
+"""The wide loader: arrays under any of the usual names, in groups or not, or Minari data, as a Dataset."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from plainrl.data.archive import is_archive, open_archive
+from plainrl.data.dataset import EXTRA_KEYS, KEYS, LIKE_A_FLAG, TEXTS, Arrays, Dataset, as_float32
+from plainrl.data.minari import read_minari
+from plainrl.data.observations import action_limits, has_view, leaves, numeric_parts
+from plainrl.data.pictures import Headers, ViewReader
+from plainrl.data.transitions import build_dataset, late_rewards
+from plainrl.errors import UsageError, check_memory, require, say, warn
+from plainrl.flags import command
+
+Reader = Callable[[Path | str, Headers, Any], Arrays]
+
+
+def load_dataset(
+    source: str | Path | Mapping[str, Any], settings: Mapping[str, Any] | None = None, env: Any = None
+) -> Dataset:
+    """Load a file, a Minari dataset or a dict of arrays, and print what it holds.
+
+    `settings` are a script's, or some of them. `env` has the spaces.obs_parts, time_limit and action_space to fit.
+    """
+    settings, recorded = settings or {}, None
+    parts = env.spaces.obs_parts if env else None
+    view = ViewReader(settings, parts) if has_view(settings) else None
+    read = partial(view.read, read_arrays) if view else read_arrays
+    if isinstance(source, Mapping):
+        arrays = read_mapping(source, read)
+    elif os.path.isfile(source := os.path.expanduser(source)):
+        arrays = read_file(Path(source), read)
+    else:
+        arrays, recorded = read_minari(source)
+        arrays = read_mapping(arrays, read) if view else arrays
+        parts = parts or numeric_parts(recorded.observation_space)
+    limit = settings.get("time_limit") or (env.time_limit if env else None)
+    data = build_dataset(arrays, view.stored if view else parts, limit, settings.get("episode_ends", "auto"))
+    if (acts := env or recorded) is not None:
+        data.action_space, data.discrete = acts.action_space, not isinstance(acts.action_space, gym.spaces.Box)
+        found, wanted = data.action.shape[1], len(action_limits(acts.action_space)[0])
+        require(found == wanted, f"the data has {found} action values and the environment {wanted}; check --env-id.")
+    if recorded is not None and "ref_max_score" in (notes := recorded.storage.metadata) and not settings.get("env_id"):
+        data.reference_returns = (notes["ref_min_score"], notes["ref_max_score"])
+    return view.finish(data) if view else data
+
+
+def try_convert(source: Path | str) -> str:
+    return f"For other formats, run: {command('convert', source, 'converted.npz')}" if isinstance(source, Path) else ""
+
+
+def read_arrays(source: Path | str, headers: Headers, file: Any) -> Arrays:
+    """Choose among some arrays by their names, shapes and types, and only then read them."""
+    root_of = {name: re.split(r"/(?![^(]*\))", name)[0] for name in headers}  # The slash of "Done (0/1)" is no group's.
+    roots = sorted(set(root_of.values()))
+    usual = {root: re.sub(r"\s*\(.*", "", root).strip().lower().replace(" ", "_") for root in roots}
+    chosen = {role: next((name for name in names if name in usual.values()), None) for role, names in KEYS.items()}
+    other_layout = {"traj_lengths", "valids"} & set(roots)  # DPPO and OGBench mean other things by the usual names.
+    if other_layout or not (chosen["obs"] and chosen["action"] and chosen["reward"]):
+        found = ", ".join(roots[:20]) + (", ..." if len(roots) > 20 else "") or "no arrays"
+        wanted = "observations (or states), actions, rewards and end flags such as terminals and timeouts"
+        raise UsageError(f"{source} holds {found}; wanted are {wanted}, in raw units. {try_convert(source)}")
+    used = [root for root in roots if usual[root] in (*chosen.values(), *EXTRA_KEYS)]
+    used = [root for root in used if usual[root] == root or usual[root] not in roots]
+    require(len(used) == len({usual[root] for root in used}), f"{source} has one name twice among {used}; rename one.")
+    texts = [name for name in TEXTS if name in headers and headers[name][1].kind in "US"]
+    if unused := [root for root in roots if root not in (*used, *texts, "version")]:
+        hint = ". bcq_discrete.py obeys a mask with --action-mask." * ("action_mask" in unused)
+        say(f"Not using these arrays: {', '.join(unused)}{hint}")
+    headers, skipped = ({n: h for n, h in headers.items() if root_of[n] in each} for each in (used, unused))
+    for name, (shape, dtype) in headers.items():
+        require(dtype.kind in "biuf", f"{name} in {source} holds {dtype} values; save it as an array of numbers.")
+        like_pictures = len(shape) > 2 + (dtype.itemsize > 1) and math.prod(shape[1:]) >= 25
+        if usual[root_of[name]] == chosen["obs"] and like_pictures:
+            warn(f"{name} looks like pictures; add --cnn in bcq_discrete.py, or convert with --image-encoder.")
+        if usual.get(name) == chosen["reward"]:
+            problem = f"{name} has shape {shape}; give it one number per row"
+            require(math.prod(shape[1:]) == 1, f"{problem}. {try_convert(source)}")
+            for other in (n for n, (own, _) in skipped.items() if own in (shape[:1], (*shape[:1], 1))):
+                if LIKE_A_FLAG.search(other.lower()) and usual.get(other) not in KEYS["done"]:
+                    remedy = f"name it to plainrl convert, as in --done or --episode {shlex.quote(other)}"
+                    warn(f"{other} looks like an end flag or an episode's id, and is not used. If it is one, {remedy}.")
+    size = sum(math.prod(shape) * max(8, dtype.itemsize) for shape, dtype in headers.values())
+    check_memory(size, "cpu", f"loading {source}", "train on a part of it")
+    arrays = {name.replace(root_of[name], usual[root_of[name]], 1): as_float32(name, file[name]) for name in headers}
+    return arrays | late_rewards(roots) | {name: np.asarray(file[name]).astype(str) for name in texts}
+
+
+def read_file(path: Path, read: Reader = read_arrays) -> Arrays:
+    """The arrays of an NPZ or HDF5 file that have a known name. Their sizes are checked first; nothing is unpickled."""
+    require(is_archive(path), f"{path} is neither NPZ nor HDF5. {try_convert(path)}")
+    with open_archive(path) as archive:
+        return read(path, archive.headers(), archive.file)
+
+
+def read_mapping(data: Mapping[str, Any], read: Reader = read_arrays) -> Arrays:
+    arrays = {}
+    for name, values in leaves(data, "").items():
+        try:
+            arrays[name[1:]] = np.asarray(values)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise UsageError(f"{name[1:]} in data= is no array ({error}); give one with a row per step.") from error
+    return read("data=", {name: (array.shape, array.dtype) for name, array in arrays.items()}, arrays)
