@@ -1,107 +1,99 @@
-"""What the tools share with the six scripts: their errors, their rule on overwriting, and their checkpoints."""
+"""The one place where the package imports a script. docs/python.md lists the names that it then uses."""
 
+import hashlib
+import importlib
+import importlib.util
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-import torch
+from plainrl.errors import TrainingError, UsageError, fault, require
+from plainrl.files import PACKAGE
+from plainrl.randomness import own_randomness
 
-import bcq_discrete
-import ddpg
-import dql
-import iql
-import ppo
-import td3
-from iql import load_checkpoint
-from plainrl.errors import UsageError, check_memory, check_range, require
-from plainrl.runs import rebuild
-
-SCRIPTS: dict[str, ModuleType] = {script.ALGORITHM: script for script in (iql, dql, bcq_discrete, td3, ddpg, ppo)}
+NAMES = ("iql", "dql", "bcq_discrete", "td3", "ddpg", "ppo")
+NAMED: dict[ModuleType, str] = {}  # The scripts that the user has named, each with the checksum of the text that ran.
 
 
-@contextmanager
-def exit_codes() -> Iterator[None]:
-    """Turn any script's errors into one line and an exit code. Each script has error classes of its own."""
+def path(name: str) -> Path:
+    """Of a stock script. They lie beside the package, in a clone and once installed."""
+    return PACKAGE.parent / f"{name}.py"
+
+
+def load(name: str) -> ModuleType:
+    """A stock script, and never a file of that name in the user's folder."""
+    require(name in NAMES, f"{name!r} is none of {', '.join(NAMES)}; name one of those.")
+    found = importlib.util.find_spec(name)
+    if found and found.origin and Path(found.origin).resolve() == path(name):
+        return importlib.import_module(name)
+    return execute(path(name), path(name).read_bytes())
+
+
+def load_file(file: str | os.PathLike[str]) -> ModuleType:
+    """Run an edited copy that the user has named."""
+    place = Path(os.path.expanduser(file)).absolute()
+    require(place.is_file(), f"{file} is no file; name a copy of one of the six scripts, such as RUN/script.py.")
+    source, folders = place.read_bytes(), [str(place.parent), os.getcwd()]
+    sys.path += folders  # For modules of the user's own that it imports.
     try:
-        yield
-    except BaseException:
-        with ExitStack() as stack:
-            for script in *SCRIPTS.values(), *rebuild.IMPORTED:  # Only now is it known which --script has named.
-                stack.enter_context(script.exit_codes())
+        with own_randomness(0):
+            script = execute(place, source, "named")
+    except (Exception, SystemExit) as error:
+        what = f"SyntaxError: {error}" if isinstance(error, SyntaxError) else fault(error)
+        raise UsageError(f"{file} cannot be imported ({what}); mend it.") from error
+    finally:
+        for folder in folders:
+            del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+    for name in "ALGORITHM", "Args", "Agent", "Spaces":
+        require(hasattr(script, name), f"{file} defines no {name}; name a copy of one of the six scripts.")
+    NAMED[script] = checksum(source)
+    return script
+
+
+def execute(place: Path, source: bytes, kind: str = "stock") -> ModuleType:
+    """Once for each text. It leaves no __pycache__, since the file may lie in a run folder."""
+    name = f"plainrl_{kind}_{checksum(bytes(place) + source)}"
+    if name not in sys.modules:
+        script = sys.modules[name] = ModuleType(name)  # Dataclasses and the compiler look a module up by its name.
+        script.__file__ = str(place)
+        try:
+            exec(compile(source, place, "exec", dont_inherit=True), vars(script))
+        except BaseException:
+            del sys.modules[name]
             raise
+    return sys.modules[name]
 
 
-def _at_home(args: Any, *names: str) -> Any:
-    """With ~ expanded in these paths, for a caller in Python. The command line has had that done."""
-    given = {name: path for name in names if (path := getattr(args, name))}
-    return replace(args, **{name: type(path)(os.path.expanduser(path)) for name, path in given.items()})
+def is_named(script: ModuleType) -> bool:
+    return script in NAMED
 
 
-def _use_threads(args: Any) -> None:
-    """Within the scripts' limits: torch dies, with no message, of more threads than the system will start."""
-    check_range(args, f"[1, {max(256, os.cpu_count() or 1)}]", "threads")
-    check_memory(2e7 * args.threads, "cpu", "that number of threads", "lower --threads")
-    torch.set_num_threads(args.threads)
+def label(script: ModuleType) -> str:
+    """What messages call it."""
+    return str(script.__file__) if is_named(script) else f"{script.ALGORITHM}.py"
 
 
-def check_output(path: Path, suffix: str, overwrite: bool) -> None:
-    """Refuse now, and not after the work, a file that cannot or must not be written."""
-    require(path.suffix.lower() == suffix and not path.is_dir(), f"cannot write {path}; name a {suffix} file.")
-    require(overwrite or not path.exists(), f"{path} already exists; choose another name, or add --overwrite.")
-    folder = next(folder for folder in path.absolute().parents if folder.exists())
-    require(folder.is_dir() and os.access(folder, os.W_OK), f"cannot write in {folder}; choose another place.")
+def checksum(source: bytes) -> str:
+    """As a run records it, under script_checksum."""
+    return hashlib.sha256(source).hexdigest()[:16]
 
 
-def newest_checkpoint(run: Path) -> Path:
-    saved = [path for path in run.glob("checkpoints/step_*.pt") if path.stem[5:].isdigit()]
-    require(saved, f"{run} holds no checkpoints/step_N.pt; name the --run-dir of a run that has saved one.")
-    return max(saved, key=lambda path: int(path.stem[5:]))
-
-
-def _script_for(settings: Mapping[str, Any], script: str | Path | None) -> ModuleType:
-    """The script that the user has named, else the stock one of the run's algorithm."""
-    if script is not None:
-        return rebuild.import_script(script)
-    if (name := str(settings.get("algorithm"))) not in SCRIPTS:
-        raise rebuild.Mismatch(f"was written by {name!r}, which is none of {', '.join(SCRIPTS)}")
-    return SCRIPTS[name]
+def checksum_of(script: ModuleType) -> str:
+    return NAMED.get(script) or checksum(path(script.ALGORITHM).read_bytes())
 
 
 @contextmanager
-def _naming_the_remedy(file: Path | None, settings: Mapping[str, Any]) -> Iterator[None]:
+def own_errors() -> Iterator[None]:
+    """Every script has error classes of its own. Inside this, they become the package's."""
     try:
         yield
-    except rebuild.Mismatch as error:
-        raise rebuild.Mismatch(f"{file or 'the file'} {error}; {rebuild.advice(file, settings)}.") from error
-
-
-def saved_args(settings: Mapping[str, Any], script: str | Path | None = None) -> tuple[ModuleType, Any]:
-    """The script that wrote these settings, and its Args. `script` is the file of an edited copy."""
-    with _naming_the_remedy(None, settings):
-        module = _script_for(settings, script)
-        return module, rebuild.make_args(module, settings)
-
-
-def load_agent(
-    checkpoint: dict[str, Any], script: str | Path | None = None, file: Path | None = None
-) -> tuple[ModuleType, Any]:
-    """The script that wrote a checkpoint, and its Agent as it was then, on the CPU and checked against the probes."""
-    settings = checkpoint.get("settings")
-    if not isinstance(settings, dict):
-        raise UsageError(f"{file or 'the file'} is not a checkpoint of these scripts; name one of a run's.")
-    with _naming_the_remedy(file, settings):
-        module = _script_for(settings, script)
-        return module, rebuild.restore_agent(module, checkpoint)
-
-
-def _open_checkpoint(run: str | Path) -> tuple[Path, dict[str, Any]]:
-    """A checkpoint that is named, or a run folder's newest."""
-    path = Path(os.path.expanduser(run))
-    require(path.exists(), f"{path} does not exist; name a run folder or a checkpoint.")
-    require(path.suffix != ".pt2", f"{path} holds only a policy; give its run folder.")
-    file = path if path.is_file() else newest_checkpoint(path)
-    return file, load_checkpoint(file)
+    except (UsageError, TrainingError):
+        raise
+    except Exception as error:
+        for ours in UsageError, TrainingError:
+            if any(kind.__name__ == ours.__name__ for kind in type(error).__mro__):
+                raise ours(*error.args) from error
+        raise
