@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+import plainrl
 from plainrl.errors import exit_codes, require, say
 from plainrl.files import PACKAGE
 
@@ -19,21 +20,21 @@ SCRIPTS = {
     "train": "An edited copy of a script: plainrl train FILE.py",
 }
 TOOLS = {
-    "convert": ("data.convert", "Turn logs, tables and recordings into a dataset"),
-    "describe": ("data.describe", "See what a dataset holds, on one page"),
-    "collect": ("training.collect", "Make a dataset by playing policies"),
-    "finetune": ("training.finetune", "Go on training an offline run online"),
-    "evaluate": ("evaluation.evaluate", "Judge policies, in an environment or from a log"),
-    "export": ("export.export", "Write a policy as ONNX"),
-    "sweep": ("sweeps.sweep", "Run many seeds and settings, here or on Slurm"),
-    "report": ("sweeps.report", "Compare runs: curves, and scores with intervals"),
-    "upgrade": ("runs.upgrade", "Bring a run of an earlier release to today's format"),
+    "convert": "Turn logs, tables and recordings into a dataset",
+    "describe": "See what a dataset holds, on one page",
+    "collect": "Make a dataset by playing policies",
+    "finetune": "Go on training an offline run online",
+    "evaluate": "Judge policies, in an environment or from a log",
+    "export": "Write a policy as ONNX",
+    "sweep": "Run many seeds and settings, here or on Slurm",
+    "report": "Compare runs: curves, and scores with intervals",
+    "upgrade": "Bring a run of an earlier release to today's format",
 }
 
 
 def usage() -> str:
     scripts = [f"  {name:14}{text}" for name, text in SCRIPTS.items()]
-    tools = [f"  {name:14}{text}" for name, (_, text) in TOOLS.items()]
+    tools = [f"  {name:14}{text}" for name, text in TOOLS.items()]
     lines = ["usage: plainrl COMMAND [FLAGS]", "", "Train:", *scripts, "", "Tools:", *tools]
     return "\n".join([*lines, "", "plainrl COMMAND --help lists a command's flags."])
 
@@ -47,7 +48,7 @@ def run(words: Sequence[str]) -> None:
     if name in SCRIPTS:
         importlib.import_module("plainrl.training.launch").main(name, list(words[1:]))
     else:
-        importlib.import_module(f"plainrl.{TOOLS[name][0]}").main(list(words[1:]))
+        getattr(plainrl, name).main(list(words[1:]))
 
 
 def main() -> None:

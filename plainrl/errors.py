@@ -16,6 +16,7 @@ from typing import IO, Any, NoReturn
 
 from tqdm import tqdm
 
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 WARNED: set[str] = set()  # By warn_once.
 
 
@@ -28,8 +29,9 @@ class TrainingError(Exception):
 
 
 def write_line(stream: IO[str], message: str) -> None:
+    """A name from a user's file may hold a terminal's escape codes, which are shown and not obeyed."""
     try:
-        tqdm.write(message, file=stream)
+        tqdm.write(CONTROLS.sub(lambda found: ascii(found[0])[1:-1], message), file=stream)
         stream.flush()
     except OSError:  # Nobody is listening any more, which is no reason to stop.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -15,6 +15,7 @@ from contextlib import redirect_stderr, suppress
 from dataclasses import fields
 from fractions import Fraction
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, get_args
 
@@ -22,6 +23,8 @@ import tyro
 
 from plainrl.errors import UsageError, flag, require
 from plainrl.files import PACKAGE, shipped
+
+DEEPEST = 32  # Of JSON in a flag. Copying and saving the settings recurse.
 
 
 def program() -> list[str]:
@@ -53,7 +56,8 @@ def find_config(name: str) -> Path:
 
 def read_config(name: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(find_config(name).read_text("utf-8-sig"))
+        table = tomllib.loads(find_config(name).read_text("utf-8-sig"))
+        return json_object([json.dumps(table, default=str)])
     except (OSError, ValueError, RecursionError) as error:
         remedy = "give a TOML file, with lines such as lr = 1e-3"
         raise UsageError(f"cannot read --config {name} ({error}); {remedy}.") from error
@@ -94,7 +98,10 @@ def whole_numbers(words: list[str]) -> tuple[int, ...]:
 
 
 def json_object(words: list[str]) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
+    brackets = re.findall(r"[][{}]", re.sub(r'"(?:[^"\\]|\\.)*"', "", words[0]))
+    if max(accumulate((1 if bracket in "[{" else -1 for bracket in brackets), initial=0)) > DEEPEST:
+        raise UsageError(f"the JSON {words[0][:20]}... is nested more than {DEEPEST} deep; flatten it.")
+    with suppress(ValueError):
         if isinstance(value := json.loads(words[0]), dict):
             return value
     raise ValueError("""it is not JSON with named values; write it as '{"g": 3.0}', with both kinds of quotes""")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from plainrl.data.dataset import Arrays
-from plainrl.data.observations import leaves
+from plainrl.envs.spaces import leaves
 from plainrl.errors import UsageError, check_memory, optional_package, require
 
 

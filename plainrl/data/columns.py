@@ -1,4 +1,4 @@
-"""What a dataset's columns and episodes hold, as numbers. tools.describe shows them."""
+"""What a dataset's columns and episodes hold, as numbers. plainrl describe shows them."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def action_names(data: Dataset) -> list[str]:
 
 
 def one_hot_names(about: dict[str, Any]) -> set[str]:
-    """The observations that tools.convert made of --categorical columns."""
+    """The observations that plainrl convert made of --categorical columns."""
     found = categories if isinstance(categories := about.get("categories"), dict) else {}
     return {f"{name}={value}" for name, values in found.items() if isinstance(values, list) for value in values}
 
@@ -110,7 +110,7 @@ def has_ids(data: Dataset) -> bool:
 
 
 def id_meaning(about: dict[str, Any], number: float) -> str:
-    """What an id stands for, where tools.convert has joined or renumbered the logged actions."""
+    """What an id stands for, where plainrl convert has joined or renumbered the logged actions."""
     table, columns = about.get("action_table"), about.get("action_columns")
     if not isinstance(table, list) or not 0 <= number < len(table):
         return ""

@@ -4,10 +4,10 @@ Reads whatever the scripts read; LeRobot, RLlib, Isaac Lab, robomimic, Tianshou,
 OGBench data; any named arrays; and CSV, TSV, JSON-lines, xlsx and Parquet tables. A folder may hold a file for each
 episode, and several sources are joined. Nothing is ever unpickled.
 
-    python -m tools.convert buffer.hdf5 data.npz
-    python -m tools.convert logs.csv robot.npz --obs 'pos_*' 'vel_*' --action 'target_*' --reward score
-    python -m tools.convert monday/ tuesday/ demos.npz --reward-from success
-    python -m tools.convert lerobot/pick arm.npz --reward none --image-encoder resnet18.a1_in1k
+    plainrl convert buffer.hdf5 data.npz
+    plainrl convert logs.csv robot.npz --obs 'pos_*' 'vel_*' --action 'target_*' --reward score
+    plainrl convert monday/ tuesday/ demos.npz --reward-from success
+    plainrl convert lerobot/pick arm.npz --reward none --image-encoder resnet18.a1_in1k
 """
 
 import importlib
@@ -24,19 +24,17 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from plainrl.data import joining
-from plainrl.data import rewards as _rewards
+from plainrl.data import joining, rewards
 from plainrl.data.archive import Arrays
-from plainrl.data.cameras import encoder as _image_encoder
 from plainrl.data.cameras import feature_scales
-from plainrl.data.dataset import KEYS, Dataset, episode_starts
+from plainrl.data.dataset import KEYS, Dataset, episode_starts, summary
 from plainrl.data.formats.folders import refuse_recording
-from plainrl.data.names import _numbered
+from plainrl.data.names import numbered
 from plainrl.data.npz import write_npz
 from plainrl.data.options import Options
-from plainrl.data.sources import _read_sources
+from plainrl.data.sources import read_sources
 from plainrl.data.transitions import build_dataset
-from plainrl.errors import UsageError, check_range, exit_codes, flag, require, say
+from plainrl.errors import UsageError, check_range, flag, require, say
 from plainrl.files import check_output
 from plainrl.flags import parse_args
 
@@ -53,7 +51,7 @@ class Args(Options):
     more_sources: tuple[str, ...] = ()  # These are joined to the first.
 
 
-_WORDS = tyro.conf.arg(
+WORDS = tyro.conf.arg(
     metavar="SOURCE... OUT",
     help="Files, folders of recordings, LeRobot folders, or Minari ids or folders; then the .npz file to write.",
     help_behavior_hint="(required)",
@@ -61,51 +59,18 @@ _WORDS = tyro.conf.arg(
 
 
 @dataclass
-class _Command(Args):
-    source: Annotated[tuple[str, ...], tyro.conf.Positional, _WORDS]  # type: ignore[assignment]
+class Command(Args):
+    source: Annotated[tuple[str, ...], tyro.conf.Positional, WORDS]  # type: ignore[assignment]
     out: tyro.conf.Suppress[Path] = Path()
     more_sources: tyro.conf.Suppress[tuple[str, ...]] = ()
 
 
 def convert(args: Args) -> Dataset:
     """Read the sources, print what they hold, and write it to `args.out`."""
-    sources = [os.path.expanduser(source) for source in (args.source, *args.more_sources)]
-    args = replace(args, out=Path(args.out).expanduser())
-    _check(args, sources)
-    limit = step_limit(args.env_id) if args.env_id else None
-    args = replace(args, time_limit=args.time_limit or limit)
-    function = _rewards.load_function(args.reward_from) if args.reward_from not in (None, "success") else None
-    _image_encoder._network.cache_clear()  # An earlier call's may have changed since.
-
-    built = [(name, *_build(arrays, parts, args)) for name, arrays, parts in _read_sources(sources, args, args.out)]
-    for line in dict.fromkeys(line for *_, lines in built for line in lines[:-1]):
-        say(line)
-    data, summary = built[0][1], built[0][2][-1]
-    if len(built) > 1:
-        for name, _, lines in built:
-            say(f"{name}: {lines[-1].removeprefix('Data: ').partition(', mean return')[0]}")
-        feature_scales._require_one_encoder([(name, each) for name, each, _ in built])
-        data = joining.join_sources([(name, each) for name, each, _ in built])
-    feature_scales._set_scales(data)
-    if data.discrete and len(odd := np.argwhere(data.action % 1 != 0)):
-        raise UsageError(f"action {data.action[tuple(odd[0])]:g} is no whole number; use --action-type continuous.")
-
-    if function:
-        action = data.action.astype(np.int64) if data.discrete else data.action
-        action = action[:, 0] if data.discrete and action.shape[1] == 1 else action
-        _rewards.reward_function(data, function, str(args.reward_from), action)
-    elif args.reward_from or args.success:
-        _rewards.reward_success(data, args.success == "all", terminal=args.episode_ends != "cut")
-    if made := bool(args.reward_from or args.success):
-        del data.about["no_rewards"]
-        if data.returns is not None:
-            data.returns = np.add.reduceat(data.reward, episode_starts(data.terminated | data.truncated), dtype=float)
-    if data.discrete and data.action.shape[1] > 1:
-        joining.join_actions(data)
-    say(_summary(data) if made or len(built) > 1 else summary)
-    if data.about.get("no_rewards"):
-        say("The file says that it has no rewards, so the scripts will clone its actions.")
-
+    first, *others = map(os.path.expanduser, (args.source, *args.more_sources))
+    args = replace(args, source=first, more_sources=tuple(others), out=Path(args.out).expanduser())
+    check_args(args, [first, *others])
+    data = converted(args)
     write_npz(args.out, data)
     script = "bcq_discrete.py" if data.discrete else "iql.py or dql.py"
     sizes = f"observations of size {data.obs.shape[1]}, actions of size {data.action.shape[1]}"
@@ -113,7 +78,51 @@ def convert(args: Args) -> Dataset:
     return data
 
 
-def _check(args: Args, sources: Sequence[str]) -> None:
+def converted(args: Args) -> Dataset:
+    """The sources as one dataset."""
+    sources = [args.source, *args.more_sources]
+    limit = step_limit(args.env_id) if args.env_id else None
+    args = replace(args, time_limit=args.time_limit or limit)
+    function = rewards.load_function(args.reward_from) if args.reward_from not in (None, "success") else None
+    if args.image_encoder:
+        from plainrl.data.cameras.encoder import load_network
+
+        load_network.cache_clear()  # An earlier call's may have changed since.
+
+    built = [
+        (name, *build_source(arrays, parts, args)) for name, arrays, parts in read_sources(sources, args, args.out)
+    ]
+    for line in dict.fromkeys(line for *_, lines in built for line in lines[:-1]):
+        say(line)
+    data, closing = built[0][1], built[0][2][-1]
+    if len(built) > 1:
+        for name, _, lines in built:
+            say(f"{name}: {lines[-1].removeprefix('Data: ').partition(', mean return')[0]}")
+        feature_scales.require_one_encoder([(name, each) for name, each, _ in built])
+        data = joining.join_sources([(name, each) for name, each, _ in built])
+    feature_scales.set_scales(data)
+    if data.discrete and len(odd := np.argwhere(data.action % 1 != 0)):
+        raise UsageError(f"action {data.action[tuple(odd[0])]:g} is no whole number; use --action-type continuous.")
+
+    if function:
+        action = data.action.astype(np.int64) if data.discrete else data.action
+        action = action[:, 0] if data.discrete and action.shape[1] == 1 else action
+        rewards.reward_function(data, function, str(args.reward_from), action)
+    elif args.reward_from or args.success:
+        rewards.reward_success(data, args.success == "all", terminal=args.episode_ends != "cut")
+    if made := bool(args.reward_from or args.success):
+        del data.about["no_rewards"]
+        if data.returns is not None:
+            data.returns = np.add.reduceat(data.reward, episode_starts(data.terminated | data.truncated), dtype=float)
+    if data.discrete and data.action.shape[1] > 1:
+        joining.join_actions(data)
+    say(summary(data) if made or len(built) > 1 else closing)
+    if data.about.get("no_rewards"):
+        say("The file says that it has no rewards, so the scripts will clone its actions.")
+    return data
+
+
+def check_args(args: Args, sources: Sequence[str]) -> None:
     check_range(args, "(0, inf)", "time_limit", "max_gap")
     inputs = [Path(path) for path in (*sources, args.rewards_file, args.normalization) if path]
     is_input = args.out.exists() and any(path.exists() and path.samefile(args.out) for path in inputs)
@@ -130,22 +139,22 @@ def _check(args: Args, sources: Sequence[str]) -> None:
     require(not args.one_step or args.episode_ends != "cut", "--one-step makes every row a terminal; drop one flag.")
 
 
-def _build(arrays: Arrays, parts: list[dict[str, Any]] | None, args: Args) -> tuple[Dataset, list[str]]:
+def build_source(arrays: Arrays, parts: list[dict[str, Any]] | None, args: Args) -> tuple[Dataset, list[str]]:
     """One source's transitions, and what the scripts' loader says of them, which ends with their summary."""
     actions = next(arrays[name] for name in KEYS["action"] if name in arrays)
     rows, integers, stated = len(actions), actions.dtype.kind in "biu", "discrete_action" in arrays
     if args.one_step:
-        for name in (name for role in _rewards.FLAG_ROLES for name in KEYS[role]):
+        for name in (name for role in rewards.FLAG_ROLES for name in KEYS[role]):
             arrays.pop(name, None)
         arrays |= {"terminations": np.ones(rows), "truncations": np.zeros(rows)}
-    if not args._reads_rewards:
-        _rewards.stand_in(arrays, rows, args.time_limit, args.episode_ends)
+    if not args.reads_rewards:
+        rewards.stand_in(arrays, rows, args.time_limit, args.episode_ends)
     with redirect_stdout(io.StringIO()) as said:
         data = build_dataset(arrays, parts, args.time_limit, args.episode_ends)
-    *lines, summary = said.getvalue().splitlines()
+    *lines, closing = said.getvalue().splitlines()
     if "obs_names" not in data.about and [part["key"] for part in data.obs_parts] != ["obs"]:
         keys = {part["key"].removeprefix("obs/"): part["size"] for part in data.obs_parts}
-        data.about["obs_names"] = [name for key, size in keys.items() for name in _numbered(key, size)]
+        data.about["obs_names"] = [name for key, size in keys.items() for name in numbered(key, size)]
     if "action_table" in data.about:
         joining.part_actions(data)
 
@@ -160,14 +169,7 @@ def _build(arrays: Arrays, parts: list[dict[str, Any]] | None, args: Args) -> tu
         lines.append(
             "The actions are whole numbers, taken as continuous. If they are choices, add --action-type discrete."
         )
-    return data, [*lines, summary]
-
-
-def _summary(data: Dataset) -> str:
-    returns = data.returns
-    episodes, mean = ("unknown", "unknown") if returns is None else (f"{len(returns):,}", f"{returns.mean():,.1f}")
-    ends = f"{data.terminated.sum():,} terminals, {data.truncated.sum():,} cut-offs"
-    return f"Data: {len(data.obs):,} transitions, {episodes} episodes, {ends}, mean return {mean}"
+    return data, [*lines, closing]
 
 
 def step_limit(env_id: str) -> int | None:
@@ -183,7 +185,7 @@ def step_limit(env_id: str) -> int | None:
         raise UsageError(f"cannot find {env_id}: {error} Check --env-id, or give --time-limit instead.") from error
 
 
-def _gathered(words: Sequence[str]) -> list[str]:
+def gathered(words: Sequence[str]) -> list[str]:
     """The words with `--obs a --obs b` as `--obs a b`, where the parser would keep only the last."""
     lists = [flag(field.name) for field in fields(Options) if field.default == ()]
     columns = [flag(name) for name in ("reward", "terminated", "truncated", "done", "time", "success", "sheet")]
@@ -207,19 +209,9 @@ def _gathered(words: Sequence[str]) -> list[str]:
     return [word for group in groups for word in group]
 
 
-def main() -> None:
-    with exit_codes():
-        typed = sys.argv
-        try:
-            sys.argv = [typed[0], *_gathered(typed[1:])]
-            command = parse_args(_Command, __doc__, {})
-        finally:
-            sys.argv = typed
-        remedy = "name them before the flags, as in: python -m tools.convert logs.csv data.npz"
-        require(len(command.source) > 1, f"a SOURCE and OUT, the .npz file to write, are required; {remedy}")
-        first, *others, out = command.source
-        convert(Args(**vars(command) | {"source": first, "out": Path(out), "more_sources": tuple(others)}))
-
-
-if __name__ == "__main__":
-    main()
+def main(words: Sequence[str]) -> None:
+    typed = parse_args(Command, __doc__, gathered(words))
+    remedy = "name them before the flags, as in: plainrl convert logs.csv data.npz"
+    require(len(typed.source) > 1, f"a SOURCE and OUT, the .npz file to write, are required; {remedy}")
+    first, *others, out = typed.source
+    convert(Args(**vars(typed) | {"source": first, "out": Path(out), "more_sources": tuple(others)}))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from plainrl.data.names import _suffix, _unnumbered
+from plainrl.data.names import format_suffix, unnumbered
 from plainrl.errors import require, warn
 
 FORMAT = r"(?i)\.(csv|tsv|tab|txt|xlsx|parquet|pq|ndjson|jsonl?|npz|h5|hdf5?)(\.gz)?$"
@@ -29,8 +29,10 @@ def copies(paths: Sequence[Path], steps: Sequence[np.ndarray], unique: bool = Fa
         same = values.shape == steps[first].shape and np.allclose(values, steps[first], 1e-4, 0, equal_nan=True)
         problem = f"{paths[first]} and {path} differ, though by their names they are one log in two formats"
         require(same or namesake == index, f"{problem}; remove one, or rename it if it is another recording.")
-        one, other = (_unnumbered(stem(each).name) for each in (path, paths[first]))
-        renamed = _suffix(path) != _suffix(paths[first]) or (one != other and (one in other or other in one))
+        one, other = (unnumbered(stem(each).name) for each in (path, paths[first]))
+        renamed = format_suffix(path) != format_suffix(paths[first]) or (
+            one != other and (one in other or other in one)
+        )
         if same and (unique or renamed or namesake != index):
             warn(f"{path} is a copy of {paths[first]}, and is left out.")
             found.append(index)

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from plainrl.data.observations import Parts
+from plainrl.envs.spaces import Part
 from plainrl.errors import UsageError, warn
 
 Arrays = dict[str, np.ndarray]
@@ -44,7 +44,7 @@ class Dataset:
     terminated: np.ndarray
     truncated: np.ndarray
     returns: np.ndarray | None  # One per episode; None when the rows are shuffled.
-    obs_parts: Parts
+    obs_parts: list[Part]
     discrete: bool  # Whether the file or its environment says that actions are ids.
     statistics: np.ndarray | None = None  # The file's [state_mean, state_std].
     action_space: gym.Space | None = None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from plainrl.data.dataset import Dataset
-from plainrl.data.names import _numbered, natural_order
+from plainrl.data.names import natural_order, numbered
 from plainrl.data.tables.columns import shorten
 from plainrl.errors import require, say, warn
 
@@ -89,7 +89,7 @@ def recode(data: Dataset, column: str, wanted: list[str]) -> None:
 def join_actions(data: Dataset) -> None:
     """One id for each combination that occurs, in sorted order."""
     table, ids = np.unique(data.action.astype(np.int64), axis=0, return_inverse=True)
-    columns = data.about.get("action_names") or _numbered("action", data.action.shape[1])
+    columns = data.about.get("action_names") or numbered("action", data.action.shape[1])
     data.about |= {"action_table": table.tolist(), "action_columns": columns, "action_names": ["+".join(columns)]}
     data.action = ids.reshape(-1, 1).astype(np.float32)
     say(f"Joining {shorten(columns)} into one id for each of the {len(table):,} combinations that occur.")
@@ -101,4 +101,4 @@ def part_actions(data: Dataset) -> None:
     sound = table.ndim == 2 and ids.min() >= 0 and ids.max() < len(table)
     require(sound, "the action ids do not fit the file's action_table; convert the original source again.")
     data.action = table[ids]
-    data.about["action_names"] = data.about.pop("action_columns", None) or _numbered("action", table.shape[1])
+    data.about["action_names"] = data.about.pop("action_columns", None) or numbered("action", table.shape[1])

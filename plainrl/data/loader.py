@@ -15,9 +15,10 @@ import numpy as np
 from plainrl.data.archive import is_archive, open_archive
 from plainrl.data.dataset import EXTRA_KEYS, KEYS, LIKE_A_FLAG, TEXTS, Arrays, Dataset, as_float32
 from plainrl.data.minari import read_minari
-from plainrl.data.observations import action_limits, has_view, leaves, numeric_parts
 from plainrl.data.pictures import Headers, ViewReader
 from plainrl.data.transitions import build_dataset, late_rewards
+from plainrl.envs.spaces import action_limits, leaves, numeric_parts
+from plainrl.envs.views import has_view
 from plainrl.errors import UsageError, check_memory, require, say, warn
 from plainrl.flags import command
 

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from plainrl.data.dataset import Arrays, as_float32
-from plainrl.data.observations import leaves, numeric_parts
+from plainrl.envs.spaces import leaves, numeric_parts
 from plainrl.errors import UsageError, check_memory, optional_package, require, say
 from plainrl.flags import command
 

@@ -31,24 +31,24 @@ def matching(pattern: str, names: Sequence[str]) -> list[str]:
         return [pattern]
     wanted = plain(pattern, keep="*?")
     found = [name for name in names if name and fnmatchcase(plain(name), wanted)]
-    return by_number(found or [name for name in names if name and fnmatchcase(_bare(name), wanted)])
+    return by_number(found or [name for name in names if name and fnmatchcase(bare_name(name), wanted)])
 
 
 @lru_cache(maxsize=4096)
-def _bare(name: str) -> str:
+def bare_name(name: str) -> str:
     """A plain name without its unit: "Reward (pts)" becomes reward. "Reward (total)" is another thing."""
     return plain(re.sub(r"(?i)(?<=\w)\s*[(\[](?!\d+[)\]]|cum|tot|sum|mean|av|prev|next)[^()\[\]]*[)\]]\s*$", "", name))
 
 
-def _suffix(path: Path) -> str:
+def format_suffix(path: Path) -> str:
     """What says the format: .csv for log.CSV and for log.csv.gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _unnumbered(name: str) -> str:
+def unnumbered(name: str) -> str:
     return re.sub(r"\d+", "#", name)
 
 
-def _numbered(name: str, width: int) -> list[str]:
+def numbered(name: str, width: int) -> list[str]:
     """A name for each value of a vector."""
     return [name] if width == 1 else [f"{name}_{index}" for index in range(width)]

@@ -7,11 +7,11 @@ from typing import Literal
 
 from plainrl.errors import flag, require
 
-_WAYS_ON = (
+WAYS_ON = (
     "add --reward none for cloning, --reward-from success for 1 at the end of each successful episode "
     "(--success all if all succeeded), or --reward-from module:function to compute rewards"
 )
-_SEEING = "To learn from cameras, add --image-encoder resnet18.a1_in1k."
+SEEING = "To learn from cameras, add --image-encoder resnet18.a1_in1k."
 
 
 @dataclass(kw_only=True)
@@ -47,11 +47,11 @@ class Options:
     image_encoder: str | None = None
 
     @property
-    def _reads_rewards(self) -> bool:
+    def reads_rewards(self) -> bool:
         return self.reward != "none" and not (self.reward_from or self.success)
 
     @property
-    def _reads_success(self) -> bool:
+    def reads_success(self) -> bool:
         return self.success != "all" and bool(self.success or self.reward_from == "success")
 
     def allow_only(self, names: Collection[str], source: object) -> None:

@@ -1,4 +1,4 @@
-"""The page of tools.describe. Text from a user's file enters it only through `tag`, which escapes it."""
+"""The page of plainrl describe. Text from a user's file enters it only through `tag`, which escapes it."""
 
 from __future__ import annotations
 
@@ -125,8 +125,6 @@ class Page:
     def findings(self) -> list[str]:
         """What deserves a look before training, as sentences."""
         found = []
-        if names := [self.actions[action].name for action, _ in self.pairs]:
-            found.append(f"Actions that track an observation: {listed(names)}. Train them with --relative-to.")
         if names := [column.name for column in self.obs + self.actions if column.constant]:
             found.append(f"Constant: {listed(names)}. The policy cannot learn what another value would mean.")
         if names := [column.name for column in self.obs + ([] if self.ids else self.actions) if column.stuck]:
@@ -180,10 +178,7 @@ class Page:
             share = f"spans {(gap.high - gap.low) / (own.high - own.low):.0%} of its range"
             name = f"{short(own.name)} \u2212 {short(self.obs[obs].name)}"
             rows.append([str(action), name, *spread(gap), share])
-        why = (
-            "These look like targets for a present position. A policy that predicts the target itself errs by a share "
-            "of the whole range, which can exceed the step. With --relative-to it predicts the step."
-        )
+        why = "These look like targets for a present position, so IQL and DQL learn the step from there."
         return [tag("p", why), *table(["#", "Step", *SPREAD, ""], rows, len(self.pairs))]
 
     def columns(self, columns: list[Column]) -> list[Html]:
@@ -245,12 +240,10 @@ class Page:
     def html(self, title: str, commands: Sequence[tuple[str, str]], messages: Sequence[str]) -> str:
         """`commands` holds a reason and a command for each, and `messages` what the loader said."""
         warnings = [message for message in messages if message.startswith("Warning: ")]
-        notes = [*self.findings(), *warnings] or [
-            "No column is constant or saturated, and no action tracks an observation."
-        ]
+        notes = [*self.findings(), *warnings] or ["No column is constant or saturated."]
         sections = {"Worth a look": [tag("ul", *(tag("li", note) for note in notes))]}
         sections["Training"] = [
-            tag(name, text) for pair in commands for name, text in zip(("p", "pre"), pair, strict=True) if text
+            tag(name, text) for pair in commands for name, text in zip(("p", "pre"), pair, strict=True)
         ]
         if self.episodes is None:
             sections["Episodes"] = [

@@ -15,7 +15,8 @@ import numpy as np
 
 from plainrl.data.archive import npy_header
 from plainrl.data.dataset import KEYS, Arrays, Dataset, as_float32
-from plainrl.data.observations import Parts, action_limits, parts_seen
+from plainrl.envs.spaces import Part, action_limits
+from plainrl.envs.views import parts_seen
 from plainrl.errors import UsageError, check_memory, require, say
 
 Headers = Mapping[str, tuple[tuple[int, ...], np.dtype]]  # Each array's shape and type.
@@ -24,9 +25,9 @@ Headers = Mapping[str, tuple[tuple[int, ...], np.dtype]]  # Each array's shape a
 class ViewReader:
     """Stands before the loader: drops unwanted members, numbers the frames, and makes the mask a member."""
 
-    def __init__(self, settings: Mapping[str, Any], parts: Parts | None) -> None:
+    def __init__(self, settings: Mapping[str, Any], parts: list[Part] | None) -> None:
         self.settings, self.parts, self.masked = settings, parts or [], bool(settings.get("action_mask"))
-        self.stored: Parts = []  # The parts of what `read` returns.
+        self.stored: list[Part] = []  # The parts of what `read` returns.
         self.albums: list[np.ndarray] = []  # For each picture, its frames as [frames, size].
 
     def read(self, read: Callable[..., Arrays], source: Any, headers: Headers, file: Any) -> Arrays:

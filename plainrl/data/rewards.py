@@ -23,10 +23,10 @@ FLAG_ROLES = [role for role in KEYS if role not in ("obs", "action", "reward", "
 def load_function(name: str) -> Callable[..., Any]:
     module, _, function = name.rpartition(":")
     require(module and function, f"--reward-from is {name}; give success, or module:function.")
-    return _imported(name, "--reward-from")
+    return import_function(name, "--reward-from")
 
 
-def _imported(name: str, flag: str) -> Callable[..., Any]:
+def import_function(name: str, flag: str) -> Callable[..., Any]:
     """The function that module:function or path/file.py:function names."""
     module, _, function = name.rpartition(":")
     folder = os.getcwd()

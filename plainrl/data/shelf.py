@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from plainrl.data.archive import Archive, damage_reported, npy_header, open_archive, refuse_pickle
-from plainrl.data.names import _bare, _unnumbered, matching, natural_order
+from plainrl.data.names import bare_name, matching, natural_order, unnumbered
 from plainrl.data.tables.columns import USUAL, shorten
 from plainrl.errors import require
 
@@ -41,10 +41,10 @@ class Item:
 
     def is_camera(self, leading: int = 1) -> bool:
         """Whether --image-encoder takes it unasked. Pictures of other types may be depths or masks."""
-        return self.dtype == np.uint8 and bool(_frame_shape(self.shape[leading:]))
+        return self.dtype == np.uint8 and bool(frame_shape(self.shape[leading:]))
 
 
-def _frame_shape(step: tuple[int, ...]) -> tuple[int, ...]:
+def frame_shape(step: tuple[int, ...]) -> tuple[int, ...]:
     """(H, W, C) for a grey or RGB picture with its channels first, last or absent; else ()."""
     if len(step) == 2:
         return (*step, 1)
@@ -62,23 +62,23 @@ def shelf_of(archive: Archive, group: str = "") -> Shelf:
     prefix = f"{group}/" if group else ""
     shelf: Shelf = {}
     if isinstance(holder, np.lib.npyio.NpzFile):
-        return {name: _item(archive, name, *header) for name, header in archive.headers().items()}
+        return {name: archive_item(archive, name, *header) for name, header in archive.headers().items()}
     for name, member in holder.items():
         if isinstance(member, Mapping):
             shelf |= {f"{name}/{key}": item for key, item in shelf_of(archive, prefix + name).items()}
         elif getattr(member, "shape", None) is not None:
-            shelf[name] = _item(archive, prefix + name, member.shape, member.dtype)
+            shelf[name] = archive_item(archive, prefix + name, member.shape, member.dtype)
     for name in holder.attrs:
-        if _bare(name) in (*USUAL["success"], *USUAL["terminated"], *USUAL["truncated"]):
+        if bare_name(name) in (*USUAL["success"], *USUAL["terminated"], *USUAL["truncated"]):
             shelf.setdefault(name, Item.of(holder.attrs[name]))
     return shelf
 
 
-def _item(archive: Archive, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Item:
-    return Item(shape, dtype, partial(load, archive, name), partial(_stream, archive, name))
+def archive_item(archive: Archive, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Item:
+    return Item(shape, dtype, partial(load, archive, name), partial(stream_steps, archive, name))
 
 
-def _stream(archive: Archive, name: str, leading: int) -> Iterator[np.ndarray]:
+def stream_steps(archive: Archive, name: str, leading: int) -> Iterator[np.ndarray]:
     """An array's steps in order, with only a few in memory."""
     shape, dtype = archive.header(name)
     with damage_reported(archive.path):
@@ -125,7 +125,9 @@ def open_shelf(path: Path) -> Iterator[Shelf]:
             elif file.suffix.lower() == ".json":
                 with damage_reported(file):
                     notes = json.loads(file.read_text("utf-8-sig"))
-                marks = [name for name in notes if _bare(name) in USUAL["success"]] if isinstance(notes, dict) else []
+                marks = (
+                    [name for name in notes if bare_name(name) in USUAL["success"]] if isinstance(notes, dict) else []
+                )
                 own = {name: Item.of(notes[name]) for name in marks if name not in shelf}
             twice = shorten(sorted(own.keys() & shelf.keys()))
             require(not twice, f"several files in {path} hold {twice}; keep one episode in each folder.")
@@ -159,7 +161,7 @@ def numbered_groups(shelf: Shelf) -> dict[str, Shelf]:
     for name, item in shelf.items():
         if parts := re.fullmatch(r"(.*?\d)/(.+)", name):
             groups.setdefault(parts[1], {})[parts[2]] = item
-    alike = len({*map(_unnumbered, groups)}) == 1
+    alike = len({*map(unnumbered, groups)}) == 1
     return {name: groups[name] for name in sorted(groups, key=natural_order)} if alike else {}
 
 
@@ -173,6 +175,6 @@ def chosen(pattern: str, names: Sequence[str]) -> list[str]:
             name: ["/".join(own[start:stop]) for stop in range(start + 1, len(own) + 1)] for name, own in parts.items()
         }
         if found := [name for name in names if matching(pattern, spans[name])]:
-            observed = [name for name in found if _bare(parts[name][0]) in USUAL["obs"]]
+            observed = [name for name in found if bare_name(parts[name][0]) in USUAL["obs"]]
             return observed if start and observed else found  # "angle" means obs/angle, and not next_obs/angle too.
     return []

@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from plainrl.data.archive import Archive, Arrays, is_archive, open_archive, refuse_pickle
-from plainrl.data.cameras.frames import _encode_loaded
+from plainrl.data.cameras.frames import encode_loaded
 from plainrl.data.formats import (
     array_steps,
     d3rlpy,
@@ -21,12 +21,12 @@ from plainrl.data.formats import (
     robomimic,
     tianshou,
 )
-from plainrl.data.formats.episodes import _success_in
+from plainrl.data.formats.episodes import success_in
 from plainrl.data.minari import read_minari
-from plainrl.data.names import _suffix, _unnumbered
-from plainrl.data.observations import Parts, numeric_parts
+from plainrl.data.names import format_suffix, unnumbered
 from plainrl.data.options import Options
 from plainrl.data.shelf import Shelf, open_shelf, shelf_of
+from plainrl.envs.spaces import Part, numeric_parts
 from plainrl.errors import optional_package, require
 
 # Each has `matches(archive)`, `read(archive, options)` and the FLAGS that it heeds. The first match reads the file,
@@ -35,19 +35,19 @@ LAYOUTS = (tianshou, d3rlpy, robomimic, imitation, dppo, ogbench, flat)
 TABLE_SUFFIXES = tuple(suffix for kind in folders.TABLE_KINDS for suffix in kind)
 
 
-def read_source(source: str, options: Options) -> tuple[Arrays, Parts | None]:
+def read_source(source: str, options: Options) -> tuple[Arrays, list[Part] | None]:
     """The arrays for build_dataset, and the parts of an observation where the source describes them."""
-    (_, arrays, parts), *others = _read_sources([source], options)
+    (_, arrays, parts), *others = read_sources([source], options)
     require(not others, f"{source} holds several datasets; name one of them.")
     return arrays, parts
 
 
-def _read_sources(
+def read_sources(
     sources: Sequence[str], options: Options, out: Path | None = None
-) -> Iterator[tuple[str, Arrays, Parts | None]]:
+) -> Iterator[tuple[str, Arrays, list[Part] | None]]:
     """Each dataset among the sources, with its name. Tables, or files of one episode each, make one between them."""
     paths = [Path(source) for source in sources]
-    if len(paths) > 1 and (arrays := _read_together(paths, options)):
+    if len(paths) > 1 and (arrays := read_together(paths, options)):
         yield sources[0], arrays, None
         return
     for source, path in zip(sources, paths, strict=True):
@@ -55,43 +55,48 @@ def _read_sources(
             yield source, read_file(path, options), None
         elif lerobot.matches(path):
             yield source, lerobot.read(path, options), None
-        elif path.is_dir() and not _is_minari(path):
+        elif path.is_dir() and not is_minari(path):
             found = folders.recordings_in(path, out)
-            arrays = _read_together(found, options)
+            arrays = read_together(found, options)
             require(arrays or found != [path], f"{path} mixes .npy files with other data; name one file in it.")
             if arrays:
                 yield source, arrays, None
             else:
-                yield from _read_sources([*map(str, found)], options)
+                yield from read_sources([*map(str, found)], options)
         else:
-            yield source, *_read_minari(source, options)
+            yield source, *read_recorded(source, options)
 
 
-def _is_minari(folder: Path) -> bool:
+def needs_converting(path: Path) -> bool:
+    """Whether only convert reads this source, and not the loader."""
+    return not is_minari(path) if path.is_dir() else path.is_file() and format_suffix(path) in TABLE_SUFFIXES
+
+
+def is_minari(folder: Path) -> bool:
     recorded = (folder / "metadata.json").is_file() and any(
         (folder / name).exists() for name in ("main_data.hdf5", "0")
     )
     return recorded or (folder / "data" / "metadata.json").is_file()
 
 
-def _read_minari(source: str, options: Options) -> tuple[Arrays, Parts | None]:
+def read_recorded(source: str, options: Options) -> tuple[Arrays, list[Part] | None]:
     arrays, recorded = read_minari(source)
     options.allow_only(("image_encoder",), source)
-    if options._reads_success:
+    if options.reads_success:
         marks = []
         for episode in recorded.iterate_episodes():  # Infos may include one from the reset.
-            marks.append(_success_in(episode.infos or {}, options, source)[-len(episode.rewards) :])
+            marks.append(success_in(episode.infos or {}, options, source)[-len(episode.rewards) :])
         arrays["success"] = np.concatenate(marks)
     parts = numeric_parts(recorded.observation_space)
     if options.image_encoder:
-        _encode_loaded(source, arrays, parts, options)
+        encode_loaded(source, arrays, parts, options)
     return arrays, parts
 
 
-def _read_together(paths: list[Path], options: Options) -> Arrays | None:
-    if all(path.is_file() and _suffix(path) in TABLE_SUFFIXES for path in paths):
+def read_together(paths: list[Path], options: Options) -> Arrays | None:
+    if all(path.is_file() and format_suffix(path) in TABLE_SUFFIXES for path in paths):
         return read_tables(paths, options)
-    if not all(_is_episode(path, options) for path in paths):
+    if not all(is_episode(path, options) for path in paths):
         return None
 
     def shelves() -> Iterator[tuple[Path, Shelf]]:
@@ -103,22 +108,22 @@ def _read_together(paths: list[Path], options: Options) -> Arrays | None:
     return array_steps.read(shelves(), options)
 
 
-def _is_episode(path: Path, options: Options) -> bool:
+def is_episode(path: Path, options: Options) -> bool:
     if path.is_dir():
         own = folders.visible(path)
         archives = [file for file in own if file.suffix.lower() in folders.ARCHIVE_SUFFIXES]
-        numbered = len({_unnumbered(file.name) for file in archives}) < len(archives)
-        return folders.has_arrays(own) and not (numbered or _is_minari(path) or folders.tables_among(own, 1))
-    if not path.is_file() or _suffix(path) in TABLE_SUFFIXES or not is_archive(path):
+        numbered = len({unnumbered(file.name) for file in archives}) < len(archives)
+        return folders.has_arrays(own) and not (numbered or is_minari(path) or folders.tables_among(own, 1))
+    if not path.is_file() or format_suffix(path) in TABLE_SUFFIXES or not is_archive(path):
         return False
     refuse_pickle(path)
     with open_archive(path) as archive:
-        layout = _layout(archive, options)
+        layout = layout_of(archive, options)
         plain = layout is flat or (layout is ogbench and not ("valids" in archive or options.rewards_file))
         return plain and array_steps.is_one_episode(path, shelf_of(archive), options)
 
 
-def _layout(archive: Archive, options: Options) -> Any:
+def layout_of(archive: Archive, options: Options) -> Any:
     layout = next((layout for layout in LAYOUTS[:-1] if layout.matches(archive)), flat)
     named = any(getattr(options, name) not in (None, (), False, "none") for name in {*flat.FLAGS} - {"image_encoder"})
     return flat if layout is ogbench and named else layout  # Home-made files use OGBench's names too.
@@ -126,7 +131,7 @@ def _layout(archive: Archive, options: Options) -> Any:
 
 def read_file(path: Path, options: Options) -> Arrays:
     refuse_pickle(path)
-    if _suffix(path) in TABLE_SUFFIXES:
+    if format_suffix(path) in TABLE_SUFFIXES:
         return read_tables([path], options)
     problem = f"{path} is not NPZ, HDF5 or a table ({', '.join(TABLE_SUFFIXES)})"
     require(
@@ -134,13 +139,13 @@ def read_file(path: Path, options: Options) -> Arrays:
     )
     require(is_archive(path), f"{problem}; save it as one of those or, if it was one, copy it again.")
     with open_archive(path) as archive:
-        layout = _layout(archive, options)
+        layout = layout_of(archive, options)
         options.allow_only((*layout.FLAGS, "image_encoder"), path)
         arrays = layout.read(archive, options)
         if options.image_encoder and "image_encoder" not in layout.FLAGS:
-            _encode_loaded(path, arrays, None, options)
-        if options._reads_success and "success" not in arrays:
-            arrays["success"] = _success_in(shelf_of(archive), options, path)
+            encode_loaded(path, arrays, None, options)
+        if options.reads_success and "success" not in arrays:
+            arrays["success"] = success_in(shelf_of(archive), options, path)
         return arrays
 
 

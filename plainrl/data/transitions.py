@@ -9,11 +9,11 @@ import numpy as np
 
 from plainrl.data.dataset import KEYS, NOTES, Arrays, Dataset, as_float32, episode_starts, summary
 from plainrl.data.ends import find_ends
-from plainrl.data.observations import Parts, flatten_obs
+from plainrl.envs.spaces import Part, flatten_obs
 from plainrl.errors import require, say, warn
 
 
-def build_dataset(arrays: Arrays, parts: Parts | None, time_limit: int | None, episode_ends: str) -> Dataset:
+def build_dataset(arrays: Arrays, parts: list[Part] | None, time_limit: int | None, episode_ends: str) -> Dataset:
     """Check arrays named as in KEYS, make transitions of them, and print what they hold. Empties `arrays`."""
     columns: dict[str, Arrays] = {}  # By role; the members of a Dict observation share one.
     for role, names in KEYS.items():

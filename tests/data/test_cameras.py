@@ -19,13 +19,9 @@ import torch
 from PIL import Image
 
 import toy_encoders
-from plainrl.data.cameras import encoder as _image_encoder
-from plainrl.export import encoder as _export_encoder
-from plainrl.export import export
-from tests.data.test_convert_recordings import lerobot
-from tests.helpers.converting import notes, refusal, run, write_hdf5
-from tests.helpers.policy_fixtures import refusal as tool_refusal
-from tests.helpers.policy_fixtures import run_tool
+from plainrl.data.cameras import encoder
+from tests.helpers.converting import notes, plainrl, refusal, run, write_hdf5
+from tests.helpers.recordings import lerobot
 from tests.helpers.support import policy, small_run, trained_agent
 
 COLOURS, TINY = "toy_encoders:Colours", "toy_encoders:tiny"
@@ -238,33 +234,33 @@ def test_refusals(tmp_path, monkeypatch):
 
 
 def test_resizing_is_torchs_own():
-    picture, eye = _image_encoder._test_frames((2, 30, 9, 3)), _image_encoder._Eye(toy_encoders.tiny(), (30, 9, 3))
+    picture, eye = encoder.test_frames((2, 30, 9, 3)), encoder.Eye(toy_encoders.tiny(), (30, 9, 3))
     eye.network = torch.nn.Identity()
     wanted = torch.nn.functional.interpolate(picture.movedim(3, 1) / 255, (12, 12), mode="bilinear", antialias=True)
     torch.testing.assert_close(eye(picture), ((wanted - eye.mean) / eye.std).flatten(1))
 
 
-def trained(tmp_path, script, encoder=TINY, obs=("top", "q", "wrist"), **options):
+def trained(tmp_path, script, network=TINY, obs=("top", "q", "wrist"), **options):
     """The raw inputs of a recording with two cameras, and its converted observations, on which a run has trained."""
     torch.manual_seed(0)
-    raw = {"top": _image_encoder._test_frames((41, 20, 30, 3)), "wrist": _image_encoder._test_frames((41, 8, 8, 1))}
+    raw = {"top": encoder.test_frames((41, 20, 30, 3)), "wrist": encoder.test_frames((41, 8, 8, 1))}
     raw = {name: values.numpy() for name, values in raw.items()} | steps(np.arange(41.0))
     np.savez("log.npz", **raw | ({"actions": np.arange(41) % 3} if script == "bcq_discrete" else {}))
-    found = run(tmp_path / "log.npz", image_encoder=encoder, obs=obs)
+    found = run(tmp_path / "log.npz", image_encoder=network, obs=obs)
     small_run(script, dataset="converted.npz", env_id=None, **options)
     return {"top": raw["top"][:40], "wrist": raw["wrist"][:40], "obs": raw["q"][:40].astype("f")}, found["observations"]
 
 
-def test_the_exported_files_give_the_policys_actions_from_raw_frames(tmp_path, capsys, monkeypatch):
+def test_the_exported_files_give_the_policys_actions_from_raw_frames(tmp_path, capsys):
     inputs, obs = trained(tmp_path, "iql")
     wanted = policy()(obs)
     assert wanted.std(0).min() > 0.01
-    run_tool(export, "run", "--image-encoder", TINY)
+    assert not plainrl("export", "run", "--image-encoder", TINY)
     assert "top: uint8 [batch, 20, 30, 3]" in capsys.readouterr().out
     session = onnxruntime.InferenceSession("run/policy.onnx")
     np.testing.assert_allclose(session.run(None, inputs)[0], wanted, atol=1e-5)
     assert json.loads(session.get_modelmeta().custom_metadata_map["plainrl"])["image_encoder"]["name"] == TINY
-    run_tool(export, "run", "--image-encoder", TINY, "--out", "seeing.pt2")
+    assert not plainrl("export", "run", "--image-encoder", TINY, "--out", "seeing.pt2")
     found = torch.export.load("seeing.pt2").module()(*map(torch.from_numpy, inputs.values()))
     np.testing.assert_allclose(found, wanted, atol=1e-5)
 
@@ -274,11 +270,7 @@ def test_the_exported_files_give_the_policys_actions_from_raw_frames(tmp_path, c
         ("--out a.onnx --image-encoder toy_encoders:rewired", "gives other features"),
         (f"--out run/policy.pt2 --overwrite --image-encoder {TINY}", "the run's own policy"),
     ]:
-        assert message in tool_refusal(capsys, export, "run", *words.split())
-    monkeypatch.setattr(_export_encoder, "_loaded", lambda *_: lambda given: wanted[: len(given["obs"])])
-    with pytest.raises(SystemExit, match="1"):
-        run_tool(export, "run", "--image-encoder", TINY, "--out", "wrong.pt2")
-    assert not Path("wrong.pt2").exists()
+        assert plainrl("export", "run", *words.split()) == 2 and message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("script", ["iql", "dql", "bcq_discrete"])
@@ -294,7 +286,7 @@ def test_a_feature_that_barely_stirs_is_not_magnified(tmp_path, without_export, 
 @pytest.mark.long
 def test_a_history_of_frames_and_no_other_observation(tmp_path):
     inputs, obs = trained(tmp_path, "dql", obs=("top",), cond_steps=2, horizon_steps=3)
-    run_tool(export, "run/checkpoints/step_40.pt", "--image-encoder", TINY, "--out", "seeing.pt2")
+    assert not plainrl("export", "run/checkpoints/step_40.pt", "--image-encoder", TINY, "--out", "seeing.pt2")
     actions = []
     for module, given in (torch.export.load("seeing.pt2").module(), inputs["top"]), (trained_agent("dql").policy, obs):
         torch.manual_seed(1)
@@ -306,9 +298,9 @@ def test_a_history_of_frames_and_no_other_observation(tmp_path):
 @pytest.mark.parametrize("script, options", [("dql", {"cond_steps": 2}), ("bcq_discrete", {})])
 def test_the_other_scripts_in_onnx(tmp_path, capsys, script, options):
     inputs, obs = trained(tmp_path, script, **options)
-    run_tool(export, "run", "--out", "features.onnx")
+    assert not plainrl("export", "run", "--out", "features.onnx")
     assert f"For raw frames, add --image-encoder {TINY}" in capsys.readouterr().out
-    run_tool(export, "run", "--image-encoder", TINY)
+    assert not plainrl("export", "run", "--image-encoder", TINY)
     noise = {}
     if script == "dql":
         obs, inputs = obs.reshape(20, 2, -1), {k: v.reshape(20, 2, *v.shape[1:]) for k, v in inputs.items()}
@@ -328,9 +320,9 @@ def test_resnet18(tmp_path):
     picture = Image.fromarray(inputs["top"][0]).resize((224, 224), Image.Resampling.BILINEAR)
     assert np.corrcoef(model(prepare(picture)[None])[0].detach(), obs[0, :512])[0, 1] > 0.9
 
-    run_tool(export, "run", "--image-encoder")
+    assert not plainrl("export", "run", "--image-encoder")
     (found,) = onnxruntime.InferenceSession("run/policy.onnx").run(None, inputs)
     np.testing.assert_allclose(found, policy()(obs), atol=1e-4)
-    run_tool(export, "run", "--image-encoder", "--out", "seeing.pt2")
+    assert not plainrl("export", "run", "--image-encoder", "--out", "seeing.pt2")
     found = torch.export.load("seeing.pt2").module()(*map(torch.from_numpy, inputs.values()))
     np.testing.assert_allclose(found, policy()(obs), atol=1e-4)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-import iql
+from plainrl.data.loader import load_dataset
 from tests.helpers.converting import (
     NAMES,
     assert_same,
@@ -24,7 +24,7 @@ def source(tmp_path):
 
 
 def test_the_command_writes_six_arrays_and_prints_the_summary(source, tmp_path, monkeypatch, capsys):
-    assert command(monkeypatch, source, tmp_path / "new" / "out.npz") is None
+    assert command(source, tmp_path / "new" / "out.npz") is None
     with np.load(tmp_path / "new" / "out.npz") as file:
         assert tuple(file) == NAMES
         assert_same(file, random_episodes(0))
@@ -34,10 +34,10 @@ def test_the_command_writes_six_arrays_and_prints_the_summary(source, tmp_path, 
 def test_an_existing_output_needs_a_flag(source, tmp_path, monkeypatch, capsys):
     out = tmp_path / "out.npz"
     out.write_bytes(b"precious")
-    assert command(monkeypatch, source, out) == 2
+    assert command(source, out) == 2
     assert out.read_bytes() == b"precious"
     assert capsys.readouterr().err == f"Error: {out} already exists; choose another name, or add --overwrite.\n"
-    assert command(monkeypatch, source, out, "--overwrite") is None
+    assert command(source, out, "--overwrite") is None
     assert out.read_bytes().startswith(b"PK")
 
 
@@ -63,7 +63,7 @@ def test_an_existing_output_needs_a_flag(source, tmp_path, monkeypatch, capsys):
 def test_bad_arguments_change_nothing(source, monkeypatch, capsys, words, cause):
     monkeypatch.chdir(source.parent)
     before = source.read_bytes()
-    assert command(monkeypatch, *words.split()) == 2
+    assert command(*words.split()) == 2
     assert cause in capsys.readouterr().err
     assert list(source.parent.iterdir()) == [source] and source.read_bytes() == before
 
@@ -73,7 +73,7 @@ def test_statistics_and_discreteness_reach_the_scripts(source):
     size = truth["observations"].shape[1]
     np.savez(source, **truth, state_mean=np.arange(size), state_std=2.0)
     assert run(source)["actions"].dtype == np.int64
-    data = iql.build_dataset(iql.read_file(source.with_name("converted.npz")), None, None, "auto")
+    data = load_dataset(source.with_name("converted.npz"))
     assert data.discrete
     np.testing.assert_array_equal(data.statistics, [np.arange(size), np.full(size, 2)])
     np.testing.assert_array_equal(data.reward, truth["rewards"])

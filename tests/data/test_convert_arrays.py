@@ -1,6 +1,5 @@
 """Arrays under any names and in any arrangement give the transitions that were recorded."""
 
-import json
 import re
 import shlex
 from pathlib import Path
@@ -9,7 +8,8 @@ import h5py
 import numpy as np
 import pytest
 
-import iql
+from plainrl import UsageError
+from plainrl.data.loader import load_dataset
 from tests.helpers.converting import (
     all_cut,
     assert_same,
@@ -22,19 +22,11 @@ from tests.helpers.converting import (
     write_hdf5,
 )
 from tests.helpers.converting import without_final_observations as trimmed
+from tests.helpers.recordings import npz, with_final, write_episodes
 
 TRUTH = random_episodes(0)
 STEPS = {name: TRUTH[name] for name in ("observations", "actions", "rewards")}
 IDS = np.cumsum(ends(TRUTH)) - ends(TRUTH)
-
-
-def npz(arrays, path="source.npz"):
-    np.savez(path, **arrays)
-    return Path(path).absolute()
-
-
-def with_final(episode):
-    return np.vstack([episode["observations"], episode["next_observations"][-1:]])
 
 
 SPELLINGS = {
@@ -58,7 +50,7 @@ def test_convert_reads_what_the_scripts_read(tmp_path, spelling, user_block):
     if user_block:
         with h5py.File(path := tmp_path / "source.h5", "w", userblock_size=user_block) as file:
             file.update(SPELLINGS[spelling])
-    data = iql.build_dataset(iql.read_file(path), None, None, "auto")
+    data = load_dataset(path)
     columns = data.obs, data.action, data.reward, data.next_obs, data.terminated, data.truncated
     assert_same(run(path), dict(zip(TRUTH, columns, strict=True)))
     assert len(data.returns) == (1 if spelling == "no flags" else ends(TRUTH).sum())
@@ -130,10 +122,10 @@ def test_the_command_that_a_script_prints_works(monkeypatch):
     rng = np.random.default_rng(0)
     obs, action = rng.normal(size=(4, 7, 3)).astype("f").cumsum(1), rng.integers(3, size=(4, 6))
     npz({"obs": obs, "actions": action, "rewards": rng.normal(size=(4, 6))}, "my log.npz")
-    with pytest.raises(iql.UsageError) as error:
-        iql.read_file(Path("my log.npz"))
-    words = shlex.split(re.search("tools.convert (.*)", str(error.value))[1])
-    assert command(monkeypatch, *words) is None
+    with pytest.raises(UsageError) as error:
+        load_dataset(Path("my log.npz"))
+    words = shlex.split(re.search("plainrl convert (.*)", str(error.value))[1])
+    assert command(*words) is None
     found = np.load(words[-1])
     np.testing.assert_array_equal(found["next_observations"], obs[:, 1:].reshape(24, 3))
     assert found["actions"].tolist() == action.ravel().tolist() and found["truncations"].sum() == 4
@@ -157,29 +149,6 @@ def test_rewards_for_whole_episodes_get_a_warning(capsys):
 def test_no_transition_crosses_a_reset_within_a_row_of_t_plus_1():
     batch = {name: values[None] for name, values in TRUTH.items() if name != "next_observations"}
     assert_same(run(npz(batch | {"observations": with_final(TRUTH)[None]})), trimmed(TRUTH))
-
-
-def recording(episode, final):
-    obs = with_final(episode) if final else episode["observations"]
-    arrays = {"obs/arm/q": obs[:, :2], "obs/speed": obs[:, 2:], "obs/camera": np.zeros((len(obs), 4, 4, 3), np.uint8)}
-    arrays |= {"obs/task": np.array([b"reach"] * len(obs)), "action": episode["actions"], "reward": episode["rewards"]}
-    return arrays | {"terminated": episode["terminations"][-1], "truncated": episode["truncations"]}
-
-
-def write_episodes(folder, kind, final=True):
-    folder.mkdir()
-    episodes = {f"ep{number + 7}": recording(each, final) for number, each in enumerate(split(TRUTH))}
-    if kind == "groups":
-        return write_hdf5(folder / "all.h5", {f"{ep}/{k}": v for ep, own in episodes.items() for k, v in own.items()})
-    for name, arrays in episodes.items():
-        if kind in ("npz", "hdf5"):
-            npz(arrays, folder / f"{name}.npz") if kind == "npz" else write_hdf5(folder / f"{name}.hdf5", arrays)
-            continue
-        (folder / name).mkdir()
-        (folder / name / "meta.json").write_text(json.dumps({"success": name == "ep8"}))
-        np.save(folder / name / "action.npy", arrays.pop("action"))
-        npz(arrays, folder / name / "rest.npz")
-    return folder
 
 
 @pytest.mark.parametrize("final", [False, True])
@@ -232,12 +201,12 @@ def test_out_forgotten(tmp_path, monkeypatch, capsys):
     before = files[-1].read_bytes()
     unnumbered = npz(dict(np.load(files[0])), "eps/zebra.npz")
     for words in files, [*files, "--overwrite"], ["eps", files[-1], "--overwrite"], [*files, unnumbered, "--overwrite"]:
-        assert command(monkeypatch, *words) == 2
+        assert command(*words) == 2
         assert "looks like one of the recordings" in (said := capsys.readouterr().err) and "--overwrite" not in said
     assert files[-1].read_bytes() == before
     unnumbered.unlink()
     for out in "eps/all.npz", "eps/all.npz", "other.npz":  # An earlier output is neither a recording nor a source.
-        assert command(monkeypatch, "eps", out, "--overwrite") is None
+        assert command("eps", out, "--overwrite") is None
         assert_same(np.load(out), TRUTH)
 
 
@@ -259,7 +228,7 @@ def test_episodes_as_several_sources_or_as_npy_files(tmp_path, monkeypatch):
     for kind in "hdf5", "folders":
         folder = write_episodes(tmp_path / kind, kind)
         episodes = sorted(folder.iterdir(), key=lambda path: int(path.stem[2:]))
-        assert command(monkeypatch, *episodes, f"{kind}.npz") is None
+        assert command(*episodes, f"{kind}.npz") is None
         assert_same(np.load(f"{kind}.npz"), TRUTH)
     (tmp_path / "npy").mkdir()
     for name, values in TRUTH.items():

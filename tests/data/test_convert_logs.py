@@ -8,7 +8,6 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from tests.data.test_convert_tables import CLEAN, episode_ids, frame, save
 from tests.helpers.converting import (
     all_cut,
     assert_same,
@@ -22,6 +21,7 @@ from tests.helpers.converting import (
     split,
 )
 from tests.helpers.converting import without_final_observations as trimmed
+from tests.helpers.recordings import CLEAN, episode_ids, frame, save
 
 TRUTH = random_episodes(0)
 FLAGS = ("terminations", "truncations")
@@ -142,7 +142,7 @@ def test_columns_about_the_real_ones_are_left_out(tmp_path, capsys):
 def test_a_repeated_flag_keeps_both(tmp_path, monkeypatch):
     (tmp_path / "log.csv").write_text(CLEAN)
     for words in "log.csv out.npz --obs obs_1 --sort --obs obs_0", "--obs=obs_1 log.csv out.npz --obs=obs_0":
-        assert command(monkeypatch, *words.split(), "--overwrite") is None
+        assert command(*words.split(), "--overwrite") is None
         assert np.load("out.npz")["obs_names"].tolist() == ["obs_1", "obs_0"]
 
 

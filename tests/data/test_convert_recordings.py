@@ -1,21 +1,17 @@
 """LeRobot folders, Isaac Lab's demos, logs without rewards, several sources, and the names that go with them."""
 
-import json
 import re
 import sys
 from pathlib import Path
 
 import h5py
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import bcq_discrete
-import iql
-from tests.data import test_convert_layouts as layouts
-from tests.data.test_convert_arrays import npz, write_episodes
-from tests.data.test_convert_tables import frame, save
+from plainrl.data.loader import load_dataset
+from tests.helpers import recordings as layouts
 from tests.helpers.converting import (
     all_cut,
     assert_same,
@@ -30,46 +26,10 @@ from tests.helpers.converting import (
     write_hdf5,
 )
 from tests.helpers.converting import without_final_observations as trimmed
+from tests.helpers.recordings import JOINTS, frame, lerobot, npz, save, write_episodes
 
 TRUTH = random_episodes(0)
 STOPPED = trimmed(all_cut(TRUTH))
-JOINTS = [f"joint{number}.pos" for number in range(11)]
-
-
-def lerobot(folder, version="v3.0", episodes=None, names=JOINTS):
-    """As lerobot 0.3.3 (v2.1) and 0.4.4 (v3.0) write it, with a video that is absent."""
-    episodes, tables = episodes or split(TRUTH), []
-    for number, episode in enumerate(episodes):
-        steps = np.arange(len(episode["actions"]))
-        vectors = {"action": episode["actions"], "observation.state": episode["observations"]}
-        columns = {
-            name: pa.FixedSizeListArray.from_arrays(v.astype("f").ravel(), v.shape[1]) for name, v in vectors.items()
-        }
-        columns |= {"next.reward": episode["rewards"]} if "rewards" in episode else {}
-        columns |= {"next.done": steps >= steps[-2], "next.success": (steps == steps[-1]) & (number % 2 == 0)}
-        tables.append(
-            pa.table(columns | {"timestamp": steps / 30, "frame_index": steps, "episode_index": steps * 0 + number})
-        )
-    features = {name: {"dtype": "float32", "shape": [1], "names": None} for name in tables[0].column_names}
-    features |= {
-        name: {"dtype": "float32", "shape": [v.shape[1]], "names": names[: v.shape[1]]} for name, v in vectors.items()
-    }
-    features["observation.images.top"] = {
-        "dtype": "video",
-        "shape": [480, 640, 3],
-        "names": ["height", "width", "channels"],
-    }
-    (folder / "data" / "chunk-000").mkdir(parents=True)
-    (folder / "meta").mkdir()
-    totals = {"total_episodes": len(tables), "total_frames": sum(map(len, tables))}
-    info = {"codebase_version": version, "fps": 30, "features": features} | totals
-    (folder / "meta" / "info.json").write_text(json.dumps(info))
-    files = {f"episode_{number:06}": table for number, table in enumerate(tables)}
-    if version == "v3.0":
-        files = {"file-000": pa.concat_tables(tables[:2]), "file-001": pa.concat_tables(tables[2:])}
-    for name, table in files.items():
-        pq.write_table(table, folder / "data" / "chunk-000" / f"{name}.parquet")
-    return folder
 
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
@@ -247,7 +207,7 @@ def test_several_sources_are_joined_by_name(tmp_path, monkeypatch, capsys):
         next_obs=("next_observations_1", "next*"),
     )
     npz(other, "c.npz")
-    assert command(monkeypatch, "a.csv", "converted.npz", "c.npz", "all.npz") is None
+    assert command("a.csv", "converted.npz", "c.npz", "all.npz") is None
     assert_same(np.load("all.npz"), {name: np.concatenate([one[name], other[name], other[name]]) for name in one})
     assert "Data: 60 transitions" in capsys.readouterr().out
 
@@ -260,7 +220,7 @@ def test_several_sources_are_joined_by_name(tmp_path, monkeypatch, capsys):
         ("c.npz e.npz", "e.npz has 1 action columns and c.npz 2"),
         ("c.npz converted.npz", "only one of c.npz and converted.npz has rewards"),
     ]:
-        assert command(monkeypatch, *words.split(), "no.npz") == 2
+        assert command(*words.split(), "no.npz") == 2
         assert re.search(cause, capsys.readouterr().err) and not Path("no.npz").exists()
 
 
@@ -278,7 +238,7 @@ def test_joined_actions_and_categories_survive_converting_and_joining(tmp_path):
     assert notes(found) == kept and found["actions"].tolist() == [0, 1]
     again = run(tmp_path / "b.npz")
     assert again.keys() == found.keys() and all(np.array_equal(again[name], found[name]) for name in found)
-    assert iql.build_dataset(iql.read_file(Path("b.npz")), None, None, "auto").about.items() >= kept.items()
+    assert load_dataset(Path("b.npz")).about.items() >= kept.items()
 
     both = run(tmp_path / "a.npz", more_sources=("b.npz",))
     assert both["obs_names"][both["observations"].argmax(1)].tolist() == [

@@ -9,14 +9,7 @@ import pytest
 from plainrl.data.tables import files as table_files
 from tests.helpers.converting import all_cut, assert_same, ends, random_episodes, refusal, run, split
 from tests.helpers.converting import without_final_observations as trimmed
-
-CLEAN = """episode,obs_0,obs_1,action,reward,done,note
-1,0.5,1234.5,0.25,-1.5,false,a
-1,1.5,-2.5,0.75,0.5,false,b
-1,2.5,3.5,-0.25,2.5,true,c
-2,3.5,4.5,0.125,1.5,false,d
-2,4.5,5.5,0.375,3.5,true,e
-"""
+from tests.helpers.recordings import CLEAN, episode_ids, frame, save
 
 
 @pytest.fixture(autouse=True)
@@ -31,32 +24,6 @@ def csv(tmp_path):
         return tmp_path / "log.csv"
 
     return write
-
-
-def frame(truth, *names, cell=None):
-    """Observations, actions, rewards and other arrays: a column per value, or each vector in one cell."""
-    columns = {}
-    for name in ("observations", "actions", "rewards", *names):
-        values = truth[name].astype(float) if truth[name].dtype.kind == "f" else truth[name]
-        if values.ndim == 1 or cell:
-            columns[name] = values if values.ndim == 1 else [cell(row) for row in values]
-        else:
-            columns |= {f"{name}_{index}": column for index, column in enumerate(values.T)}
-    return pd.DataFrame(columns)
-
-
-def save(table, path):
-    if path.suffix == ".xlsx":
-        table.to_excel(path, index=False)
-    elif path.suffix == ".parquet":
-        table.to_parquet(path)
-    else:
-        table.to_csv(path, index=False, sep="\t" if path.suffix == ".tsv" else ",")
-    return path
-
-
-def episode_ids(truth):
-    return np.cumsum(ends(truth)) - ends(truth)
 
 
 def starts(found):

@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import subprocess
-import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -13,7 +12,10 @@ import pytest
 
 from benchmarks import arm
 from plainrl.data import describe
-from tests.helpers.support import ROOT, TINY, bandit, checkpoint, files, flags, module, random_arrays
+from plainrl.flags import program
+from tests.helpers.converting import plainrl
+from tests.helpers.recordings import CLEAN
+from tests.helpers.support import TINY, bandit, checkpoint, files, flags, random_arrays
 
 ODD = ["<script>alert(1)</script>", "it's $(touch x) & `y`", "--seed"]
 
@@ -52,38 +54,45 @@ def page(arrays, name="data.npz", **options):
     return Parsed(describe.describe(describe.Args(name, **options)))
 
 
-def run_main(monkeypatch, capsys, *words):
-    monkeypatch.setattr(sys, "argv", ["describe", *words])
-    try:
-        code = describe.main() or 0
-    except SystemExit as stop:
-        code = stop.code
-    return code, *capsys.readouterr()
+def run_main(capsys, *words):
+    return plainrl("describe", *words) or 0, *capsys.readouterr()
 
 
-def follow(command, monkeypatch, folder="run"):
-    """Run a suggested command for a few steps, with its words as a real shell parts them."""
-    words = subprocess.run(["sh", "-c", f"printf '%s\\0' {command}"], capture_output=True, text=True, check=True).stdout
-    python, script, *words = words.split("\0")[:-1]
-    assert python == "python" and Path(script).is_file()
-    monkeypatch.setattr(sys, "argv", [script, *words, *flags(TINY | {"steps": 3, "run_dir": folder})])
-    module(Path(script).stem).main()
+def words_of(command):
+    """What follows the program in each of some commands, as a real shell parts them."""
+    line = command.replace(shlex.join(program()), "printf '%s\\0' @")
+    printed = subprocess.run(["sh", "-c", line], capture_output=True, text=True, check=True).stdout
+    return [part.split("\0")[:-1] for part in printed.split("@\0")[1:]]
+
+
+def follow(command, folder="run"):
+    """Run a suggested command for a few steps."""
+    *before, train = words_of(command)
+    for words in *before, [*train, *flags(TINY | {"steps": 3, "run_dir": folder})]:
+        assert not plainrl(*words)
     return checkpoint(folder)
 
 
-def test_an_arm_s_log_is_summed_up_and_its_commands_train_on_steps(monkeypatch):
+def test_an_arm_s_log_is_summed_up_and_its_commands_train_on_steps():
     log = arm.record(30)
     found = page(log)
     assert found.texts["b"][:3] == [f"{len(log['rewards']):,}", "30", str(log["terminations"].sum())]
     steps = found.rows["Actions that track an observation"][1:]
     assert [row[1:3] for row in steps] == [[f"{name}_target \u2212 {name}", "-0.06"] for name in arm.OBS_NAMES[:3]]
-    iql, dql = found.texts["pre"]
-    assert iql.endswith("--dataset data.npz --relative-to shoulder elbow wrist") and "dql_narrow.toml" in dql
-    for folder, command in ("iql", iql), ("dql", dql):
-        assert follow(command, monkeypatch, folder)["spaces"]["relative"]["to"] == [0, 1, 2]
+    assert [words_of(each) for each in found.texts["pre"]] == [
+        [[name, "--dataset", "data.npz"]] for name in ("iql", "dql")
+    ]
+    assert follow(found.texts["pre"][0])["spaces"]["relative"]["to"] == [0, 1, 2]
 
 
-def test_names_stay_text_in_the_page_and_in_the_command(monkeypatch):
+def test_a_table_is_described_and_its_command_converts_and_trains():
+    Path("my log.csv").write_text(CLEAN)
+    found = Parsed(describe.describe(describe.Args("my log.csv")))
+    assert [row[1] for row in found.rows["Observations"][1:]] == ["obs_0", "obs_1"]
+    assert follow(found.texts["pre"][0])["settings"]["dataset"].endswith("my log.csv.npz")
+
+
+def test_names_stay_text_in_the_page_and_in_the_command():
     log = arm.record(5)
     gripper = np.arange(len(log["actions"])) % 2
     log |= {"actions": np.column_stack([log["actions"], gripper]), "obs_names": np.array([*ODD, "a", "a", "\x1b[2J"])}
@@ -92,9 +101,7 @@ def test_names_stay_text_in_the_page_and_in_the_command(monkeypatch):
     assert [row[1] for row in found.rows["Actions"][1:]] == [*ODD, '"><img src=x>']
     assert not {"script", "img", "link", "a"} & {name for name, _ in found.tags}
     assert not re.search(r"https?:|url\(|@import", found.source)
-    assert shlex.split(found.texts["pre"][0])[-4:] == [*ODD[:2], "2", "none"]
-    assert follow(found.texts["pre"][0], monkeypatch)["spaces"]["relative"]["to"] == [0, 1, 2, None]
-    assert not Path("x").exists()
+    assert words_of(found.texts["pre"][0]) == [["iql", "--dataset", "my <b>log; $HOME.npz"]]
 
 
 def test_ranges_constants_and_saturation():
@@ -108,7 +115,7 @@ def test_ranges_constants_and_saturation():
     assert [row[-1] for row in rows] == ["", "constant", "saturated: 25% at highest", "", "2 values"]
     assert rows[4][:7] == ["4", "obs[4]", "0", "", "1", "0.5", "0.5"]
     assert [note.partition(". ")[0] for note in found.texts["li"][:2]] == ["Constant: obs[1]", "Saturated: obs[2]"]
-    assert "--relative-to" not in found.source
+    assert "Actions that track an observation" not in found.texts["h2"]
     assert re.findall(r'<path d="([^"]*)"', found.source)[-1] == "M2.5 28v-28M157.5 28v-28"  # Two equal bars.
 
 
@@ -124,7 +131,7 @@ def test_episodes_are_drawn_where_they_lie_and_the_extremes_are_followed():
     assert x[0] < x[1] < x[2] and y[0] > y[2] > y[1] and y[2] == pytest.approx(y[:2].mean(), abs=0.1)
 
 
-def test_decisions_show_their_ids_and_categories_and_suggest_bcq(monkeypatch):
+def test_decisions_show_their_ids_and_categories_and_suggest_bcq():
     about = {"categories": {"shop": ["<a>", "b"]}, "action_table": [[0, 5], [1, 7]], "action_columns": ["gear", "gas"]}
     obs = np.array([[1, 0], [0, 1], [0, 1], [0, 1]] * 10)
     arrays = bandit(np.array([0, 0, 1, 1] * 10), np.array([1.0, 0, 0, 0] * 10), obs)
@@ -135,7 +142,7 @@ def test_decisions_show_their_ids_and_categories_and_suggest_bcq(monkeypatch):
     ]
     assert found.rows["Categories among the observations"][1][:5] == ["0", "shop=<a>", "1", "10", "25.0%"]
     assert "A few trajectories" not in found.texts["h2"] and "Each row is an episode" in found.source
-    assert follow(found.texts["pre"][0], monkeypatch)["settings"]["algorithm"] == "bcq_discrete"
+    assert follow(found.texts["pre"][0])["settings"]["algorithm"] == "bcq_discrete"
 
 
 @pytest.mark.parametrize(
@@ -150,7 +157,7 @@ def test_decisions_show_their_ids_and_categories_and_suggest_bcq(monkeypatch):
 def test_whole_numbers_get_both_readings_unless_the_file_says_which(values, marked, scripts):
     arrays = random_arrays() | {"actions": np.arange(120) % values}
     found = page(arrays | ({} if marked is None else {"discrete_action": np.array(marked)}))
-    assert [Path(shlex.split(command)[1]).stem for command in found.texts["pre"]] == scripts.split()
+    assert [words_of(command)[0][0].replace("-", "_") for command in found.texts["pre"]] == scripts.split()
 
 
 def test_a_log_without_rewards_has_no_returns():
@@ -209,11 +216,15 @@ def test_hdf5_and_a_tilde_and_the_rule_on_overwriting(monkeypatch, capsys):
     with h5py.File("home/log.h5", "w") as file:
         file.update(random_arrays())
     Path("home/log.html").write_text("mine")
-    code, _, errors = run_main(monkeypatch, capsys, "~/log.h5")
+    code, _, errors = run_main(capsys, "~/log.h5")
     assert code == 2 and "--overwrite" in errors and Path("home/log.html").read_text() == "mine"
-    code, printed, _ = run_main(monkeypatch, capsys, "~/log.h5", "--overwrite")
-    assert code == 0 and f"To train: python {ROOT}/iql.py" in printed and Parsed("home/log.html").texts["b"][0] == "120"
-    assert run_main(monkeypatch, capsys, "~/log.h5", "--out", "~/new/page.html")[0] == 0
+    code, printed, _ = run_main(capsys, "~/log.h5", "--overwrite")
+    assert (
+        code == 0
+        and f"To train: {shlex.join(program())} iql" in printed
+        and Parsed("home/log.html").texts["b"][0] == "120"
+    )
+    assert run_main(capsys, "~/log.h5", "--out", "~/new/page.html")[0] == 0
     assert Path("home/new/page.html").read_text() == Path("home/log.html").read_text()
 
 
@@ -221,16 +232,16 @@ def test_hdf5_and_a_tilde_and_the_rule_on_overwriting(monkeypatch, capsys):
     "words, named",
     [
         ("missing.npz", "not a file or a Minari dataset"),
-        ("log.csv", "tools.convert"),
+        ("log.csv", "plainrl convert"),
         ("cut.npz", "cut off or damaged"),
         ("data.npz --out data.npz --overwrite", "name a .html file"),
         ("data.npz --time-limit 0", "--time-limit"),
     ],
 )
-def test_bad_input_exits_2_and_writes_nothing(words, named, monkeypatch, capsys):
+def test_bad_input_exits_2_and_writes_nothing(words, named, capsys):
     np.savez("data.npz", **random_arrays())
     Path("cut.npz").write_bytes(Path("data.npz").read_bytes()[:2000])
-    Path("log.csv").write_text("obs,action,reward\n1,2,3\n")
+    Path("log.csv").write_text("a,b,c\n1,2,3\n")
     before = files()
-    code, _, errors = run_main(monkeypatch, capsys, *words.split())
+    code, _, errors = run_main(capsys, *words.split())
     assert code == 2 and named in errors.splitlines()[-1] and files() == before

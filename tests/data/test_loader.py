@@ -1,7 +1,8 @@
-"""The offline scripts' loader: every layout gives the true transitions, or an error that says why not."""
+"""The wide loader: every layout gives the true transitions, or an error that says why not."""
 
 import json
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -12,34 +13,11 @@ import numpy as np
 import pytest
 from minari.data_collector import EpisodeBuffer
 
-import bcq_discrete
-import iql
-from tests.helpers.support import random_arrays, small_run
-
-
-def save(arrays, suffix=".npz"):
-    if suffix == ".npz":
-        np.savez("data.npz", **arrays)
-    else:
-        with h5py.File("data.h5", "w") as file:
-            file.update(arrays)
-    return f"data{suffix}"
-
-
-def load(arrays, suffix=".npz", **options):
-    return iql.load_data(iql.Args(dataset=save(arrays, suffix), **options))[0]
-
-
-def column(*values):
-    return np.array(values, "f")[:, None]
-
-
-def log(lengths, **flags):
-    """Rows 0, 1, 2, ... whose named flags are set on the last row of the episodes that they list."""
-    rows, ends = sum(lengths), np.cumsum(lengths) - 1
-    arrays = {"observations": column(*range(rows)), "actions": np.zeros((rows, 1)), "rewards": np.ones(rows)}
-    return arrays | {name: np.isin(np.arange(rows), ends[episodes]) for name, episodes in flags.items()}
-
+from plainrl import UsageError
+from plainrl.data.dataset import as_mapping
+from plainrl.data.loader import load_dataset
+from tests.helpers.logs import column, load, log, save
+from tests.helpers.support import random_arrays
 
 LIMIT = 6
 LAYOUTS = {
@@ -166,7 +144,7 @@ def test_dict_observations_match_the_environments_order(suffix):
     assert load(arrays, suffix, env_id="toy_envs:Keys-v0").obs[1].tolist() == [1, -1, 1, 0, 0.5]
     assert load(arrays, suffix).obs[1].tolist() == [1, -1, 0, 0.5]
     del arrays["observations/speed"]
-    with pytest.raises(iql.UsageError, match="lack obs/speed"):
+    with pytest.raises(UsageError, match="lack obs/speed"):
         load(arrays, suffix, env_id="toy_envs:Keys-v0")
 
 
@@ -175,15 +153,15 @@ def test_dict_observations_match_the_environments_order(suffix):
 def test_a_bad_number_is_named_with_its_row(key, bad):
     arrays = {name: array.astype(float) for name, array in random_arrays().items()}
     arrays[key][17] = bad
-    with pytest.raises(iql.UsageError, match=f"^{key} is .* row 17"):
+    with pytest.raises(UsageError, match=f"^{key} is .* row 17"):
         load(arrays)
 
 
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"rewards": None}, "holds actions, next_observations.*wanted are .*rewards.*tools.convert data.npz"),
-        ({"traj_lengths": [120]}, "tools.convert"),
+        ({"rewards": None}, "holds actions, next_observations.*wanted are .*rewards.*plainrl convert data.npz"),
+        ({"traj_lengths": [120]}, "plainrl convert"),
         ({"actions": np.zeros((119, 1))}, r"actions has shape \(119, 1\) and observations 120 rows"),
         ({"rewards": np.zeros((120, 2))}, "one number per row"),
         ({"rewards": 1.0}, r"rewards has shape \(\)"),
@@ -195,14 +173,14 @@ def test_a_bad_number_is_named_with_its_row(key, bad):
     ],
 )
 def test_a_wrong_array_is_named(change, message):
-    with pytest.raises(iql.UsageError, match=message):
+    with pytest.raises(UsageError, match=message):
         load({key: array for key, array in (random_arrays() | change).items() if array is not None})
 
 
 def test_data_must_fit_the_environment():
-    with pytest.raises(iql.UsageError, match="3 values where 1"):
+    with pytest.raises(UsageError, match="3 values where 1"):
         load(random_arrays(), env_id="toy_envs:Target-v0")
-    with pytest.raises(iql.UsageError, match="2 action values and the environment 1"):
+    with pytest.raises(UsageError, match="2 action values and the environment 1"):
         load(random_arrays() | {"actions": np.zeros((120, 2))}, env_id="Pendulum-v1")
 
 
@@ -220,14 +198,14 @@ def test_a_pickled_extra_is_never_opened():
 def test_a_cut_off_file_is_refused(suffix, share):
     path = Path(save(random_arrays(), suffix))
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
-    with pytest.raises(iql.UsageError, match="empty|cut off"):
-        iql.load_data(iql.Args(dataset=str(path)))
+    with pytest.raises(UsageError, match="empty|cut off"):
+        load_dataset(str(path))
 
 
 @pytest.mark.parametrize("path", ["missing.npz", "", "."])
-def test_a_wrong_path_never_falls_back_to_random_data(path):
-    with pytest.raises(iql.UsageError, match="not a file or a Minari dataset"):
-        iql.train(iql.Args(dataset=path))
+def test_a_wrong_path_is_named(path):
+    with pytest.raises(UsageError, match="not a file or a Minari dataset"):
+        load_dataset(path)
 
 
 def test_huge_arrays_are_refused_from_their_headers():
@@ -239,8 +217,8 @@ def test_huge_arrays_are_refused_from_their_headers():
                     member, {"descr": "<f4", "fortran_order": False, "shape": (10**13,)}
                 )
     for path in "huge.npz", "huge.h5":
-        with pytest.raises(iql.UsageError, match="needs 240,000.0 GB"):
-            iql.load_data(iql.Args(dataset=path))
+        with pytest.raises(UsageError, match="needs 240,000.0 GB"):
+            load_dataset(path)
 
 
 @pytest.mark.parametrize("package, path", [("h5py", "data.h5"), ("minari", "folder")])
@@ -248,9 +226,9 @@ def test_a_missing_package_is_named_with_its_install_command(package, path, monk
     save(random_arrays(), ".h5")
     Path("folder").mkdir()
     Path("folder/metadata.json").touch()
-    monkeypatch.setitem(iql.sys.modules, package, None)
-    with pytest.raises(iql.UsageError, match=f"pip install '?{package}"):
-        iql.load_data(iql.Args(dataset=path))
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(UsageError, match=f"pip install '?{package}"):
+        load_dataset(path)
 
 
 @pytest.fixture
@@ -275,51 +253,33 @@ def minari_folder(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_minari_by_id_and_by_folder(minari_folder):
     for source in "toy/arm-v0", shutil.copytree(minari_folder, "copy"):
-        data, env = iql.load_data(iql.Args(dataset=source))
+        data = load_dataset(source)
         assert data.returns.tolist() == list(range(1, 13)) and np.flatnonzero(data.terminated).tolist() == [3]
         assert (data.next_obs - data.obs == 0.25).all() and data.truncated.sum() == 11
-        assert (env.unwrapped.g, env.time_limit) == (3, 7)
-    summary = small_run("iql", dataset="toy/arm-v0", env_id=None)
-    assert summary["eval_score"] == pytest.approx(2 * (summary["eval_return"] + 50))
+        assert data.reference_returns == (-50, 0) and data.action_space.high.tolist() == [2]
+    assert not load_dataset("copy", {"env_id": "Pendulum-v1"}).reference_returns
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("entry_point", ["not_installed:Env", "os:mkdir"])
-def test_minari_trains_on_without_its_environment(minari_folder, entry_point, capsys):
-    path = minari_folder / "data/metadata.json"
-    metadata = json.loads(path.read_text())
-    spec = json.loads(metadata["env_spec"]) | {"entry_point": entry_point, "kwargs": {"path": "called"}}
-    path.write_text(json.dumps(metadata | {"env_spec": json.dumps(spec), "eval_env_spec": json.dumps(spec)}))
-    assert small_run("iql", dataset="toy/arm-v0", env_id=None)["eval_return"] is None
-    printed = capsys.readouterr()
-    assert "training without it" in printed.err and "Action bounds: [-2, 2]" in printed.out
-    assert not Path("called").exists()
-
-
-def test_random_data_is_a_clipped_gaussian():
-    arrays = iql.collect_random(iql.make_env("Pendulum-v1"), 2000, seed=0)
-    assert (np.abs(arrays["action"]) == 2).mean() == pytest.approx(0.317, abs=0.04)  # Beyond one deviation.
-    assert arrays["truncated"].sum() == 10 and not arrays["terminated"].any()
-
-
-def test_held_out_rows_are_whole_episodes_that_training_never_sees():
-    train, check = iql.split_rows(load(random_arrays(rows=400, episode=10)), "cpu", hold_out=True)
-    assert sorted([*train.tolist(), *check.tolist()]) == list(range(400))
-    assert len(check) == 20 and len((check // 10).unique()) == 2
+def test_what_a_script_is_handed_loads_as_the_same_data():
+    names = {"obs_names": ["a", "b", "c"], "state_mean": np.zeros(3), "state_std": np.ones(3)}
+    data = load(random_arrays() | names | {"plainrl": '{"no_rewards": true}'})
+    assert load_dataset(handed := as_mapping(data)).facts() == data.facts()
+    assert json.loads(str(handed["plainrl"]))["obs_parts"] == [{"key": "obs", "size": 3, "one_hot_start": None}]
 
 
 @pytest.mark.parametrize(
-    "script, path, transitions, episodes, terminals, mean_return",
+    "path, transitions, episodes, terminals, mean_return, checksum",
     [
-        (iql, "d3rlpy1-pendulum-replay/pendulum_v1.1.0.h5", 99_000, 500, 0, -180.5),
-        (bcq_discrete, "d3rlpy1-cartpole-replay/cartpole_v1.1.0.h5", 99_732, 1_582, 1_448, 63.1),
-        (iql, "sb-pendulum/expert_pendulum.npz", 19_900, 100, 0, -149.9),
-        (iql, "guda-robot-soccer/10_episodes.hdf5", 20_000, 10, 10, 23.3),
-        (iql, "minari-door-human/D4RL/door/human-v2", 6_729, 25, 0, 802.8),
+        ("d3rlpy1-pendulum-replay/pendulum_v1.1.0.h5", 99_000, 500, 0, -180.5, "252e072bb709766f"),
+        ("d3rlpy1-cartpole-replay/cartpole_v1.1.0.h5", 99_732, 1_582, 1_448, 63.1, "e69301b583274c58"),
+        ("sb-pendulum/expert_pendulum.npz", 19_900, 100, 0, -149.9, "73f7d3124cecc456"),
+        ("guda-robot-soccer/10_episodes.hdf5", 20_000, 10, 10, 23.3, "d0e4545b4ea271bc"),
+        ("minari-door-human/D4RL/door/human-v2", 6_729, 25, 0, 802.8, "5017d26c03dd39c0"),
     ],
 )
-def test_real_datasets_load_and_train(real_data, script, path, transitions, episodes, terminals, mean_return):
-    data, _ = script.load_data(script.Args(dataset=str(real_data / path)))
+def test_real_datasets(real_data, path, transitions, episodes, terminals, mean_return, checksum):
+    """The checksums are those that runs of format 2 recorded, and need in order to resume."""
+    data = load_dataset(real_data / path)
     assert (len(data.obs), len(data.returns), data.terminated.sum()) == (transitions, episodes, terminals)
     assert data.returns.mean() == pytest.approx(mean_return, abs=0.06)
-    assert small_run(script.ALGORITHM, dataset=str(real_data / path), env_id=None)["transitions"] == transitions
+    assert data.facts()["data_checksum"] == checksum

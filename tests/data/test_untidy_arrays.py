@@ -1,13 +1,12 @@
-"""Arrays that would once have been misread: the scripts use them rightly, or say what is wrong."""
+"""Arrays that are easily misread: the loader takes them rightly, or says what is wrong."""
 
 import h5py
 import numpy as np
 import pytest
-import torch
 
-import iql
-from tests.data.test_loader import load, log
-from tests.helpers.support import bandit, learn, policy
+from plainrl import UsageError
+from plainrl.data.loader import load_dataset
+from tests.helpers.logs import load, log
 
 
 def walk(scale=1.0, episodes=12, length=20):
@@ -56,7 +55,7 @@ def test_end_flags_in_other_spellings(name):
 def test_flags_that_contradict_each_other_are_refused():
     arrays = log([3, 4, 5], terminals=[0, 1, 2])
     for other in {"masks": np.ones(12)}, {"terminations": np.arange(12) == 0}:
-        with pytest.raises(iql.UsageError, match="contradict each other in row"):
+        with pytest.raises(UsageError, match="contradict each other in row"):
             load(arrays | other)
 
 
@@ -69,23 +68,12 @@ def test_an_unused_array_that_looks_like_a_flag_gets_a_warning(name, capsys):
 def test_a_preallocated_file_with_a_user_block(capsys):
     with h5py.File("data.h5", "w", userblock_size=1024) as file:
         for name, array in walk(episodes=2).items():
-            file.create_dataset(name, (100, *array.shape[1:]))[:40] = array
-    data = iql.load_data(iql.Args(dataset="data.h5"))[0]
+            file.create_dataset(name, (100, *array.shape[1:]), "f")[:40] = array
+    data = load_dataset("data.h5")
     assert (len(data.obs), len(data.returns)) == (40, 2) and "last 60 of the 100 rows" in capsys.readouterr().err
 
 
 def test_episodes_as_a_leading_axis_are_sent_to_convert():
     arrays = {name: array.reshape(12, 20, -1).squeeze() for name, array in walk().items()}
-    with pytest.raises(iql.UsageError, match="python -m tools.convert data.npz (?!data.npz)"):
+    with pytest.raises(UsageError, match="plainrl convert data.npz (?!data.npz)"):
         load(arrays)
-
-
-@pytest.mark.parametrize("threshold", [0.0, 0.3])
-def test_bcq_never_chooses_an_id_that_never_occurs(threshold, capsys):
-    """Every logged action is punished, so an untrained output looks best."""
-    rng = np.random.default_rng(0)
-    actions, obs = rng.integers(3, size=300), rng.normal(size=(300, 2))
-    actions[17] = 999
-    learn("bcq_discrete", bandit(actions, -5 - rng.random(300), obs), steps=50, unlikely_action_threshold=threshold)
-    assert "action 999 in row 17" in capsys.readouterr().err
-    assert set(policy()(100 * torch.randn(500, 2).numpy())) <= {0, 1, 2, 999}

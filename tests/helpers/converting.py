@@ -2,15 +2,15 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
-import iql
-from plainrl.data.convert import Args, convert, main
+from plainrl import UsageError, cli
+from plainrl.data.convert import Args, convert
+from plainrl.errors import exit_codes
 
 NAMES = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 
@@ -80,19 +80,23 @@ def run(source, folder=None, **flags):
 def refusal(source, **flags):
     """The message that refuses a source. Nothing may have been written."""
     out = source.parent / "refused.npz"
-    with pytest.raises(iql.UsageError) as error:
+    with pytest.raises(UsageError) as error:
         convert(Args(str(source), out, **flags))
     assert not out.exists()
     return str(error.value)
 
 
-def command(monkeypatch, *words):
-    """The exit code of the command line."""
-    monkeypatch.setattr(sys, "argv", ["convert", *map(str, words)])
+def plainrl(*words):
+    """Run a command in this process. Gives its exit code, or None if it succeeds."""
     try:
-        return main()
+        with exit_codes():
+            return cli.run([*map(str, words)])
     except SystemExit as stop:
         return stop.code
+
+
+def command(*words):
+    return plainrl("convert", *words)
 
 
 def notes(found):

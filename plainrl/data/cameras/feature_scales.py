@@ -9,7 +9,7 @@ from plainrl.data.dataset import Dataset, obs_statistics
 from plainrl.errors import require, say, warn
 
 
-def _require_one_encoder(sources: Sequence[tuple[str, Dataset]]) -> None:
+def require_one_encoder(sources: Sequence[tuple[str, Dataset]]) -> None:
     def identity(data: Dataset) -> Any:
         note = data.about.get("image_encoder")
         return note and (note["checksum"], note["preprocessing"], {c["name"]: c["shape"] for c in note["cameras"]})
@@ -19,7 +19,7 @@ def _require_one_encoder(sources: Sequence[tuple[str, Dataset]]) -> None:
         require(identity(data) == identity(sources[0][1]), f"{problem}; convert recordings that are alike in those.")
 
 
-def _set_scales(data: Dataset) -> None:
+def set_scales(data: Dataset) -> None:
     """Give each feature at least its camera's typical deviation.
 
     A feature behind a ReLU may barely stir in the recording. Divided by its own deviation, it would swamp the policy

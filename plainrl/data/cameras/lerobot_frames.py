@@ -10,28 +10,28 @@ from typing import Any
 import numpy as np
 
 from plainrl.data.archive import damage_reported
-from plainrl.data.shelf import Item, _frame_shape
+from plainrl.data.shelf import Item, frame_shape
 from plainrl.errors import UsageError, optional_package, require
 
-_AGAIN = "copy the whole dataset again"
+AGAIN = "copy the whole dataset again"
 
 
-def _camera(folder: Path, info: dict[str, Any], name: str, files: list[Path], episode: np.ndarray) -> Item | None:
+def camera_item(folder: Path, info: dict[str, Any], name: str, files: list[Path], episode: np.ndarray) -> Item | None:
     """None unless the feature is a grey or RGB camera. `episode` is each row's."""
     feature = info["features"][name]
-    shape, depth = _frame_shape(tuple(feature["shape"])), (feature.get("info") or {}).get("video.is_depth_map")
+    shape, depth = frame_shape(tuple(feature["shape"])), (feature.get("info") or {}).get("video.is_depth_map")
     if feature["dtype"] not in ("video", "image") or depth or not shape:
         return None
 
     def stream(leading: int = 1) -> Iterator[np.ndarray]:
         if feature["dtype"] == "image":
-            return _embedded(files, name, shape)
-        return _filmed(folder, info, name, episode, shape)
+            return embedded(files, name, shape)
+        return filmed(folder, info, name, episode, shape)
 
     return Item((len(episode), *shape), np.dtype(np.uint8), lambda: np.stack([*stream()]), stream)
 
 
-def _embedded(files: list[Path], name: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+def embedded(files: list[Path], name: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     import pyarrow.parquet as pq
 
     optional_package("PIL", "pillow")
@@ -39,9 +39,9 @@ def _embedded(files: list[Path], name: str, shape: tuple[int, ...]) -> Iterator[
 
     for path in files:
         with damage_reported(path), pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            require(name in file.schema_arrow.names, f"{path} lacks {name}, which meta/info.json lists; {_AGAIN}.")
+            require(name in file.schema_arrow.names, f"{path} lacks {name}, which meta/info.json lists; {AGAIN}.")
             for cell in (cell for batch in file.iter_batches(16, columns=[name]) for cell in batch[0].to_pylist()):
-                require(cell and cell["bytes"], f"{path} has rows without a picture in {name}; {_AGAIN}.")
+                require(cell and cell["bytes"], f"{path} has rows without a picture in {name}; {AGAIN}.")
                 picture = Image.open(io.BytesIO(cell["bytes"]), formats=("PNG", "JPEG"))
                 problem = f"{name} in {path} has a picture of {picture.height}x{picture.width}, mode {picture.mode}"
                 fits = picture.size == shape[1::-1] and picture.mode in ("RGB", "RGBA", "L", "P")
@@ -49,11 +49,11 @@ def _embedded(files: list[Path], name: str, shape: tuple[int, ...]) -> Iterator[
                 yield np.asarray(picture.convert("RGB" if shape[2] == 3 else "L")).reshape(shape)
 
 
-def _filmed(
+def filmed(
     folder: Path, info: dict[str, Any], name: str, episode: np.ndarray, shape: tuple[int, ...]
 ) -> Iterator[np.ndarray]:
     with damage_reported(folder / "meta"):
-        spans, fps = list(_spans(folder, info, name, episode)), float(info["fps"])
+        spans, fps = list(episode_spans(folder, info, name, episode)), float(info["fps"])
     lengths: dict[Path, int] = {}
     for path, span in spans:
         require(path.is_file(), f"{path} is missing; download the videos too, or leave {name} out with --obs.")
@@ -61,10 +61,10 @@ def _filmed(
     for path, own in groupby(spans, lambda each: each[0]):
         wanted = np.concatenate([np.array(span) for _, span in own])
         for forwards in np.split(wanted, np.flatnonzero(np.diff(wanted) < 1) + 1):
-            yield from _decoded(path, set(forwards.tolist()), lengths[path], shape, fps)
+            yield from decoded(path, set(forwards.tolist()), lengths[path], shape, fps)
 
 
-def _spans(folder: Path, info: dict[str, Any], name: str, episode: np.ndarray) -> Iterator[tuple[Path, range]]:
+def episode_spans(folder: Path, info: dict[str, Any], name: str, episode: np.ndarray) -> Iterator[tuple[Path, range]]:
     """Each episode's video, and its frames there. v2 has a video for each; v3 joins them, and lists their times."""
     import pyarrow.parquet as pq
 
@@ -79,15 +79,15 @@ def _spans(folder: Path, info: dict[str, Any], name: str, episode: np.ndarray) -
         if info["codebase_version"].startswith("v2."):
             place = {"episode_chunk": number // info["chunks_size"], "episode_index": number}
         else:
-            require(number in listed, f"{folder / 'meta' / 'episodes'} does not list episode {number}; {_AGAIN}.")
+            require(number in listed, f"{folder / 'meta' / 'episodes'} does not list episode {number}; {AGAIN}.")
             place = dict(zip(("chunk_index", "file_index"), listed[number], strict=False))
             start, stop = (round(time * info["fps"]) for time in listed[number][2:])
             problem = f"episode {number} of {folder} has {steps:,} rows and {stop - start:,} frames of {name}"
-            require(start >= 0 and stop - start == steps, f"{problem}, by meta/episodes; {_AGAIN}.")
+            require(start >= 0 and stop - start == steps, f"{problem}, by meta/episodes; {AGAIN}.")
         yield folder / info["video_path"].format(video_key=name, **place), range(start, start + steps)
 
 
-def _decoded(path: Path, wanted: set[int], length: int, shape: tuple[int, ...], fps: float) -> Iterator[np.ndarray]:
+def decoded(path: Path, wanted: set[int], length: int, shape: tuple[int, ...], fps: float) -> Iterator[np.ndarray]:
     """The frames with these numbers, from a video that must have this length, shape and rate."""
     ffmpeg, count = optional_package("imageio_ffmpeg", "imageio-ffmpeg"), 0
     # Left to itself, ffmpeg hides damage, and repeats or drops frames to keep the rate.
@@ -98,7 +98,7 @@ def _decoded(path: Path, wanted: set[int], length: int, shape: tuple[int, ...], 
             header = next(video)
             found = f"{path} has frames of {header['size'][1]}x{header['size'][0]} at {header['fps']:g} a second"
             fits = tuple(header["size"]) == shape[1::-1] and abs(header["fps"] - fps) < 0.02 * fps
-            require(fits, f"{found}, and meta/info.json says {shape[0]}x{shape[1]} at {fps:g}; {_AGAIN}.")
+            require(fits, f"{found}, and meta/info.json says {shape[0]}x{shape[1]} at {fps:g}; {AGAIN}.")
             for count, content in enumerate(video, 1):
                 if count - 1 in wanted:
                     yield np.frombuffer(content, np.uint8).reshape(shape)

@@ -4,10 +4,10 @@ import math
 import re
 
 from plainrl.data.dataset import KEYS
-from plainrl.data.names import _bare, plain
-from plainrl.data.options import _SEEING, _WAYS_ON, Options
+from plainrl.data.names import bare_name, plain
+from plainrl.data.options import SEEING, WAYS_ON, Options
 from plainrl.data.shelf import Shelf, chosen
-from plainrl.data.tables.columns import USUAL, VECTORS, Roles, _report_unused, patterns, shorten
+from plainrl.data.tables.columns import USUAL, VECTORS, Roles, patterns, report_unused, shorten
 from plainrl.errors import flag, require, say, warn
 
 FLAGS = (*VECTORS, "reward", "terminated", "truncated", "done", "episode", "steps_first", "image_encoder")
@@ -38,7 +38,7 @@ def find_roles(source: object, shelf: Shelf, options: Options) -> Roles:
         free = [name for name in names if not any(name in taken for taken in roles.values())]
         called = {name: name.split("/")[0] if role in VECTORS else name for name in free}
         for word in usual:
-            roots = {root for root in called.values() if _bare(root) == word}
+            roots = {root for root in called.values() if bare_name(root) == word}
             roots = {word} if word in roots else roots
             require(len(roots) < 2, f"{source} has one name twice, as {shorten(sorted(roots))}; rename one.")
             if roots:
@@ -52,7 +52,7 @@ def partners(obs: list[str], names: list[str]) -> Roles:
     found = []
     for name in obs:
         root, *rest = name.split("/")
-        later = (*USUAL["next_obs"],) if _bare(root) in USUAL["obs"] else ()
+        later = (*USUAL["next_obs"],) if bare_name(root) in USUAL["obs"] else ()
         wanted = [plain("/".join([own, *rest])) for own in (f"next_{root}", f"{root}_next", *later)]
         found += [other for word in wanted for other in names if plain(other) == word][:1]
     return {"next_obs": found} if len(found) == len(obs) else {}
@@ -64,9 +64,9 @@ def choose_arrays(source: object, shelf: Shelf, options: Options) -> tuple[Roles
     remedy = "name its arrays with --obs, --action, --reward and --done"
     require({"obs", "action"} <= roles.keys(), f"{source} holds {listed}, which is no known layout; {remedy}.")
     problem = f"{source} has no rewards; choose with --reward from: {listed}"
-    require("reward" in roles or not options._reads_rewards, f"{problem}. If it has none, {_WAYS_ON}.")
+    require("reward" in roles or not options.reads_rewards, f"{problem}. If it has none, {WAYS_ON}.")
     problem = f"{source} does not mark success; choose with --success from: {listed}"
-    require("success" in roles or not options._reads_success, f"{problem}. If all succeeded, add --success all.")
+    require("success" in roles or not options.reads_success, f"{problem}. If all succeeded, add --success all.")
     for role, names in roles.items():
         require(len(names) == 1 or role in (*VECTORS, "episode"), f"{flag(role)} matches {shorten(names)}; name one.")
 
@@ -82,7 +82,7 @@ def choose_arrays(source: object, shelf: Shelf, options: Options) -> tuple[Roles
         later = [name for name in roles["next_obs"] if name.partition("/")[2] not in kept and [name] not in asked]
         left_out |= {name: why for name in later if (why := shelf[name].flaw(leading))}
     roles = {role: [name for name in names if name not in left_out] for role, names in roles.items()}
-    require(roles["obs"], f"{source} observes only images or text; choose with --obs from: {listed}. {_SEEING}")
+    require(roles["obs"], f"{source} observes only images or text; choose with --obs from: {listed}. {SEEING}")
     shared = [name for name in roles["action"] if name in roles["obs"]]
     require(not shared, f"--obs and --action both match {shorten(shared)}; narrow the patterns.")
     return roles, leading, left_out
@@ -111,4 +111,4 @@ def announce(shelf: Shelf, roles: Roles, leading: int, left_out: dict[str, str],
     used = {name for names in roles.values() for name in names} | {*NOTES, *left_out, "version"}
     unused, steps = [name for name in sorted(shelf) if name not in used], shelf[roles["action"][0]].shape[:leading]
     like = [name for name in unused if shelf[name].shape[:1] == steps[:1] and "/" not in name]
-    _report_unused(unused, [name for name in like if math.prod(shelf[name].shape) == math.prod(steps)], options)
+    report_unused(unused, [name for name in like if math.prod(shelf[name].shape) == math.prod(steps)], options)

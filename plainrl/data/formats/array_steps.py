@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from plainrl.data.archive import Arrays
-from plainrl.data.cameras.frames import _Cameras
+from plainrl.data.cameras.frames import Cameras
 from plainrl.data.copies import copies
 from plainrl.data.dataset import KEYS, as_float32
 from plainrl.data.formats.array_roles import NOTES, announce, by_episode, choose_arrays, find_roles
-from plainrl.data.names import _bare, _numbered
+from plainrl.data.names import bare_name, numbered
 from plainrl.data.options import Options
 from plainrl.data.shelf import Shelf
 from plainrl.data.tables.columns import USUAL, VECTORS, Roles
@@ -24,7 +24,7 @@ Steps = dict[tuple[str, str], np.ndarray]  # By role and name, [rows, width]; ("
 def read(recordings: Iterable[tuple[Path, Shelf]], options: Options, stopped: bool = False) -> Arrays:
     """Join recordings end to end. With `stopped`, even the ends that only ids mark are cut-offs."""
     pieces: list[Steps] = []
-    paths, notes, padding, cameras = [], {}, 0, _Cameras(options)
+    paths, notes, padding, cameras = [], {}, 0, Cameras(options)
     for path, shelf in recordings:
         roles, leading, left_out = choose_arrays(path, shelf, options)
         if not pieces:
@@ -48,8 +48,8 @@ def read(recordings: Iterable[tuple[Path, Shelf]], options: Options, stopped: bo
 
     for role in dict.fromkeys(role for role, _ in steps):
         members = {name: steps.pop((own, name)) for own, name in list(steps) if own == role}
-        if role in ("obs", "action") and (len(members) > 1 or _bare(next(iter(members))) not in USUAL[role]):
-            names = [own for name, values in members.items() for own in _numbered(name, values.shape[1])]
+        if role in ("obs", "action") and (len(members) > 1 or bare_name(next(iter(members))) not in USUAL[role]):
+            names = [own for name, values in members.items() for own in numbered(name, values.shape[1])]
             arrays[f"{role}_names"] = np.array(names)
         as_stored = role == "action" and all(values.dtype.kind in "biu" for values in members.values())  # May be ids.
         values = join([values if as_stored else as_float32(name, values) for name, values in members.items()], 1)
@@ -62,7 +62,7 @@ def join(arrays: list[np.ndarray], axis: int) -> np.ndarray:
 
 
 def read_notes(shelf: Shelf) -> Arrays:
-    notes = {_bare(name): item for name, item in shelf.items() if _bare(name) in NOTES}
+    notes = {bare_name(name): item for name, item in shelf.items() if bare_name(name) in NOTES}
     arrays = {name: item.load() for name, item in notes.items() if item.dtype.kind != "O" or item.dtype.metadata}
     arrays |= {name: as_float32(name, arrays[name]) for name in ("state_mean", "state_std") if name in arrays}
     return arrays | late_rewards(shelf)

@@ -7,7 +7,7 @@ import numpy as np
 
 from plainrl.data.archive import Archive, Arrays, open_archive
 from plainrl.data.formats.array_roles import NAMES
-from plainrl.data.options import _WAYS_ON, Options
+from plainrl.data.options import WAYS_ON, Options
 from plainrl.data.shelf import Item, chosen
 from plainrl.errors import require
 
@@ -37,17 +37,17 @@ def read_rewards(archive: Archive, name: str, options: Options, layout: str) -> 
     def rewards_in(source: Archive, key: str) -> Arrays:
         return {"rewards": source.array(key)} | ({"masks": source.array("masks")} if "masks" in source else {})
 
-    if not options._reads_rewards:
+    if not options.reads_rewards:
         return {}
     if options.rewards_file:
         with open_archive(options.rewards_file) as second:
             return rewards_in(second, "rewards")
     remedy = "save one per row with numpy.savez('rewards.npz', rewards=...) and add --rewards-file rewards.npz"
-    require(name in archive, f"{archive.path} has {layout}'s layout and no rewards; {remedy}. Or {_WAYS_ON}.")
+    require(name in archive, f"{archive.path} has {layout}'s layout and no rewards; {remedy}. Or {WAYS_ON}.")
     return rewards_in(archive, name)
 
 
-def _success_in(arrays: Mapping[str, Any], options: Options, source: object) -> np.ndarray:
+def success_in(arrays: Mapping[str, Any], options: Options, source: object) -> np.ndarray:
     """The marks of success among some arrays: those that --success names, else those with a usual name."""
     words = [options.success] if options.success else NAMES["success"]
     name = next((name for word in words for name in chosen(word, sorted(arrays))), None)

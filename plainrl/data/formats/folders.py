@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from plainrl.data.names import _suffix, _unnumbered, natural_order
+from plainrl.data.names import format_suffix, natural_order, unnumbered
 from plainrl.data.shelf import ARCHIVE_SUFFIXES, open_shelf
 from plainrl.data.tables.columns import shorten
 from plainrl.errors import UsageError, require, say
@@ -23,7 +23,9 @@ def visible(folder: Path) -> list[Path]:
 
 def tables_among(paths: Iterable[Path], kinds: int = len(TABLE_KINDS)) -> list[Path]:
     files = [path for path in paths if path.is_file()]
-    return next(filter(None, ([path for path in files if _suffix(path) in kind] for kind in TABLE_KINDS[:kinds])), [])
+    return next(
+        filter(None, ([path for path in files if format_suffix(path) in kind] for kind in TABLE_KINDS[:kinds])), []
+    )
 
 
 def has_arrays(paths: Iterable[Path]) -> bool:
@@ -48,9 +50,9 @@ def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
     inner = {path: visible(path) for path in entries if path.is_dir()}
     episodes = [path for path, own in inner.items() if has_arrays(own)]
     tables, nested = tables_among(entries, 2), [path for own in inner.values() for path in tables_among(own, 2)]
-    series = Counter(_unnumbered(path.name) for path in archives)
+    series = Counter(unnumbered(path.name) for path in archives)
     if tables_among(entries, 3) or episodes or max(series.values(), default=0) > 1:  # Leave earlier outputs alone.
-        lone = [path for path in archives if path.suffix == ".npz" and series[_unnumbered(path.name)] == 1]
+        lone = [path for path in archives if path.suffix == ".npz" and series[unnumbered(path.name)] == 1]
         outputs = {path for path in lone if is_output(path)}
         archives = [path for path in archives if path not in outputs]
     found = max(tables, archives, episodes, [] if tables else nested, key=len)
@@ -73,8 +75,8 @@ def refuse_recording(out: Path, sources: list[Path], overwrite: bool) -> None:
         return
     beside = [path for source in sources if source.is_dir() and source.samefile(out.parent) for path in visible(source)]
     others = [path for path in (*sources, *beside) if path.is_file() and not path.samefile(out)]
-    others = [path for path in others if _suffix(path) == _suffix(out)]
-    alike = any(_unnumbered(str(path.absolute())) == _unnumbered(str(out.absolute())) for path in others)
+    others = [path for path in others if format_suffix(path) == format_suffix(out)]
+    alike = any(unnumbered(str(path.absolute())) == unnumbered(str(out.absolute())) for path in others)
     if others and not alike:
         alike = out.suffix.lower() != ".npz"
         with suppress(UsageError):

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from plainrl.data.archive import Arrays, damage_reported
-from plainrl.data.cameras.lerobot_frames import _camera
+from plainrl.data.cameras.lerobot_frames import camera_item
 from plainrl.data.formats import array_steps
 from plainrl.data.formats.array_roles import choose_arrays
-from plainrl.data.names import _numbered, natural_order
-from plainrl.data.options import _SEEING, Options
+from plainrl.data.names import natural_order, numbered
+from plainrl.data.options import SEEING, Options
 from plainrl.data.shelf import Item, Shelf
 from plainrl.errors import optional_package, require, say
 
@@ -43,15 +43,15 @@ def read(folder: Path, options: Options) -> Arrays:
 
     shelf = {name: each for name, each in shelf.items() if name not in COUNTERS}
     for name in shelf if options.image_encoder else ():
-        shelf[name] = _camera(folder, info, name, files, episode) or shelf[name]
+        shelf[name] = camera_item(folder, info, name, files, episode) or shelf[name]
     actions = ("action",) if "action" in shelf else ("action*",)
     seen = tuple(name for name in shelf if name.startswith("observation"))
     numeric = tuple(name for name in seen if not shelf[name].flaw() or shelf[name].is_camera())
     if not options.obs:
         problem = f"{folder} observes only images or text"
-        require(numeric, f"{problem}; choose with --obs from: {', '.join(shelf)}. {_SEEING}")
+        require(numeric, f"{problem}; choose with --obs from: {', '.join(shelf)}. {SEEING}")
         if left_out := [f"{name} ({features[name]['dtype']})" for name in seen if name not in numeric]:
-            say(f"Leaving out: {', '.join(left_out)}" + f". {_SEEING}" * (not options.image_encoder))
+            say(f"Leaving out: {', '.join(left_out)}" + f". {SEEING}" * (not options.image_encoder))
         shelf = {name: each for name, each in shelf.items() if name in numeric or name not in seen}
     # next.done marks an episode's last frames, however it ended.
     options = replace(options, obs=options.obs or numeric, action=options.action or actions)
@@ -108,6 +108,6 @@ def joint_names(chosen: list[str], features: dict[str, Any], shelf: Shelf) -> np
         if isinstance(own, dict):  # {"motors": [...]}, or each name's position.
             lists = [each for each in own.values() if isinstance(each, list)]
             own = [joint for each in lists for joint in each] if lists else sorted(own, key=own.__getitem__)
-        own = [*map(str, own)] if isinstance(own, list) and len(own) == width else _numbered(name, width)
+        own = [*map(str, own)] if isinstance(own, list) and len(own) == width else numbered(name, width)
         found += [f"{name}.{joint}" for joint in own] if {*own} & {*found} else own
     return np.array(found)

@@ -6,7 +6,7 @@ from plainrl.data.archive import Archive, Arrays
 from plainrl.data.dataset import KEYS
 from plainrl.data.formats.array_roles import NAMES
 from plainrl.data.formats.episodes import read_rewards
-from plainrl.data.names import _bare
+from plainrl.data.names import bare_name
 from plainrl.data.options import Options
 from plainrl.errors import require, say
 
@@ -14,7 +14,7 @@ FLAGS = ("rewards_file",)
 
 
 def matches(archive: Archive) -> bool:
-    names = {_bare(name) for name in archive.members()}
+    names = {bare_name(name) for name in archive.members()}
     other_ends = [name for role in ("terminated", "truncated", "end", "start") for name in KEYS[role]]
     usual = archive.holds("observations", "actions", "terminals") and not names & {*other_ends}
     usual = usual and archive.header("terminals")[0][1:] in ((), (1,))

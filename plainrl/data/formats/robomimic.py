@@ -6,10 +6,10 @@ import numpy as np
 from tqdm import tqdm
 
 from plainrl.data.archive import Archive, Arrays
-from plainrl.data.cameras.frames import _Cameras
-from plainrl.data.formats.episodes import _success_in, join_episodes, last_rows
-from plainrl.data.names import _numbered, natural_order
-from plainrl.data.options import _SEEING, _WAYS_ON, Options
+from plainrl.data.cameras.frames import Cameras
+from plainrl.data.formats.episodes import join_episodes, last_rows, success_in
+from plainrl.data.names import natural_order, numbered
+from plainrl.data.options import SEEING, WAYS_ON, Options
 from plainrl.data.shelf import Shelf, chosen, shelf_of
 from plainrl.errors import require, say
 
@@ -32,11 +32,11 @@ def read(archive: Archive, options: Options) -> Arrays:
     say(f"Observations: {', '.join(keys)}")
     # `dones` can mean success, the last row, or either, and recording goes on after a success.
     say("robomimic's dones mark no true ends: taking each demo's end as a cut-off (--episode-ends overrules this).")
-    cameras = _Cameras(options)
+    cameras = Cameras(options)
     episodes = [read_demo(archive, demo, keys, options, cameras) for demo in tqdm(demos, leave=False, disable=None)]
-    members = cameras.encoded(archive.path, _observations(archive, demos[0]), keys)
+    members = cameras.encoded(archive.path, observations_of(archive, demos[0]), keys)
     widths = {key: math.prod(members[key].shape[1:]) for key in keys}
-    names = [name for key, width in widths.items() for name in _numbered(key, width)]
+    names = [name for key, width in widths.items() for name in numbered(key, width)]
     return join_episodes(archive, episodes) | {"obs_names": np.array(names)} | cameras.notes(widths.items())
 
 
@@ -48,7 +48,7 @@ def demo_names(archive: Archive, split: str | None) -> list[str]:
     return list(archive.file[f"mask/{split}"].asstr()[()])
 
 
-def _observations(archive: Archive, demo: str, role: str = "obs") -> Shelf:
+def observations_of(archive: Archive, demo: str, role: str = "obs") -> Shelf:
     """By their paths within the group. Isaac Lab may have joined them into one array."""
     if hasattr(archive.file[f"{demo}/{role}"], "keys"):
         return shelf_of(archive, f"{demo}/{role}")
@@ -59,7 +59,7 @@ def observation_keys(archive: Archive, demo: str, patterns: tuple[str, ...], cam
     """The keys that the patterns choose, else all but images and text, in alphabetical order."""
     remedy = "extract them with robomimic's dataset_states_to_obs.py"
     require(f"{demo}/obs" in archive, f"{archive.path} holds simulator states but no observations; {remedy}.")
-    members = _observations(archive, demo)
+    members = observations_of(archive, demo)
     names = sorted(members)
     listed = f"choose with --obs from: {', '.join(names)}."
     found = [chosen(pattern, names) or chosen(pattern.removeprefix("obs/"), names) for pattern in patterns]
@@ -71,27 +71,27 @@ def observation_keys(archive: Archive, demo: str, patterns: tuple[str, ...], cam
     flaws = {key: why for key, why in flaws.items() if why and [key] not in found}
     if flaws:
         say(f"Leaving out: {', '.join(f'{key} ({why})' for key, why in flaws.items())}")
-    require(len(keys) > len(flaws), f"{archive.path} holds only images or text; {listed} {_SEEING}")
+    require(len(keys) > len(flaws), f"{archive.path} holds only images or text; {listed} {SEEING}")
     return [key for key in keys if key not in flaws]
 
 
 def read_demo(
-    archive: Archive, demo: str, keys: list[str], options: Options | None = None, cameras: _Cameras | None = None
+    archive: Archive, demo: str, keys: list[str], options: Options | None = None, cameras: Cameras | None = None
 ) -> Arrays:
     options = options or Options()
 
     def joined(names: list[str], role: str | None = None) -> np.ndarray:
         seen: Shelf = {}
         if role and cameras and options.image_encoder:
-            shelf = cameras.encoded(f"{demo} of {archive.path}", _observations(archive, demo, role), keys)
+            shelf = cameras.encoded(f"{demo} of {archive.path}", observations_of(archive, demo, role), keys)
             seen = {name: shelf[key] for name, key in zip(names, keys, strict=False) if key in shelf}
         members = {name: seen[name].load() if name in seen else archive.array(f"{demo}/{name}") for name in names}
         rows = archive.same_rows(members, demo)
         return np.hstack([member.reshape(rows, -1) for member in members.values()])
 
     episode = {"actions": joined([*options.action] or ["actions"])}
-    if options._reads_rewards:
-        require(f"{demo}/rewards" in archive, f"{demo} in {archive.path} has no rewards; {_WAYS_ON}.")
+    if options.reads_rewards:
+        require(f"{demo}/rewards" in archive, f"{demo} in {archive.path} has no rewards; {WAYS_ON}.")
         episode["rewards"] = archive.array(f"{demo}/rewards")
     for role in ("obs", "next_obs") if f"{demo}/next_obs" in archive else ("obs",):
         whole = hasattr(archive.file.get(f"{demo}/{role}"), "dtype")
@@ -99,8 +99,8 @@ def read_demo(
     if "next_obs" not in episode and len(episode["obs"]) == len(episode["actions"]) + 1:
         episode |= {"obs": episode["obs"][:-1], "next_obs": episode["obs"][1:]}
     last = last_rows([archive.same_rows(episode, demo)])
-    if options._reads_success:
+    if options.reads_success:
         attributes = archive.file[demo].attrs
         marks = attributes if (options.success or "success") in attributes else shelf_of(archive, demo)
-        episode["success"] = last & _success_in(marks, options, f"{demo} in {archive.path}").any()
+        episode["success"] = last & success_in(marks, options, f"{demo} in {archive.path}").any()
     return episode | {"terminated": np.zeros_like(last), "truncated": last}

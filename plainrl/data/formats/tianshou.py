@@ -3,7 +3,7 @@
 import numpy as np
 
 from plainrl.data.archive import Archive, Arrays
-from plainrl.data.formats.episodes import _success_in, last_rows
+from plainrl.data.formats.episodes import last_rows, success_in
 from plainrl.data.options import Options
 from plainrl.data.shelf import shelf_of
 from plainrl.errors import require, warn
@@ -25,8 +25,8 @@ def read(archive: Archive, options: Options) -> Arrays:
         arrays[name] = archive.array(f"_meta/{name}")
     if "done" in arrays and "_meta/info/TimeLimit.truncated" in archive:  # Where old Gym reported its time limit.
         arrays["truncated"] = archive.array("_meta/info/TimeLimit.truncated")
-    if options._reads_success:
-        arrays["success"] = _success_in(shelf_of(archive, "_meta"), options, archive.path)
+    if options.reads_success:
+        arrays["success"] = success_in(shelf_of(archive, "_meta"), options, archive.path)
     archive.same_rows(arrays)
     if arrays["act"].dtype.kind == "f":
         warn("Tianshou stores actions before it clips and scales them; check that they are in your units.")

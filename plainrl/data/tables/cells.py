@@ -20,11 +20,11 @@ NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$"
 VECTOR = re.compile(r"(\w+\()?\[.*|\(.*,.*\)|[-+\d.e]*\.[-+\d.e]*[\s,;]+[-+\d]*\..*", re.DOTALL)
 WRAPPING = r",?\s*(dtype|device|grad_fn|requires_grad)=[^,)]*|[a-z][\w.]*\(|[\[\]()]"
 # tensor(0.14, device='cuda:0'), np.float64(0.14) or np.True_.
-_WRAPPED = r"^(?:(?:np|numpy|torch|tf)\.)?(?:tensor|array|u?int\d*|float\d*|bool_?)\(([^,()]*)(?:, *\w+=.*)?\)$"
-_NUMPY_TRUTH = {"np.true_": "1", "np.false_": "0"}
-_MARKS = {"y": "1", "t": "1", "x": "1", "n": "0", "f": "0", "[true]": "1", "[false]": "0"}  # Only in a column of flags.
-_ERROR = r"#(ref!|div/0!|value!|name\?|num!|null!|n/a|spill!|calc!)"
-_PICKLES = ("BCJNG", "gASV", "gAWV", b"BCJNG", b'\x04"M\x18', b"\x80")  # In LZ4 or bare, as base64 or as bytes.
+WRAPPED = r"^(?:(?:np|numpy|torch|tf)\.)?(?:tensor|array|u?int\d*|float\d*|bool_?)\(([^,()]*)(?:, *\w+=.*)?\)$"
+NUMPY_TRUTH = {"np.true_": "1", "np.false_": "0"}
+MARKS = {"y": "1", "t": "1", "x": "1", "n": "0", "f": "0", "[true]": "1", "[false]": "0"}  # Only in a column of flags.
+ERROR = r"#(ref!|div/0!|value!|name\?|num!|null!|n/a|spill!|calc!)"
+PICKLES = ("BCJNG", "gASV", "gAWV", b"BCJNG", b'\x04"M\x18', b"\x80")  # In LZ4 or bare, as base64 or as bytes.
 
 
 @dataclass
@@ -48,11 +48,11 @@ class Column:
 
     def numbers(self) -> np.ndarray:
         """float32 [rows, width], for a column of numbers, truth values or vectors."""
-        return self._exact_numbers().astype(np.float32)
+        return self.exact_numbers().astype(np.float32)
 
-    def _exact_numbers(self) -> np.ndarray:
+    def exact_numbers(self) -> np.ndarray:
         first = next(iter(self.cells.dropna()), None)
-        if any(isinstance(first, type(start)) and first.startswith(start) for start in _PICKLES):  # type: ignore
+        if any(isinstance(first, type(start)) and first.startswith(start) for start in PICKLES):  # type: ignore
             problem = f"column {self.name} of {self.path} is packed as pickles, which can run any code and are never"
             raise UsageError(f"{problem} loaded; in RLlib, record with output_compress_columns=[].")
         if isinstance(first, np.ndarray | list):
@@ -67,45 +67,45 @@ class Column:
         self.refuse(infinite, "which is infinite or too large for float32; mend or remove that row")
         return values
 
-    def _refuse_errors(self) -> None:
+    def refuse_errors(self) -> None:
         if self.cells.dtype.kind == "O":
-            self.refuse(self.text().str.fullmatch(_ERROR).to_numpy(bool), "which is a spreadsheet's error; mend it")
+            self.refuse(self.text().str.fullmatch(ERROR).to_numpy(bool), "which is a spreadsheet's error; mend it")
 
     def flags(self) -> np.ndarray:
-        self._refuse_errors()
+        self.refuse_errors()
         values, bad = self.scalars()
         if bad.any():
-            marks = self.text().map(_MARKS).astype(float).to_numpy()
+            marks = self.text().map(MARKS).astype(float).to_numpy()
             values, bad = np.where(bad, marks, values), bad & np.isnan(marks)
         bad |= (values != 0) & (values != 1) & ~np.isnan(values)
         self.refuse(bad, "which is no flag; write 0 or 1, or true or false")
         return values.astype(np.float32)[:, None]
 
-    def _labels(self) -> pd.Series:
+    def labels(self) -> pd.Series:
         """3 and 3.0 are the same label."""
-        self._refuse_errors()
+        self.refuse_errors()
         text = self.cells.astype("string[pyarrow]").fillna("").str.strip()
         return text.str.replace(r"^(-?\d+)[.,]0$", r"\1", regex=True)
 
     def ids(self) -> np.ndarray:
         """A number that stands for each label: a negative one if the label has no digit."""
-        labels = self._labels()
+        labels = self.labels()
         hashes = pd.util.hash_pandas_object(labels, index=False).to_numpy() >> 11  # What a float64 holds exactly.
         signs = np.where(labels.str.contains(r"\d").to_numpy(bool), 1, -1)
         return np.where(labels.str.lower().isin(MISSING), np.nan, signs * hashes)[:, None]
 
-    def _codes(self, vocabulary: dict[str, int]) -> np.ndarray:
+    def codes(self, vocabulary: dict[str, int]) -> np.ndarray:
         """Each label's number in a vocabulary, which grows by the new ones."""
-        positions, labels = pd.factorize(self._labels())
+        positions, labels = pd.factorize(self.labels())
         codes = [vocabulary.setdefault(label, len(vocabulary)) if label else np.nan for label in labels]
         return np.array(codes, dtype=float)[positions, None]
 
     def clock(self) -> np.ndarray:
         """Numbers as they are; dates and times of day in seconds; NaN for anything else, or for two readings."""
-        both = self._clock_readings()
+        both = self.clock_readings()
         return np.where(np.isfinite(both[:, :1]) & (both[:, :1] == both[:, 1:]), both[:, :1], np.nan)
 
-    def _clock_readings(self) -> np.ndarray:
+    def clock_readings(self) -> np.ndarray:
         """[rows, 2], with the month first and the day first. Infinite for what has digits and yet is no time."""
         values, bad = self.scalars()
         both = np.repeat(np.where(np.isfinite(values), values, np.nan)[:, None], 2, axis=1)
@@ -123,8 +123,8 @@ class Column:
             return self.cells.dt.total_seconds().to_numpy(), np.zeros(len(self.cells), dtype=bool)
         text = self.text()
         if text.str.endswith(")").any():
-            text = text.str.replace(_WRAPPED, r"\1", regex=True)
-        text = text.replace(TRUTH | _NUMPY_TRUTH)
+            text = text.str.replace(WRAPPED, r"\1", regex=True)
+        text = text.replace(TRUTH | NUMPY_TRUTH)
         if self.decimal_comma:  # A point in typed text then groups thousands, if anything, so it must not parse.
             typed = np.array([isinstance(cell, str) for cell in self.cells.to_numpy()])
             text = text.mask(typed, text.str.replace(".", "?").str.replace(",", "."))

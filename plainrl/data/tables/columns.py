@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from plainrl.data.dataset import KEYS, LIKE_A_FLAG
-from plainrl.data.names import _bare, by_number, matching, plain
-from plainrl.data.options import _WAYS_ON, Options
+from plainrl.data.names import bare_name, by_number, matching, plain
+from plainrl.data.options import WAYS_ON, Options
 from plainrl.errors import flag, require, say, warn
 
 Roles = dict[str, list[str]]
@@ -34,15 +34,15 @@ USUAL["end"] = tuple(name for name in USUAL["end"] if name not in USUAL["done"])
 VECTORS = ("obs", "action", "next_obs")
 REQUIRED = ("obs", "action", "reward")
 ABOUT_A_VECTOR = re.compile(r"_(log_?)?(p|probs?|probabilit(y|ies)|masks?|names?|labels?)$|_next(_|\d|$)")
-_BESIDE_A_VECTOR = re.compile(
+BESIDE_A_VECTOR = re.compile(
     r"_((log_?)?(probs?|probabilit(y|ies))|logp|logits?|masks?|dist_inputs|(time_?)?stamps?|date_?time)(_|\d|$)"
     r"|_(time|ts|date)(_[mnu]?s|_sec)?$|^state_(in|out)_\d|^act(ions?)?_(entropy|values?|std|noise)(_\d+)?$"
 )
-_LIKE_AN_END = re.compile(r"(^|_)(run|session|game|trial|rollout|finished|ended|failed|crashed)(_|$)")
+LIKE_AN_END = re.compile(r"(^|_)(run|session|game|trial|rollout|finished|ended|failed|crashed)(_|$)")
 
 
 def patterns(role: str, options: Options) -> tuple[str, ...]:
-    if (role == "reward" and not options._reads_rewards) or (role == "success" and not options._reads_success):
+    if (role == "reward" and not options.reads_rewards) or (role == "success" and not options.reads_success):
         return ("none",)
     if options.one_step and role not in (*VECTORS, "reward", "success"):
         return ("none",)
@@ -55,7 +55,7 @@ def candidates(role: str, names: Sequence[str], options: Options) -> list[list[s
     if given := patterns(role, options):
         chosen = [] if given == ("none",) else [name for pattern in given for name in matching(pattern, names)]
         return [list(dict.fromkeys(chosen))] if chosen else []
-    simple, bare = {name: plain(name) for name in names}, {name: _bare(name) for name in names}
+    simple, bare = {name: plain(name) for name in names}, {name: bare_name(name) for name in names}
     groups = []
     for usual in USUAL[role]:
         stem = usual.replace("_", "_?")
@@ -63,7 +63,7 @@ def candidates(role: str, names: Sequence[str], options: Options) -> list[list[s
         spellings = simple if role in VECTORS else bare
         group = [name for name in simple if member.fullmatch(simple[name]) or member.fullmatch(spellings[name])]
         if role in VECTORS:
-            group = [name for name in group if not _BESIDE_A_VECTOR.search(bare[name])]
+            group = [name for name in group if not BESIDE_A_VECTOR.search(bare[name])]
         if role in ("obs", "action"):
             group = [name for name in group if not ABOUT_A_VECTOR.search(simple[name])]
         if group and by_number(group) not in groups:
@@ -75,16 +75,16 @@ def likeness(cells: Sequence[str], options: Options) -> tuple[int, int, int]:
     """How much a row looks like the header: the required roles that it names, all such roles, and its filled cells."""
     words = [cell for cell in cells if cell and not re.fullmatch(r"[-+.,;\d\s]+", cell)] if not options.obs else cells
     found = {role for role in USUAL if words and candidates(role, words, options)}
-    found |= {"obs"} if _categorical(cells, options) else set()
-    found |= {"reward"} if found & {"obs", "action"} and not options._reads_rewards else set()
+    found |= {"obs"} if categorical_columns(cells, options) else set()
+    found |= {"reward"} if found & {"obs", "action"} and not options.reads_rewards else set()
     return len(found & set(REQUIRED)), len(found), len(words)
 
 
-def _categorical(names: Sequence[str], options: Options) -> list[str]:
+def categorical_columns(names: Sequence[str], options: Options) -> list[str]:
     return list(dict.fromkeys(name for pattern in options.categorical for name in matching(pattern, names)))
 
 
-def _without_next(name: str) -> str:
+def without_next(name: str) -> str:
     return re.sub("next_?|_next", "", plain(name), count=1)
 
 
@@ -111,20 +111,20 @@ def choose_columns(path: Path, names: Sequence[str], options: Options) -> Roles:
             roles[role] = rivals
     for pattern in options.categorical:
         require(matching(pattern, names), f"no column of {path} matches --categorical {pattern}; {listed}.")
-    for name in _categorical(names, options):
+    for name in categorical_columns(names, options):
         role = next((role for role in roles if name in roles[role]), "obs")
         require(role in ("obs", "next_obs"), f"--categorical matches {name}, the {role} column; narrow the pattern.")
         roles[role] = list(dict.fromkeys([*roles.get(role, []), name]))
     for role in "obs", "action":
         require(role in roles, f"{path} has no {role} column; choose with {flag(role)}, as {listed}.")
     problem = f"{path} has no reward column; choose with --reward, as {listed}"
-    require("reward" in roles or not options._reads_rewards, f"{problem}. If it has no rewards, {_WAYS_ON}.")
+    require("reward" in roles or not options.reads_rewards, f"{problem}. If it has no rewards, {WAYS_ON}.")
     problem = f"{path} has no success column; choose with --success, as {listed}"
-    require("success" in roles or not options._reads_success, f"{problem}. If all succeeded, add --success all.")
+    require("success" in roles or not options.reads_success, f"{problem}. If all succeeded, add --success all.")
     check_roles(path, names, roles)
 
     if "next_obs" in roles:  # Pair next_x with x, whatever their order in the file.
-        partners = {_without_next(name): name for name in roles["next_obs"]}
+        partners = {without_next(name): name for name in roles["next_obs"]}
         if len(partners) == len(roles["next_obs"]) and partners.keys() == {plain(name) for name in roles["obs"]}:
             roles["next_obs"] = [partners[plain(name)] for name in roles["obs"]]
     return {role: roles[role] for role in USUAL if role in roles}
@@ -141,13 +141,13 @@ def check_roles(path: Path, names: Sequence[str], roles: Roles) -> None:
         require(not shared, f"--obs and {flag(role)} both match {shorten(shared)}; narrow the patterns.")
 
 
-def _report_unused(unused: Sequence[str], per_step: Sequence[str], options: Options) -> None:
+def report_unused(unused: Sequence[str], per_step: Sequence[str], options: Options) -> None:
     """List what is not used, and warn of those with a value per step whose names suggest that they end episodes."""
     if unused:
         say(f"Not used: {shorten(unused)}")
     declined = [name for role in USUAL if patterns(role, options) == ("none",) for name in USUAL[role]]
-    suspects = [name for name in per_step if LIKE_A_FLAG.search(plain(name)) or _LIKE_AN_END.search(plain(name))]
-    if (suspects := [name for name in suspects if _bare(name) not in declined]) and not options.one_step:
+    suspects = [name for name in per_step if LIKE_A_FLAG.search(plain(name)) or LIKE_AN_END.search(plain(name))]
+    if (suspects := [name for name in suspects if bare_name(name) not in declined]) and not options.one_step:
         remedy = "name it with --terminated, --truncated, --done or --episode"
         warn(f"{shorten(suspects)} looks like an end flag or an episode's id, and is not used. If it is one, {remedy}.")
 

@@ -17,19 +17,18 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from plainrl.data.names import _suffix
+from plainrl.data.names import format_suffix
 from plainrl.data.options import Options
-from plainrl.data.tables import json_lines as _table_json
-from plainrl.data.tables import junk as _table_junk
-from plainrl.data.tables.cells import _ERROR
-from plainrl.data.tables.columns import REQUIRED, VECTORS, Roles, _categorical, choose_columns, likeness, shorten
+from plainrl.data.tables import json_lines, junk
+from plainrl.data.tables.cells import ERROR
+from plainrl.data.tables.columns import REQUIRED, VECTORS, Roles, categorical_columns, choose_columns, likeness, shorten
 from plainrl.data.tables.workbook import read_sheets
 from plainrl.errors import UsageError, require, say, warn
 
 BLOCK_ROWS = 100_000
 HEADER_ROWS = 100  # The header is sought among this many rows, and the decimal mark in as many below it.
 SEPARATORS = ",;\t| "
-SUMMARY = _table_junk.SUMMARY
+SUMMARY = junk.SUMMARY
 
 
 @dataclass
@@ -43,13 +42,13 @@ class Table:
 
 def open_table(path: Path, options: Options) -> Table:
     openers = {".xlsx": open_workbook, ".parquet": open_parquet, ".pq": open_parquet}
-    openers |= dict.fromkeys((".json", ".jsonl", ".ndjson"), _open_json)
-    return openers.get(_suffix(path), open_text)(path, options)
+    openers |= dict.fromkeys((".json", ".jsonl", ".ndjson"), open_json)
+    return openers.get(format_suffix(path), open_text)(path, options)
 
 
-def _open_tables(path: Path, options: Options) -> dict[Path, Table]:
+def open_tables(path: Path, options: Options) -> dict[Path, Table]:
     """A file's tables, by what messages call them. A workbook may have one for each run."""
-    return _open_sheets(path, options) if _suffix(path) == ".xlsx" else {path: open_table(path, options)}
+    return open_sheets(path, options) if format_suffix(path) == ".xlsx" else {path: open_table(path, options)}
 
 
 def open_parquet(path: Path, options: Options) -> Table:
@@ -65,19 +64,19 @@ def open_parquet(path: Path, options: Options) -> Table:
     return Table(names, choose_columns(path, names, options), options.decimal == "comma", blocks())
 
 
-def _open_json(path: Path, options: Options) -> Table:
-    text = partial(_text, path, options)
-    names = _table_json.column_names(path, text)
-    return Table(names, choose_columns(path, names, options), False, _table_json.blocks(path, text, names, BLOCK_ROWS))
+def open_json(path: Path, options: Options) -> Table:
+    text = partial(open_as_text, path, options)
+    names = json_lines.column_names(path, text)
+    return Table(names, choose_columns(path, names, options), False, json_lines.blocks(path, text, names, BLOCK_ROWS))
 
 
 def open_workbook(path: Path, options: Options) -> Table:
-    first, *others = _open_sheets(path, options).values()
+    first, *others = open_sheets(path, options).values()
     require(not others, f"several sheets of {path} hold data; choose one with --sheet.")
     return first
 
 
-def _open_sheets(path: Path, options: Options) -> dict[Path, Table]:
+def open_sheets(path: Path, options: Options) -> dict[Path, Table]:
     sheets = read_sheets(path, options.sheet)
     tops = {title: [list(map(str, cells)) for cells in rows[: 2 * HEADER_ROWS]] for title, rows in sheets.items()}
     found = {title: find_header(top, options) for title, top in tops.items()}
@@ -97,12 +96,12 @@ def _open_sheets(path: Path, options: Options) -> dict[Path, Table]:
         names = column_names(label, tops[title], header)
         roles = choose_columns(label, names, options)
         comma = uses_decimal_comma(tops[title][header + 1 :], names, roles, options)
-        steps = _steps(label, blocks(sheets[title], header), names, roles, options)
+        steps = only_steps(label, blocks(sheets[title], header), names, roles, options)
         tables[label] = Table(names, roles, comma, steps)
     return tables
 
 
-def _text(path: Path, options: Options) -> IO[str]:
+def open_as_text(path: Path, options: Options) -> IO[str]:
     try:
         codecs.lookup(options.encoding)
     except LookupError as error:
@@ -111,28 +110,28 @@ def _text(path: Path, options: Options) -> IO[str]:
     return opener(path, "rt", encoding=options.encoding, errors="backslashreplace")
 
 
-def _cells(lines: Iterable[str], separator: str) -> list[list[str]]:
+def split_cells(lines: Iterable[str], separator: str) -> list[list[str]]:
     """Each line by itself, so that a quote in a title cannot swallow the header."""
     return [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines]
 
 
 def open_text(path: Path, options: Options) -> Table:
     csv.field_size_limit(2**31 - 1)
-    with _text(path, options) as file:
+    with open_as_text(path, options) as file:
         top = list(islice(file, 2 * HEADER_ROWS))
-    names, header, header_lines, separator = _text_header(path, top, options)
-    roles = _text_columns(path, names, options)
-    comma = uses_decimal_comma(_cells(top[header + header_lines :], separator), names, roles, options)
+    names, header, header_lines, separator = text_header(path, top, options)
+    roles = text_columns(path, names, options)
+    comma = uses_decimal_comma(split_cells(top[header + header_lines :], separator), names, roles, options)
     comments: list[int] = []
 
     def is_comment(line: str) -> bool:
         """Not a row that starts with #REF! or with an id such as #7."""
-        if not line.startswith("#") or re.match(_ERROR, line.lower()):
+        if not line.startswith("#") or re.match(ERROR, line.lower()):
             return False
-        return line[1:2] in "# \t" or line == top[header] or len(_cells([line], separator)[0]) != len(names)
+        return line[1:2] in "# \t" or line == top[header] or len(split_cells([line], separator)[0]) != len(names)
 
     def body(stack: ExitStack) -> IO[str]:
-        file = stack.enter_context(_text(path, options))
+        file = stack.enter_context(open_as_text(path, options))
         list(islice(file, header + header_lines))
         return file
 
@@ -163,7 +162,9 @@ def open_text(path: Path, options: Options) -> Table:
                 sep=separator,
                 decimal="," if comma and separator != "," else ".",
                 names=range(width),
-                dtype={names.index(name): str for name in (*roles.get("episode", []), *_categorical(names, options))},
+                dtype={
+                    names.index(name): str for name in (*roles.get("episode", []), *categorical_columns(names, options))
+                },
                 skipinitialspace=True,
                 skip_blank_lines=False,
                 keep_default_na=False,
@@ -173,24 +174,24 @@ def open_text(path: Path, options: Options) -> Table:
             ):
                 yield block.set_axis(block.index + header + 2)
 
-    return Table(names, roles, comma, _steps(path, blocks(), names, roles, options), comments)
+    return Table(names, roles, comma, only_steps(path, blocks(), names, roles, options), comments)
 
 
-def _text_header(path: Path, top: list[str], options: Options) -> tuple[list[str], int, int, str]:
+def text_header(path: Path, top: list[str], options: Options) -> tuple[list[str], int, int, str]:
     """The columns' names, the header's position, the lines that it spans, and the separator."""
     lines = [re.sub(r"^#+ *(?![\s,;|])", "", line) for line in top]  # As numpy.savetxt writes its header.
     best = None
     for mark in SEPARATORS:
-        rows = _cells(lines, mark)
+        rows = split_cells(lines, mark)
         score, header = find_header(rows, options)
         whole = score[0] == len(REQUIRED)
         below = [cells for cells in rows[header + 1 :] if "".join(cells).strip()]
-        fits = whole and any(_is_data(cells) and len(cells) >= score[2] for cells in below)
+        fits = whole and any(is_data(cells) and len(cells) >= score[2] for cells in below)
         rank = fits, fits * header, score  # A title may name all the columns too, but it comes earlier.
         # Spaces also part the words of a title, so they count only when they show a whole header.
         if best is None or (rank > best[0] and (mark != " " or (whole and not best[0][0]))):
             best = rank, header, mark, rows
-        if fits and _is_data(below[0]):
+        if fits and is_data(below[0]):
             break
     assert best is not None
     (fits, *_), header, separator, rows = best
@@ -199,12 +200,12 @@ def _text_header(path: Path, top: list[str], options: Options) -> tuple[list[str
         rows[header] = next(reader)
     names = column_names(path, rows, header)
     if not fits and top[header].startswith("#"):  # numpy.savetxt does not part the header by its delimiter.
-        widths = {mark: len(_cells(top[-1:], mark)[0]) for mark in separator + SEPARATORS}
+        widths = {mark: len(split_cells(top[-1:], mark)[0]) for mark in separator + SEPARATORS}
         separator = next((mark for mark in widths if widths[mark] == len(names)), separator)
     return names, header, max(1, reader.line_num), separator
 
 
-def _text_columns(path: Path, names: list[str], options: Options) -> Roles:
+def text_columns(path: Path, names: list[str], options: Options) -> Roles:
     garbled = [name for name in names if re.search(r"\\x[0-9a-f]{2}", name)]
     problem = f"the header of {path} is not {options.encoding} text; give --encoding (such as cp1252)"
     try:
@@ -217,8 +218,8 @@ def _text_columns(path: Path, names: list[str], options: Options) -> Roles:
     return roles
 
 
-def _is_data(cells: Sequence[str]) -> bool:
-    return sum(bool(_table_junk.A_VALUE.fullmatch(cell.strip())) for cell in cells) >= 2
+def is_data(cells: Sequence[str]) -> bool:
+    return sum(bool(junk.A_VALUE.fullmatch(cell.strip())) for cell in cells) >= 2
 
 
 def find_header(rows: Sequence[Sequence[str]], options: Options) -> tuple[tuple[int, int, int], int]:
@@ -226,7 +227,7 @@ def find_header(rows: Sequence[Sequence[str]], options: Options) -> tuple[tuple[
     best = (0, 0, 0), 0
     chosen: list[tuple[tuple[int, int, int], int]] = []
     for position, cells in enumerate(rows[:HEADER_ROWS]):
-        if chosen and _is_data(cells) and len(cells) >= best[0][2]:  # A title may name them all too.
+        if chosen and is_data(cells) and len(cells) >= best[0][2]:  # A title may name them all too.
             width = len(cells)
             return max(chosen, key=lambda each: (len(rows[each[1]]) == width, each[0], each[1]))
         score = likeness([cell.strip() for cell in cells], options)
@@ -278,12 +279,12 @@ def check_widths(path: Path, body: IO[str], separator: str, first_row: int, widt
 
 def data_rows(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
     """The blocks without their empty rows and rows of totals."""
-    return _table_junk.steps_only(path, blocks, (), (), ())
+    return junk.steps_only(path, blocks, (), (), ())
 
 
-def _steps(
+def only_steps(
     path: Path, blocks: Iterable[pd.DataFrame], names: list[str], roles: Roles, options: Options
 ) -> Iterator[pd.DataFrame]:
-    labels = _categorical(names, options)
+    labels = categorical_columns(names, options)
     numeric = [name for role in (*VECTORS, "reward") for name in roles.get(role, []) if name not in labels]
-    return _table_junk.steps_only(path, blocks, names, [*map(names.index, numeric)], [*map(names.index, labels)])
+    return junk.steps_only(path, blocks, names, [*map(names.index, numeric)], [*map(names.index, labels)])

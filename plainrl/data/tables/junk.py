@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from plainrl.data.tables.cells import _ERROR, MISSING, TRUTH
+from plainrl.data.tables.cells import ERROR, MISSING, TRUTH
 from plainrl.data.tables.columns import shorten
 from plainrl.errors import say
 
@@ -66,7 +66,7 @@ def cells_of(row: pd.Series) -> list[str]:
 
 def is_units(cells: Sequence[str], numeric: Collection[int]) -> bool:
     filled = [cells[at].lower() for at in numeric if cells[at].lower() not in MISSING]
-    values = [cell for cell in filled if A_VALUE.fullmatch(cell) or cell in TRUTH or re.fullmatch(_ERROR, cell)]
+    values = [cell for cell in filled if A_VALUE.fullmatch(cell) or cell in TRUTH or re.fullmatch(ERROR, cell)]
     short = all(len(cell) < 25 and cell.lstrip("+-") != "inf" for cell in filled)
     return bool(filled) and short and not values and not any(SUMMARY.fullmatch(cell) for cell in cells[:1])
 

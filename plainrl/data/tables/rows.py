@@ -13,19 +13,17 @@ from tqdm import tqdm
 
 from plainrl.data.archive import Arrays, damage_reported, first_bytes
 from plainrl.data.copies import copies
-from plainrl.data.names import _numbered, natural_order, plain
+from plainrl.data.names import natural_order, numbered, plain
 from plainrl.data.options import Options
 from plainrl.data.tables.cells import Column
-from plainrl.data.tables.columns import VECTORS, Roles, _categorical, _report_unused, _without_next, shorten
-from plainrl.data.tables.files import Table, _open_tables
+from plainrl.data.tables.columns import VECTORS, Roles, categorical_columns, report_unused, shorten, without_next
+from plainrl.data.tables.files import Table, open_tables
 from plainrl.errors import UsageError, check_memory, require, say, warn
 
-PARSERS = dict.fromkeys((*VECTORS, "reward"), Column._exact_numbers)
-PARSERS |= {"episode": Column.ids, "time": Column._clock_readings}
-_LIKE_A_CLOCK = re.compile(
-    r"(^|_)(time(stamp)?|elapsed|clock|date(time)?|stamp|sec(ond)?s?|millis|ms|ticks?|zeit)(_|$)"
-)
-_Key = tuple[str, str]  # A role, and a column's name.
+PARSERS = dict.fromkeys((*VECTORS, "reward"), Column.exact_numbers)
+PARSERS |= {"episode": Column.ids, "time": Column.clock_readings}
+LIKE_A_CLOCK = re.compile(r"(^|_)(time(stamp)?|elapsed|clock|date(time)?|stamp|sec(ond)?s?|millis|ms|ticks?|zeit)(_|$)")
+Key = tuple[str, str]  # A role, and a column's name.
 
 
 @dataclass
@@ -57,21 +55,21 @@ class Rows:
 
 def load_rows(paths: list[Path], options: Options) -> Rows:
     roles: Roles = {}
-    pieces: dict[_Key, list[np.ndarray]] = {}
-    samples: dict[_Key, list[np.ndarray]] = {}  # Some of the numbers as they were before float32.
-    vocabularies: dict[_Key, dict[str, int]] = {}
+    pieces: dict[Key, list[np.ndarray]] = {}
+    samples: dict[Key, list[np.ndarray]] = {}  # Some of the numbers as they were before float32.
+    vocabularies: dict[Key, dict[str, int]] = {}
     files: list[np.ndarray] = []
     numbers: list[np.ndarray] = []
     labels: list[Path] = []
     comments = []
     with tqdm(unit=" rows", unit_scale=True, leave=False, disable=None) as bar:
-        for label, table in _tables(paths, options):
+        for label, table in each_table(paths, options):
             if not roles:
-                roles, vocabularies = table.roles, _vocabularies(table, options)
+                roles, vocabularies = table.roles, new_vocabularies(table, options)
                 announce(table, options)
             before = len(numbers)
             if not (options.time or options.one_step or "time" in roles):
-                table = replace(table, blocks=_watching_clocks(label, table))
+                table = replace(table, blocks=watching_clocks(label, table))
             with damage_reported(label):
                 for number, columns in parse_blocks(label, table, roles, vocabularies):
                     files.append(np.full(len(number), len(labels), dtype=np.int32))
@@ -91,35 +89,35 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
         parts, rows.labels[role], rows.names[role] = [], [], []
         for name in names:
             part = join_blocks(rows, name, pieces.pop((role, name)))
-            own = _numbered(name, part.shape[1])
+            own = numbered(name, part.shape[1])
             if (role, name) in vocabularies:
-                part, vocabulary = _one_hot(name, part, vocabularies[role, name])
+                part, vocabulary = one_hot(name, part, vocabularies[role, name])
                 own = [f"{name}={value}" for value in vocabulary]
                 rows.categories |= {name: vocabulary} if role == "obs" else {}
             elif role != "next_obs" and (role, name) in samples:
-                _warn_if_flattened(own, samples[role, name])
+                warn_if_flattened(own, samples[role, name])
             parts.append(part)
             rows.labels[role] += [name] * len(own)
             rows.names[role] += own
         rows.values[role] = np.hstack(parts)
-    return _without_copies(rows) if len(labels) > 1 else rows
+    return without_copies(rows) if len(labels) > 1 else rows
 
 
-def _tables(paths: list[Path], options: Options) -> Iterator[tuple[Path, Table]]:
+def each_table(paths: list[Path], options: Options) -> Iterator[tuple[Path, Table]]:
     for path in paths:
         first_bytes(path)
         with damage_reported(path):
-            tables = _open_tables(path, options)
+            tables = open_tables(path, options)
         if len(tables) > 1:
             say(f"Reading {len(tables)} sheets (--sheet chooses one): {shorten([each.name for each in tables])}")
         yield from tables.items()
 
 
-def _watching_clocks(path: Path, table: Table) -> Iterator[pd.DataFrame]:
+def watching_clocks(path: Path, table: Table) -> Iterator[pd.DataFrame]:
     """The table's blocks. Then a warning, if an unused column that is named like a clock mostly runs backwards."""
     used = {name for names in table.roles.values() for name in names}
     unused = {at: name for at, name in enumerate(table.names) if name not in used}
-    clocks = {at: name for at, name in unused.items() if _LIKE_A_CLOCK.search(plain(name))}
+    clocks = {at: name for at, name in unused.items() if LIKE_A_CLOCK.search(plain(name))}
     moves = {at: np.zeros(2) for at, name in clocks.items() if not re.search("left|remain|to_go", plain(name))}
     for block in table.blocks:
         for at in moves.keys() & block.columns:
@@ -133,16 +131,16 @@ def _watching_clocks(path: Path, table: Table) -> Iterator[pd.DataFrame]:
             warn(f"{problem}. If so, add --time {shlex.quote(clocks[at])} --sort; if not, --time none.")
 
 
-def _vocabularies(table: Table, options: Options) -> dict[_Key, dict[str, int]]:
+def new_vocabularies(table: Table, options: Options) -> dict[Key, dict[str, int]]:
     """An empty one for each categorical column, which its next-observation column shares."""
-    labelled = _categorical(table.names, options)
-    own: dict[_Key, dict[str, int]] = {("obs", name): {} for name in table.roles["obs"] if name in labelled}
+    labelled = categorical_columns(table.names, options)
+    own: dict[Key, dict[str, int]] = {("obs", name): {} for name in table.roles["obs"] if name in labelled}
     pairs = zip(table.roles["obs"], table.roles.get("next_obs", []), strict=False)
-    shared = [(name, later) for name, later in pairs if later in labelled or _without_next(later) == plain(name)]
+    shared = [(name, later) for name, later in pairs if later in labelled or without_next(later) == plain(name)]
     return own | {("next_obs", later): own["obs", name] for name, later in shared if name in labelled}
 
 
-def _one_hot(name: str, codes: np.ndarray, vocabulary: dict[str, int]) -> tuple[np.ndarray, list[str]]:
+def one_hot(name: str, codes: np.ndarray, vocabulary: dict[str, int]) -> tuple[np.ndarray, list[str]]:
     values = sorted(vocabulary, key=natural_order)
     require(values, f"column {name} is empty; leave it out of --categorical.")
     what = f"making {name} one-hot, with its {len(values):,} values,"
@@ -152,7 +150,7 @@ def _one_hot(name: str, codes: np.ndarray, vocabulary: dict[str, int]) -> tuple[
     return hot, values
 
 
-def _warn_if_flattened(names: list[str], samples: list[np.ndarray]) -> None:
+def warn_if_flattened(names: list[str], samples: list[np.ndarray]) -> None:
     """Warn of a column whose spread, or whose change from row to row, is lost beside its size."""
     exact = np.concatenate([sample for sample in samples if sample.shape[1] == len(names)])
     exact = exact[~np.isnan(exact).any(axis=1)]
@@ -166,7 +164,7 @@ def _warn_if_flattened(names: list[str], samples: list[np.ndarray]) -> None:
         warn(f"{problem}. Subtract its first value, or leave it out if it is a clock.")
 
 
-def _without_copies(rows: Rows) -> Rows:
+def without_copies(rows: Rows) -> Rows:
     steps = np.split(np.hstack([rows.values["obs"], rows.values["action"]]), np.flatnonzero(np.diff(rows.file)) + 1)
     twice = copies(rows.paths, steps, unique=rows.labels.get("episode") == ["eps_id"])
     return rows.take(~np.isin(rows.file, twice)) if twice else rows
@@ -175,12 +173,12 @@ def _without_copies(rows: Rows) -> Rows:
 def announce(table: Table, options: Options | None = None) -> None:
     say("Columns: " + "; ".join(f"{role} = {shorten(names)}" for role, names in table.roles.items()))
     unused = [name for name in table.names if name and not any(name in names for names in table.roles.values())]
-    _report_unused(unused, unused, options or Options())
+    report_unused(unused, unused, options or Options())
 
 
 def parse_blocks(
-    path: Path, table: Table, roles: Roles, vocabularies: dict[_Key, dict[str, int]] | None = None
-) -> Iterator[tuple[np.ndarray, dict[_Key, np.ndarray]]]:
+    path: Path, table: Table, roles: Roles, vocabularies: dict[Key, dict[str, int]] | None = None
+) -> Iterator[tuple[np.ndarray, dict[Key, np.ndarray]]]:
     """Each block's row numbers, and its values by role and column. The first table's `roles` set the order."""
     positions = {}
     for role in roles | table.roles:
@@ -192,9 +190,9 @@ def parse_blocks(
             twin = name if name in own else next(other for other in own if plain(other) == plain(name))
             positions[role, name] = table.names.index(twin)
 
-    def parsed(key: _Key, cells: Column) -> np.ndarray:
+    def parsed(key: Key, cells: Column) -> np.ndarray:
         if vocabularies and key in vocabularies:
-            return cells._codes(vocabularies[key])
+            return cells.codes(vocabularies[key])
         return PARSERS.get(key[0], Column.flags)(cells)
 
     for block in table.blocks:

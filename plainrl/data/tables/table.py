@@ -10,7 +10,7 @@ import pandas as pd
 
 from plainrl.data.archive import Arrays
 from plainrl.data.dataset import KEYS
-from plainrl.data.names import _bare
+from plainrl.data.names import bare_name
 from plainrl.data.options import Options
 from plainrl.data.tables.clock import one_reading
 from plainrl.data.tables.columns import COUNTERS, USUAL
@@ -26,19 +26,19 @@ UNREADABLE_CLOCK = "is no number or time such as 2024-01-31 12:00:00.5; mend it,
 def read(paths: list[Path], options: Options) -> Arrays:
     rows = load_rows(paths, options)
     check_widths(rows)
-    _fill_blanks(rows)
+    fill_blanks(rows)
     rows.refuse_holes("obs", "episode")
     if options.one_step:
-        return _arrays(rows)
-    _refuse_lone_words(rows)
-    _read_clock(rows, options)
+        return role_arrays(rows)
+    refuse_lone_words(rows)
+    read_clock(rows, options)
     from_rllib = rows.labels.get("episode") == ["eps_id"]
     if options.sort:
         rows = sort_rows(rows, options)
     elif from_rllib:  # Its ids are unique, and the episodes of several environments take turns.
-        rows = rows.take(np.argsort(_id_numbers(rows), kind="stable"))
-    start = labelled_starts(rows) & ~_runs_on(rows, options)
-    _refuse_reversed_flags(rows, start)
+        rows = rows.take(np.argsort(id_numbers(rows), kind="stable"))
+    start = labelled_starts(rows) & ~runs_on(rows, options)
+    refuse_reversed_flags(rows, start)
     marked = any(role in rows.values for role in (*END_FLAGS, "start", "episode"))
     known = start | np.roll(flagged_ends(rows), 1)
     breaks = empty_row_breaks(rows, marked, options) & ~known
@@ -47,9 +47,9 @@ def read(paths: list[Path], options: Options) -> Arrays:
     if flags == {"truncated"}:  # Any other end would count as a terminal, which a break in the log is not.
         rows.values["truncated"][np.roll(breaks, -1)] = 1
     rows, start = fold_final_rows(rows, start | breaks)
-    arrays = _arrays(rows)
+    arrays = role_arrays(rows)
     if from_rllib and flags == {"done"} and not options.time_limit:
-        arrays |= _rllib_time_limit(start, arrays["terminals"][:, 0] == 1)
+        arrays |= rllib_time_limit(start, arrays["terminals"][:, 0] == 1)
     if start[1:].any():
         arrays["episode_starts"] = start
     if "end" in flags:  # find_ends takes this flag as the whole truth.
@@ -60,7 +60,7 @@ def read(paths: list[Path], options: Options) -> Arrays:
     return arrays
 
 
-def _arrays(rows: Rows) -> Arrays:
+def role_arrays(rows: Rows) -> Arrays:
     rows.values.pop("time", None)
     rows.refuse_holes(*rows.values)
     arrays = {KEYS[role][0]: values for role, values in rows.values.items() if role in KEYS}
@@ -74,7 +74,7 @@ def _arrays(rows: Rows) -> Arrays:
     return arrays
 
 
-def _rllib_time_limit(start: np.ndarray, done: np.ndarray) -> Arrays:
+def rllib_time_limit(start: np.ndarray, done: np.ndarray) -> Arrays:
     """RLlib's `dones` is also set at the time limit, which shows as several episodes of the greatest length."""
     last = np.flatnonzero(np.roll(start, -1))
     lengths = np.diff(last, prepend=-1)
@@ -86,7 +86,7 @@ def _rllib_time_limit(start: np.ndarray, done: np.ndarray) -> Arrays:
     return {"terminations": done & ~cut, "truncations": cut}
 
 
-def _fill_blanks(rows: Rows) -> None:
+def fill_blanks(rows: Rows) -> None:
     """Flags that are written only where they are set, and ids that are written only on an episode's first row."""
     for role in {"terminated", "truncated", "done", "end", "start", "success"} & rows.values.keys():
         if role == "success" or not (rows.values[role] == 0).any():
@@ -97,7 +97,7 @@ def _fill_blanks(rows: Rows) -> None:
             ids[:] = ids[np.maximum.accumulate(np.where(~np.isnan(ids) | new_file, np.arange(len(ids)), 0))]
 
 
-def _refuse_lone_words(rows: Rows) -> None:
+def refuse_lone_words(rows: Rows) -> None:
     """Among numbered episodes, a single row with a word for its id is a summary, in whatever language."""
     for at, ids in enumerate(rows.values["episode"].T if "episode" in rows.values else ()):
         words = np.flatnonzero(ids < 0)
@@ -107,7 +107,7 @@ def _refuse_lone_words(rows: Rows) -> None:
             raise UsageError(f"{problem}; remove that row if it is a summary, or else give it a number.")
 
 
-def _read_clock(rows: Rows, options: Options) -> None:
+def read_clock(rows: Rows, options: Options) -> None:
     """Settle on one reading of the clock, and refuse rows that it shows to run backwards."""
     if "time" not in rows.values:
         return
@@ -126,18 +126,18 @@ def _read_clock(rows: Rows, options: Options) -> None:
     if matters and follows.any() and not np.nan_to_num(gap[follows]).any() and (gap < 0).any() and not (gap > 0).any():
         problem = f"{name} goes back from each episode to the next, and cannot tell the order within them"
         raise UsageError(f"{problem}; save the oldest row first or, if each episode runs forwards, add --time none.")
-    if matters and not options.sort and (back := _newest_first(rows)).any():
+    if matters and not options.sort and (back := newest_first(rows)).any():
         problem = f"{name} goes back at {rows.where(back.argmax() + 1)}, as if the newest row is first"
         raise UsageError(f"{problem}; add --sort to order the rows by it, or ignore it with --time none.")
 
 
-def _newest_first(rows: Rows) -> np.ndarray:
+def newest_first(rows: Rows) -> np.ndarray:
     """Where the clock goes back within an episode, if it never advances within one."""
     gap = np.where(np.diff(episode_numbers(rows)) == 0, np.diff(rows.values["time"][:, 0]), 0)
     return (gap < 0) & ~(gap > 0).any()
 
 
-def _refuse_reversed_flags(rows: Rows, start: np.ndarray) -> None:
+def refuse_reversed_flags(rows: Rows, start: np.ndarray) -> None:
     """Without a clock, end flags that stand on the episodes' first rows show that the newest row is first."""
     ended, last = flagged_ends(rows), np.roll(start, -1)
     if (ended & start & ~last).sum() == ended.sum() > 1 and "next_obs" not in rows.values:
@@ -145,13 +145,13 @@ def _refuse_reversed_flags(rows: Rows, start: np.ndarray) -> None:
         raise UsageError(f"{problem}; save the oldest row first or, if it marks starts, name that column is_first.")
 
 
-def _runs_on(rows: Rows, options: Options) -> np.ndarray:
+def runs_on(rows: Rows, options: Options) -> np.ndarray:
     """The first rows of files that go on with the episode before them, as the shards of one log do."""
     values, first = rows.values, np.flatnonzero(np.diff(rows.file)) + 1
     found, clock = np.zeros(len(rows.file), dtype=bool), values.get("time", np.full((1, 1), np.nan))[:, 0]
     if not len(first) or not ("episode" in values or END_FLAGS.keys() & values.keys()):
         return found
-    ids = _id_numbers(rows)
+    ids = id_numbers(rows)
     same = (ids[first] == ids[first - 1]) & ~flagged_ends(rows)[first - 1] & ~np.isnan(values["action"][first - 1, 0])
     if "start" in values:
         same &= values["start"][first, 0] != 1
@@ -160,7 +160,7 @@ def _runs_on(rows: Rows, options: Options) -> np.ndarray:
             1
         )
     elif ((gap := np.diff(clock)) > 0).any():
-        counts = _bare(rows.labels["time"][0]) in COUNTERS
+        counts = bare_name(rows.labels["time"][0]) in COUNTERS
         longest = (1.5 if counts else PAUSE) * np.median(gap[gap > 0])
         same &= (gap[first - 1] > 0) & (gap[first - 1] <= longest) & (counts or "episode" in values)
     else:  # Only the ids tell, unless each file numbers its episodes anew.
@@ -188,7 +188,7 @@ def episode_numbers(rows: Rows) -> np.ndarray:
     return keys.groupby(list(keys), sort=False).ngroup().to_numpy()
 
 
-def _id_numbers(rows: Rows) -> np.ndarray:
+def id_numbers(rows: Rows) -> np.ndarray:
     """The same for the ids alone, whichever file they are in."""
     return episode_numbers(replace(rows, file=np.zeros_like(rows.file)))
 
@@ -198,8 +198,8 @@ def sort_rows(rows: Rows, options: Options) -> Rows:
     require(not options.split_on_empty_rows, "--sort moves rows past the empty ones; drop --split-on-empty-rows.")
     rows.refuse_holes("time", problem=UNREADABLE_CLOCK)
     clock = rows.values["time"][:, 0] if "time" in rows.values else rows.number
-    backwards = "time" in rows.values and _newest_first(rows).any()  # Then rows with one time are reversed too.
-    return rows.take(np.lexsort((-rows.number if backwards else rows.number, clock, rows.file, _id_numbers(rows))))
+    backwards = "time" in rows.values and newest_first(rows).any()  # Then rows with one time are reversed too.
+    return rows.take(np.lexsort((-rows.number if backwards else rows.number, clock, rows.file, id_numbers(rows))))
 
 
 def labelled_starts(rows: Rows) -> np.ndarray:
@@ -246,7 +246,7 @@ def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) 
         remedy = "add --sort to order the rows by it, or ignore it with --time none"
         raise UsageError(f"{name} goes back within an episode at {rows.where(back.argmax())}; {remedy}.")
 
-    factor = 1.5 if _bare(name) in COUNTERS else PAUSE  # A counter does not jitter, so one skipped step shows.
+    factor = 1.5 if bare_name(name) in COUNTERS else PAUSE  # A counter does not jitter, so one skipped step shows.
     longest = options.max_gap or (factor * np.median(gap[forward]) if forward.any() else np.inf)
     pause = gap > longest
     if pause.any() and (marked or len(rows.paths) > 1) and not options.max_gap:
