@@ -1,8 +1,6 @@
 """Load a trained agent of any script, and ask it for actions and values in your own units.
 
-from tools.agents import load
-
-agent = load("runs/robot")
+agent = plainrl.load("runs/robot")
 agent.act(obs), agent.sample(obs), agent.q_value(obs, action), agent.state_value(obs)
 """
 
@@ -17,23 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plainrl.runs import rebuild
-from plainrl.errors import UsageError
+from plainrl.envs.spaces import flatten_obs, leaves
+from plainrl.errors import UsageError, require
 from plainrl.randomness import own_randomness
-from plainrl.data.observations import flatten_obs
-from plainrl.data.observations import leaves
-from plainrl.errors import require
-from plainrl.runs.policies import _action_table
-from plainrl.scripts import _open_checkpoint
-from plainrl.scripts import load_agent
+from plainrl.runs.policies import action_table
+from plainrl.runs.rebuild import open_agent
 
 
 def load(run: str | Path, script: str | Path | None = None) -> "TrainedAgent":
     """The agent in a checkpoint, or in a run folder's newest. `script` is the file of the edited copy that made it."""
-    file, checkpoint = _open_checkpoint(run)
-    source, agent = load_agent(checkpoint, script, file)
-    rebuild.warn_if_edited(source, file, checkpoint["settings"])
-    return TrainedAgent(source, agent, checkpoint)
+    opened = open_agent(run, script)
+    return TrainedAgent(opened.script, opened.agent, opened.checkpoint)
 
 
 class TrainedAgent:
@@ -44,66 +36,66 @@ class TrainedAgent:
         self.args, self.step = agent.args, checkpoint["step"]
         self.about: dict[str, Any] = checkpoint["facts"].get("about", {})  # What the dataset said of its columns.
         self.obs_shape: tuple[int, ...] = getattr(agent.policy, "obs_shape", (agent.spaces.obs_dim,))
-        self._script, self._table = script, _action_table(self.about)
-        self._scale = checkpoint["facts"].get("reward_multiplier", getattr(agent.args, "reward_scale", 1.0))
+        self.script, self.table = script, action_table(self.about)
+        self.scale = checkpoint["facts"].get("reward_multiplier", getattr(agent.args, "reward_scale", 1.0))
         self.action_shape: tuple[int, ...] = self.act(np.zeros(self.obs_shape), seed=0).shape
 
     def act(self, obs: Any, seed: int | None = None) -> np.ndarray:
         """The action of the deployed policy. Only Diffusion-QL's is random."""
-        return self._actions(self.module.policy, obs, seed)
+        return self.chosen(self.module.policy, obs, seed)
 
     def sample(self, obs: Any, seed: int | None = None) -> np.ndarray:
         """A random action, drawn as the script draws them when it explores."""
         draw = getattr(self.module, "sample", None)
         if draw is None:
-            require(hasattr(self._script, "epsilon_greedy"), "this Agent has no sample(obs); add one, or use act.")
-            draw = self._script.epsilon_greedy(self.module)
+            require(hasattr(self.script, "epsilon_greedy"), "this Agent has no sample(obs); add one, or use act.")
+            draw = self.script.epsilon_greedy(self.module)
         if not self.module.spaces.discrete:
-            return self._actions(draw, obs, seed)
+            return self.chosen(draw, obs, seed)
         # Row by row, since an epsilon-greedy choice tosses one coin in each call.
-        return self._actions(lambda rows: torch.cat([draw(row) for row in rows.split(1)]), obs, seed)
+        return self.chosen(lambda rows: torch.cat([draw(row) for row in rows.split(1)]), obs, seed)
 
     def q_value(self, obs: Any, action: Any, steps_left: Any = None) -> np.ndarray:
         """The discounted sum of raw rewards after this action. One observation may go with a batch of actions."""
-        require(hasattr(self.module, "q_value"), f"a run of {self._script.ALGORITHM} has no Q; ask for state_value.")
-        rows, one_obs = self._observations(obs)
-        actions, one_action = _batch(action, self.action_shape, "action", self.about.get("action_names"))
+        require(hasattr(self.module, "q_value"), f"a run of {self.script.ALGORITHM} has no Q; ask for state_value.")
+        rows, one_obs = self.rows_of(obs)
+        actions, one_action = batch_of(action, self.action_shape, "action", self.about.get("action_names"))
         fits = one_obs or one_action or len(rows) == len(actions)
         require(fits, f"there are {len(rows)} observations and {len(actions)} actions; give as many of each, or one.")
         count = len(actions) if one_obs else len(rows)
-        rows, actions = (each.expand(count, *each.shape[1:]).contiguous() for each in (rows, self._ids(actions)))
-        return self._raw(self.module.q_value(rows, actions), one_obs and one_action, steps_left)
+        rows, actions = (each.expand(count, *each.shape[1:]).contiguous() for each in (rows, self.own_actions(actions)))
+        return self.raw_values(self.module.q_value(rows, actions), one_obs and one_action, steps_left)
 
     def state_value(self, obs: Any, steps_left: Any = None) -> np.ndarray:
         """The same for an observation: the agent's V, or if it learns none, Q at the policy's action."""
-        rows, single = self._observations(obs)
+        rows, single = self.rows_of(obs)
         if hasattr(self.module, "state_value"):
-            return self._raw(self.module.state_value(rows), single, steps_left)
+            return self.raw_values(self.module.state_value(rows), single, steps_left)
         require(hasattr(self.module, "q_value"), "this Agent has no state_value(obs) or q_value(obs, action); add one.")
         with own_randomness(0):
-            return self._raw(self.module.q_value(rows, self.module.policy(rows)), single, steps_left)
+            return self.raw_values(self.module.q_value(rows, self.module.policy(rows)), single, steps_left)
 
-    def _observations(self, obs: Any) -> tuple[Tensor, bool]:
+    def rows_of(self, obs: Any) -> tuple[Tensor, bool]:
         parts = self.module.spaces.obs_parts
         if any("shape" in part for part in parts):
-            return _pictured(obs, parts)
+            return pictured_rows(obs, parts)
         if isinstance(obs, Mapping) or (
             len(parts) == 1 and parts[0]["one_hot_start"] is not None and np.ndim(obs) == 0
         ):
             obs = flatten_obs(leaves(obs), parts, 1)[0]  # One observation, as the environment gives it.
-        return _batch(obs, self.obs_shape, "observation", self.about.get("obs_names"))
+        return batch_of(obs, self.obs_shape, "observation", self.about.get("obs_names"))
 
-    def _actions(self, choose: Callable[[Tensor], Tensor], obs: Any, seed: int | None) -> np.ndarray:
-        rows, single = self._observations(obs)
+    def chosen(self, choose: Callable[[Tensor], Tensor], obs: Any, seed: int | None) -> np.ndarray:
+        rows, single = self.rows_of(obs)
         with torch.no_grad(), nullcontext() if seed is None else own_randomness(seed):
-            actions = choose(rows) if self._table is None else self._table[choose(rows)]
+            actions = choose(rows) if self.table is None else self.table[choose(rows)]
         return actions.numpy()[0] if single else actions.numpy()
 
-    def _ids(self, actions: Tensor) -> Tensor:
+    def own_actions(self, actions: Tensor) -> Tensor:
         """Actions as the Agent takes them: ids as integers, and the columns of a joined id as that id."""
         spaces = self.module.spaces
-        if self._table is not None:
-            matches = (actions[:, None] == self._table).all(-1)
+        if self.table is not None:
+            matches = (actions[:, None] == self.table).all(-1)
             require(matches.any(1).all(), "the data never had that action; give a row of about['action_table'].")
             return matches.int().argmax(1)
         if not spaces.discrete:
@@ -112,7 +104,7 @@ class TrainedAgent:
         require(valid.all(), f"an action is no id from {spaces.low} to {spaces.high}; give whole numbers there.")
         return actions.long()
 
-    def _raw(self, values: Tensor, single: bool, steps_left: Any) -> np.ndarray:
+    def raw_values(self, values: Tensor, single: bool, steps_left: Any) -> np.ndarray:
         """Training saw reward * scale + shift, so a value holds the shift once for each step that is left."""
         require(not self.about.get("no_rewards"), "the run's data had no rewards, so it has no values; use act.")
         result, shift = values.double().numpy(), getattr(self.args, "reward_shift", 0.0)
@@ -124,24 +116,24 @@ class TrainedAgent:
             valid = steps.shape in ((), result.shape) and (steps >= 1).all() and (gamma < 1 or steps.max() < math.inf)
             require(valid, "steps_left must be 1 or more, and finite at --gamma 1; give one, or one for each row.")
             result = result - shift * (steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma))
-        return (result[0] if single else result) / self._scale
+        return (result[0] if single else result) / self.scale
 
 
-def _pictured(obs: Any, parts: list[dict[str, Any]]) -> tuple[Tensor, bool]:
+def pictured_rows(obs: Any, parts: list[dict[str, Any]]) -> tuple[Tensor, bool]:
     """As policy.pt2 takes them: a picture, or a dict of members. One flat row will also do."""
     names = [part["key"].removeprefix("obs/") for part in parts]
     if not isinstance(obs, Mapping) and np.shape(obs) == (size := sum(part["size"] for part in parts),):
-        return _batch(obs, (size,), "observation", None)
+        return batch_of(obs, (size,), "observation", None)
     given = {key[1:]: value for key, value in leaves(obs, "").items()} if isinstance(obs, Mapping) else {names[0]: obs}
     require(given.keys() >= set(names), f"the observation must be a dict of {', '.join(names)}; give all of those.")
-    found = [_batch(given[n], tuple(p.get("shape", [p["size"]])), n, None) for n, p in zip(names, parts, strict=True)]
+    found = [batch_of(given[n], tuple(p.get("shape", [p["size"]])), n, None) for n, p in zip(names, parts, strict=True)]
     require(
         len({len(rows) for rows, _ in found}) == 1, "the members have unequal numbers of rows; give as many of each."
     )
     return torch.cat([rows.flatten(1) for rows, _ in found], dim=1), found[0][1]
 
 
-def _batch(given: Any, shape: tuple[int, ...], what: str, names: Any) -> tuple[Tensor, bool]:
+def batch_of(given: Any, shape: tuple[int, ...], what: str, names: Any) -> tuple[Tensor, bool]:
     """Float32 rows of this shape, and whether one was given alone."""
     try:
         array = np.array(given.detach().cpu().numpy() if isinstance(given, Tensor) else given, dtype=np.float32)

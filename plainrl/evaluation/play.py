@@ -1,0 +1,97 @@
+"""Play seeded episodes, side by side where the environment may have several instances."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from plainrl.envs.chunks import ChunkedEnv
+from plainrl.envs.flat import FlatEnv
+from plainrl.errors import TrainingError, warn_once
+from plainrl.randomness import own_randomness
+from plainrl.runs.fitting import acting, view_of
+from plainrl.runs.policies import SavedPolicy
+
+SIDE_BY_SIDE = 50
+LONG_EPISODE = 10_000  # Where there is no time limit and episodes never end, they are scored over this many steps.
+ENDLESS = 120_000  # An episode that outlasts this shows that they never end. Atari's games stop themselves before.
+
+Act = Callable[[torch.Tensor], torch.Tensor]  # From a batch of observations to their actions.
+Env = FlatEnv | ChunkedEnv
+
+
+class Episode(NamedTuple):
+    total: float  # Its undiscounted return.
+    length: int
+    success: bool | None  # The last that the environment reported, if any.
+
+
+def play_policy(policy: SavedPolicy, env: FlatEnv, episodes: int, seed: int) -> list[Episode]:
+    """Seed 0 gives the episodes that the scripts evaluate on."""
+    first, view = 1_000_000 * (seed + 1), view_of(policy, env)
+    seeds = tqdm(range(first, first + episodes), f"Playing {policy.name}", leave=False, unit="episode", disable=None)
+    with own_randomness(seed):
+        played = play(acting(policy, env.spaces), ChunkedEnv(env, policy.obs_shape) if view is env else view, seeds)
+    if not np.isfinite([episode.total for episode in played]).all():
+        raise TrainingError(f"an episode of {policy.name} has no finite return; check the environment's rewards.")
+    return played
+
+
+@torch.inference_mode()
+def play(act: Act, env: Env, seeds: Iterable[int]) -> list[Episode]:
+    """An episode for each seed."""
+    if not env.time_limit:
+        return play_without_limit(act, env, seeds)
+    played, envs, waiting = list[Episode](), [env], iter(seeds)
+    with ExitStack() as opened:
+        while group := list(islice(waiting, SIDE_BY_SIDE if env.another else 1)):
+            while env.another and len(envs) < len(group):
+                envs.append(opened.enter_context(env.another()))
+            games = [Game(each, seed) for each, seed in zip(envs, group, strict=False)]
+            advance(act, games, env.time_limit)
+            played += [game.score() for game in games]
+    return played
+
+
+def play_without_limit(act: Act, env: Env, seeds: Iterable[int]) -> list[Episode]:
+    """The environment may still end its episodes by itself, however late."""
+    played, limit = [], ENDLESS
+    for seed in seeds:
+        game = Game(env, seed)
+        advance(act, [game], LONG_EPISODE)
+        so_far = game.score()
+        advance(act, [game], limit)
+        played.append(game.score() if game.over else so_far)
+        if not game.over:
+            limit, remedy = LONG_EPISODE, "Give it one with --time-limit."
+            warn_once(f"the environment has no time limit, so episodes are scored over {limit:,} steps. {remedy}")
+    return played
+
+
+class Game:
+    """An episode under way."""
+
+    def __init__(self, env: Env, seed: int) -> None:
+        self.env, self.obs, self.over = env, env.reset(seed=seed)[0], False
+        self.success: bool | None = None
+
+    def step(self, action: np.ndarray) -> None:
+        self.obs, _, terminated, truncated, info = self.env.step(action)
+        self.over = terminated or truncated
+        if info and (success := info.get("is_success", info.get("success"))) is not None:
+            self.success = bool(np.all(success))
+
+    def score(self) -> Episode:
+        return Episode(self.env.episode_return, self.env.episode_length, self.success)
+
+
+def advance(act: Act, games: Sequence[Game], limit: int) -> None:
+    """Until each is over, or has this many steps."""
+    while games := [game for game in games if not game.over and game.env.episode_length < limit]:
+        actions = act(torch.from_numpy(np.stack([game.obs for game in games]))).numpy()
+        for game, action in zip(games, actions, strict=True):
+            game.step(action)

@@ -1,0 +1,79 @@
+"""A policy as a pure function of named tensors, and random inputs for it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plainrl.errors import require
+from plainrl.randomness import own_randomness
+from plainrl.runs.policies import Columns, SavedPolicy
+
+Inputs = dict[str, Tensor]
+
+
+class NoiseAsInput(nn.Module):
+    """A policy with draw_noise and act, such as Diffusion-QL's. It then gives the same action in every runtime."""
+
+    def __init__(self, policy: Any) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, obs: Tensor, noise: Tensor, uniform: Tensor | None = None) -> Tensor:
+        return self.policy.act(obs, noise) if uniform is None else self.policy.act(obs, noise, uniform)
+
+
+class MembersAsInputs(nn.Module):
+    """A policy that sees pictures, with an input for each member of its observation."""
+
+    def __init__(self, policy: nn.Module) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, *members: Tensor) -> Tensor:
+        return self.policy(torch.cat([member.flatten(1).float() for member in members], dim=1))
+
+
+def pure(policy: SavedPolicy) -> nn.Module:
+    """Takes the values of example_inputs, in their order."""
+    module: Any = policy.module if policy.table is None else Columns(policy.module, policy.table).eval()
+    if sees_pictures(policy):
+        return MembersAsInputs(module).eval()
+    if not hasattr(module, "draw_noise"):
+        return module
+    with own_randomness(1):
+        obs = example_inputs(policy, 7)["obs"]
+    with own_randomness(0):
+        wanted = module(obs)
+    with own_randomness(0):
+        noise = draw_noise(module, obs)
+        same = hasattr(module, "act") and len(noise) <= 2 and torch.equal(module.act(obs, *noise), wanted)
+    rule = "forward(obs) must equal act(obs, *draw_noise(obs)), with one or two tensors of noise"
+    require(same, f"the Policy has a draw_noise, so {rule}; move the rest of forward into act, or deploy policy.pt2.")
+    return NoiseAsInput(module).eval()
+
+
+def sees_pictures(policy: SavedPolicy) -> bool:
+    return any("shape" in part for part in policy.spaces.obs_parts)
+
+
+def draw_noise(module: Any, obs: Tensor) -> tuple[Tensor, ...]:
+    noise = module.draw_noise(obs) if hasattr(module, "draw_noise") else ()
+    return (noise,) if isinstance(noise, Tensor) else tuple(noise)
+
+
+def example_inputs(policy: SavedPolicy, batch: int) -> Inputs:
+    """Random observations, spread like the training data where the policy records how that was."""
+    obs, parts = torch.randn(batch, *policy.obs_shape), policy.spaces.obs_parts
+    numbers = obs[..., sum(part["size"] for part in parts if "shape" in part) :]  # Pictures come first.
+    scaler: Any = getattr(policy.module, "standardize", None)
+    if getattr(getattr(scaler, "std", None), "shape", None) == numbers.shape[-1:]:
+        numbers.mul_(scaler.std).add_(scaler.mean)
+    if not sees_pictures(policy):
+        return dict(zip(("obs", "noise", "uniform"), (obs, *draw_noise(policy.module, obs)), strict=False))
+    members = {}
+    for part, member in zip(parts, obs.split([part["size"] for part in parts], dim=1), strict=True):
+        if "shape" in part:
+            member = (part["high"] * member.sigmoid()).round().unflatten(1, part["shape"])
+        members[part["key"].removeprefix("obs/")] = member.to(getattr(torch, part.get("dtype", "float32"))).contiguous()
+    return members if len(members) > 1 else {"obs": members.popitem()[1]}
