@@ -1,7 +1,7 @@
 """Small saved policies and environments for the tests of collect, evaluate and export."""
 
-import sys
-from dataclasses import replace
+import json
+from dataclasses import asdict
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from plainrl.runs.rebuild import import_script
-from plainrl.scripts import SCRIPTS
+from plainrl import scripts
+from plainrl.envs.making import open_env
+from plainrl.errors import exit_codes
+from plainrl.runs.policies import snapshot
+from plainrl.runs.stored import FORMAT_VERSION
 
 
 class Counter(gym.Env):
@@ -92,32 +95,39 @@ gym.register("PolicyTestUnseen-v0", f"{__name__}:Unseen", max_episode_steps=5)
 
 def edited(algorithm, *changes, file="copy.py"):
     """A copy of a script with pairs of old and new text replaced, as a module."""
-    text = Path(SCRIPTS[algorithm].__file__).read_text()
+    text = scripts.path(algorithm).read_text()
     for old, new in zip(changes[::2], changes[1::2], strict=True):
-        assert -1 < text.find(old) < text.index("# The algorithm ends here"), old
+        assert old in text, old
         text = text.replace(old, new, 1)
     Path(file).write_text(text)
-    return import_script(file)
+    return scripts.load_file(file)
 
 
 def save_run(folder, algorithm, env_id, prepare=None, pt2=False, facts=None, **options):
-    """A run folder as the script, or an edited one, writes it, with a small untrained policy. Returns that policy."""
-    script = SCRIPTS.get(algorithm, algorithm)
-    args = script.Args(env_id=env_id, run_dir=str(folder), steps=1, hidden_sizes=(8,), device="cpu")
-    args = replace(args, **options)
+    """What the tools read of a run, without the wait for training. Returns its small untrained policy."""
+    script = scripts.load(algorithm) if isinstance(algorithm, str) else algorithm
+    args = script.Args(**dict(env_id=env_id, run_dir=str(folder), steps=1, hidden_sizes=(8,), device="cpu") | options)
     torch.manual_seed(args.seed)
-    agent = script.Agent(args, script.make_env(env_id).spaces)
+    with open_env(env_id) as env:
+        agent = script.Agent(args, script.Spaces(**asdict(env.spaces)))
     with torch.no_grad():
         for weight in agent.policy.parameters():  # Some policies start out all but constant.
             weight.add_(0.3 * torch.randn_like(weight))
         if prepare:
             prepare(agent.policy)
-    policy = script.snapshot(agent.policy)
-    with script.Run(args, agent, facts or {}) as run:
-        for _ in run.steps():
-            run.save()
-        if pt2:
-            run.export(policy, "policy.pt2")
+    settings = {"algorithm": script.ALGORITHM, **asdict(args), "script_checksum": scripts.checksum_of(script)}
+    saved = {"format_version": FORMAT_VERSION, "settings": json.loads(json.dumps(settings))}
+    saved |= {"spaces": asdict(agent.spaces), "probe": script.probe(agent) if hasattr(script, "probe") else {}}
+    Path(folder, "checkpoints").mkdir(parents=True)
+    Path(folder, "args.json").write_text(json.dumps(settings))
+    Path(folder, "script.py").write_bytes(Path(script.__file__).read_bytes())
+    state = {"step": args.steps, "facts": facts or {}, "agent": agent.state_dict(), "log": "[]"}
+    torch.save(saved | state, Path(folder, "checkpoints", f"step_{args.steps}.pt"))
+    policy = snapshot(agent.policy)
+    if pt2:
+        obs = torch.zeros(2, *getattr(policy, "obs_shape", [agent.spaces.obs_dim]))
+        program = torch.export.export(policy, (obs,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+        torch.export.save(program, Path(folder, "policy.pt2"), extra_files={"policy.json": json.dumps(saved)})
     return policy
 
 
@@ -132,9 +142,8 @@ def constant(*outputs):
 
 
 def run_tool(tool, *words):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [tool.__name__, *map(str, words)])
-        assert tool.main() is None
+    with exit_codes():
+        assert tool.main([*map(str, words)]) is None
 
 
 def refusal(capsys, tool, *words):
