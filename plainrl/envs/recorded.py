@@ -1,7 +1,6 @@
 """The environment that a Minari dataset records, which a run on that data has when it names no other."""
 
 import json
-import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,14 +10,13 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from plainrl.data import minari
 from plainrl.envs.adapters import todays_entry_point
 from plainrl.errors import UsageError, require, warn_once
 
 
 def spec_of(dataset: Any) -> EnvSpec | None:
-    """As Minari has mended it."""
-    spec = getattr(dataset, "_eval_env_spec", None) or dataset.env_spec
-    if spec is None:
+    if (spec := minari.recorded_spec(dataset)) is None:
         return None
     entry_point = todays_entry_point(spec.entry_point)
     return spec if entry_point == spec.entry_point else replace(spec, entry_point=entry_point, vector_entry_point=None)
@@ -26,13 +24,8 @@ def spec_of(dataset: Any) -> EnvSpec | None:
 
 def spec_in(source: str) -> EnvSpec | None:
     """Of a dataset's id or folder. Reads no episodes, and runs nothing that the dataset names."""
-    root = Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"))
-    for folder in Path(source, "data"), Path(source), root / source / "data":
-        with suppress(Exception):  # Absent or damaged, or Minari is not installed.
-            if {"observation_space", "action_space"} <= set(json.loads((folder / "metadata.json").read_text())):
-                import minari
-
-                return spec_of(minari.MinariDataset(folder))
+    with suppress(UsageError):  # Absent or damaged, or Minari is not installed.
+        return spec_of(minari.open_minari(source))
     return None
 
 

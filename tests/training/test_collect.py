@@ -5,24 +5,23 @@ import numpy as np
 import pytest
 import torch
 
-import bcq_discrete
-import iql
 from benchmarks import arm
-from plainrl.training import collect
-from tests.helpers.policy_fixtures import Counter, Port, constant, refusal, run_tool, save_run
-from tests.helpers.support import small_run
+from plainrl.data.loader import load_dataset
+from plainrl.envs.making import open_env
+from plainrl.envs.recorded import spec_in
+from tests.helpers.commands import plainrl, refusal, tiny_run
+from tests.helpers.policy_fixtures import Counter, Port, constant, save_run
 
 COUNTER = "PolicyTestCounter-v0"
 
 
 @pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def minari_in_the_tests_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
 
 
 def collected(*words):
-    run_tool(collect, *words, "--out", "data.npz", "--overwrite")
+    assert plainrl("collect", *words, "--out", "data.npz", "--overwrite") == 0
     return dict(np.load("data.npz", allow_pickle=False))
 
 
@@ -66,8 +65,8 @@ def test_epsilon_takes_uniform_ids_from_the_spaces_start():
     actions = collected("first", "--steps", 3000, "--epsilon", 0.3)["actions"]
     assert actions.dtype == np.int64
     assert np.bincount(actions + 1) / 3000 == pytest.approx([0.8, 0.1, 0.1], abs=0.025)
-    summary = bcq_discrete.train(bcq_discrete.Args(dataset="data.npz", steps=2, compile=False, device="cpu"))
-    assert (summary["transitions"], summary["episodes"]) == (3000, 600)
+    data = load_dataset("data.npz")
+    assert (len(data.obs), len(data.returns), data.discrete) == (3000, 600, True)
 
 
 def test_multi_discrete_actions():
@@ -94,9 +93,8 @@ def test_the_seed_decides_the_data():
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "PolicyTestCounterNested-v0"])
 def test_minari_holds_the_same_transitions_and_its_environment(env_id):
     saved = collected("random", "--env-id", env_id, "--steps", 43, "--minari-id", "me/test-v0")
-    arrays, dataset = iql.read_minari("me/test-v0")
-    data = iql.build_dataset(arrays, iql.space_parts(dataset.observation_space), None, "auto")
-    assert dataset.env_spec.id == env_id
+    data = load_dataset("me/test-v0")
+    assert spec_in("me/test-v0").id == env_id
     found = data.obs, data.action, data.reward, data.next_obs, data.terminated, data.truncated
     names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
     for array, name in zip(found, names, strict=True):
@@ -104,13 +102,15 @@ def test_minari_holds_the_same_transitions_and_its_environment(env_id):
 
 
 def test_minari_records_a_class_as_entry_point_and_leaves_out_a_lambda(capsys):
-    run_tool(collect, "random", "--env-id", "PolicyTestPort-v0", "--steps", 7, "--minari-id", "class-v0")
-    with iql.recorded_env(iql.read_minari("class-v0")[1]) as env:
+    plainrl("collect", "random", "--env-id", "PolicyTestPort-v0", "--steps", 7, "--minari-id", "class-v0")
+    with open_env(spec_in("class-v0")) as env:
         assert isinstance(env.unwrapped, Port) and env.time_limit == 5
     assert not capsys.readouterr().err
-    run_tool(collect, "random", "--env-id", "toy_envs:Target-v0", "--steps", 7, "--minari-id", "lambda-v0")
-    dataset = iql.read_minari("lambda-v0")[1]
-    assert (dataset.total_steps, dataset.env_spec) == (7, None) and "--env-id" in capsys.readouterr().err
+    plainrl("collect", "random", "--env-id", "toy_envs:Target-v0", "--steps", 7, "--minari-id", "lambda-v0")
+    assert (len(load_dataset("lambda-v0").obs), spec_in("lambda-v0")) == (
+        7,
+        None,
+    ) and "--env-id" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("fault, code", [("error", 1), ("NaN", 1), ("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129)])
@@ -128,31 +128,46 @@ def test_the_finished_episodes_outlive_a_fault(fault, code, monkeypatch, capsys)
         return result[0], np.nan, *result[2:]
 
     monkeypatch.setattr(Counter, "step", faulty)
-    with pytest.raises(SystemExit, match=f"^{code}$"):
-        collected("random", "--env-id", COUNTER, "--steps", 40, "--minari-id", "part-v0")
-    assert len(np.load("data.npz")["rewards"]) == iql.read_minari("part-v0")[1].total_steps == 10
+    words = "random", "--env-id", COUNTER, "--steps", 40, "--minari-id", "part-v0", "--out", "data.npz"
+    assert plainrl("collect", *words) == code
+    assert len(np.load("data.npz")["rewards"]) == len(load_dataset("part-v0").obs) == 10
     assert "wrote the 2 finished episodes: 10 of 40 steps" in capsys.readouterr().err
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
-@pytest.mark.parametrize("script, options", [("iql", {}), ("dql", {"horizon_steps": 3})])
-def test_a_relative_policy_explores_within_its_steps_and_keeps_its_names(script, options, without_export):
+@pytest.mark.parametrize(
+    "script, options", [("iql", {}), pytest.param("dql", {"horizon_steps": 3}, marks=pytest.mark.long)]
+)
+def test_a_relative_policy_explores_within_its_steps_and_keeps_its_names(script, options):
     np.savez("arm.npz", **arm.record(5))
-    small_run(script, dataset="arm.npz", env_id=None, relative_to=tuple(arm.OBS_NAMES[:3]), steps=1, **options)
+    tiny_run(script, dataset="arm.npz", env_id=None, relative_to=tuple(arm.OBS_NAMES[:3]), steps=1, **options)
     for flag in "--noise", "--epsilon":
         data = collected("run", "--env-id", arm.ENV_ID, "--steps", 100, flag, 0.5)
         assert 0.05 < np.abs(data["actions"] - data["observations"][:, :3]).max() < arm.STEP + 1e-6
     assert data["obs_names"].tolist() == arm.OBS_NAMES and data["action_names"][0] == "shoulder_target"
 
 
+def test_random_actions_are_legal_and_each_mask_is_kept():
+    data = collected("random", "--env-id", "picture_envs:Doors-v0", "--steps", 95, "--action-mask")
+    assert data["action_mask"][np.arange(95), data["actions"]].all() and set(data["actions"]) == {0, 1, 2, 3}
+    assert (data["next_action_mask"][:9] == data["action_mask"][1:10]).all()
+
+
+def test_pictures_keep_their_shape_and_type_and_text_is_left_out():
+    data = collected("random", "--env-id", "picture_envs:Dot-v0", "--env-kwargs", '{"members": true}', "--steps", 12)
+    frames = data["observations/camera"]
+    assert (frames.dtype, frames.shape) == (np.uint8, (12, 8, 10, 3)) and "observations/mission" not in data
+    assert (data["next_observations/camera"][:9] == frames[1:10]).all()
+
+
 def test_no_dataset_is_overwritten(tmp_path, capsys):
     words = "random", "--env-id", COUNTER, "--steps"
     collected(*words, 5, "--minari-id", "test-v0")
     before = (tmp_path / "data.npz").read_bytes()
-    assert "--overwrite" in refusal(capsys, collect, *words, 9, "--out", "data.npz")
-    assert "raise the version" in refusal(capsys, collect, *words, 9, "--minari-id", "test-v0", "--overwrite")
+    assert "--overwrite" in refusal(capsys, "collect", *words, 9, "--out", "data.npz")
+    assert "raise the version" in refusal(capsys, "collect", *words, 9, "--minari-id", "test-v0", "--overwrite")
     assert (tmp_path / "data.npz").read_bytes() == before
-    assert iql.read_minari("test-v0")[1].total_steps == 5
+    assert len(load_dataset("test-v0").obs) == 5
 
 
 def test_a_failed_minari_write_leaves_no_half_dataset(tmp_path, monkeypatch):
@@ -160,14 +175,13 @@ def test_a_failed_minari_write_leaves_no_half_dataset(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr("minari.dataset._storages.hdf5_storage.HDF5Storage.update_episodes", full_disk)
-    with pytest.raises(SystemExit, match="1"):
-        run_tool(collect, "random", "--env-id", COUNTER, "--steps", 5, "--minari-id", "test-v0")
+    assert plainrl("collect", "random", "--env-id", COUNTER, "--steps", 5, "--minari-id", "test-v0") == 1
     assert not (tmp_path / "minari" / "test-v0").exists()
 
 
 def test_missing_minari_is_named_at_start_up(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "minari", None)
-    line = refusal(capsys, collect, "random", "--env-id", COUNTER, "--out", "data.npz", "--minari-id", "test-v0")
+    line = refusal(capsys, "collect", "random", "--env-id", COUNTER, "--out", "data.npz", "--minari-id", "test-v0")
     assert "pip install 'minari" in line
     assert not list(tmp_path.iterdir())
 
@@ -194,5 +208,5 @@ def test_missing_minari_is_named_at_start_up(tmp_path, monkeypatch, capsys):
     ],
 )
 def test_bad_input_is_refused_and_writes_nothing(words, cause, tmp_path, capsys):
-    assert cause in refusal(capsys, collect, *words.split())
+    assert cause in refusal(capsys, "collect", *words.split())
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
