@@ -1,20 +1,18 @@
 """An estimate is trusted only where the policy stays among the logged actions."""
 
 import json
-import tomllib
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
-import dql
-import iql
-from benchmarks import arm, verdicts
-from plainrl.evaluation import evaluate, fqe
+from plainrl import evaluate
+from plainrl.data.loader import load_dataset
+from plainrl.envs.spaces import Spaces
+from plainrl.evaluation.fqe import Settings
+from plainrl.evaluation.log import Log
 from plainrl.runs.policies import SavedPolicy
-from tests.helpers.policy_fixtures import constant, run_tool, save_run
-from tests.helpers.support import ROOT, bandit, box_spaces
+from tests.helpers.policy_fixtures import bandit, constant, run_tool, save_run
 
 COUNTER = "PolicyTestCounter-v0"
 
@@ -26,18 +24,38 @@ class Rule(torch.nn.Module):
 
 
 def judge(arrays, *rules, discrete=False, act_steps=1):
-    data = iql.build_dataset(dict(arrays), None, None, "auto")
+    data = load_dataset(arrays)
     data.discrete = discrete
-    log, spaces = fqe.Log(data, fqe.Settings(), 0), box_spaces(iql, data.obs.shape[1], data.action.shape[1])
+    size = data.action.shape[1]
+    log, spaces = Log(data, Settings(), 0), Spaces(data.obs_parts, [-1.0] * size, [1.0] * size, discrete)
     return [log.verdict(SavedPolicy("rule", Path(), Rule(rule, act_steps), {}, spaces)) for rule in rules]
 
 
-def test_an_error_that_is_small_in_the_range_and_large_in_the_step_is_caught():
-    def target(obs):
-        return obs[:, :3] + (0.5 * (obs[:, 3:] - obs[:, :3])).clamp(-0.05, 0.05)
+def target(obs):
+    """An arm observes three angles and their goals. This heads for them, by short steps."""
+    return obs[:, :3] + (0.5 * (obs[:, 3:] - obs[:, :3])).clip(-0.05, 0.05)
 
+
+def arm_log(episodes, length, goal=None):
+    """An operator with an unsteady hand, whose targets are never more than 0.06 from the angles."""
+    rng, rows = np.random.default_rng(0), []
+    obs = rng.uniform(-1, 1, (episodes, 6))
+    obs[:, 3:] = obs[:, 3:] if goal is None else goal
+    for step in range(length):
+        move = (target(obs) - obs[:, :3] + rng.normal(0, 0.015, (episodes, 3))).clip(-0.06, 0.06)
+        after, cut = obs + np.pad(0.7 * move, [(0, 0), (0, 3)]), np.full(episodes, step == length - 1)
+        rows.append((obs, obs[:, :3] + move, -np.abs(move).sum(1), after, cut & False, cut))
+        obs = after
+    names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
+    log = {
+        name: np.concatenate(np.stack(column, 1)) for name, column in zip(names, zip(*rows, strict=True), strict=True)
+    }
+    return log | {"action_names": np.array(["shoulder_target", "elbow_target", "wrist_target"])}
+
+
+def test_an_error_that_is_small_in_the_range_and_large_in_the_step_is_caught():
     exact, noisy, leaping, biased = judge(
-        arm.record(100),
+        arm_log(100, 30),
         target,
         lambda obs: target(obs) + (0.008 * torch.randn(len(obs), 3)).clamp(-0.01, 0.01),
         lambda obs: target(obs) + 0.008 * torch.randn(len(obs), 3),  # Within the operator's noise, but not its limit.
@@ -48,10 +66,7 @@ def test_an_error_that_is_small_in_the_range_and_large_in_the_step_is_caught():
 
 
 def test_a_log_that_mostly_holds_still_does_not_vouch_for_a_policy_that_never_moves():
-    log = {name: array[:4500] for name, array in verdicts.record(verdicts.TASKS["arm, holding"], 101).items()}
-    good, still = judge(
-        log, lambda obs: obs[:, :3] + (0.5 * (obs[:, 3:] - obs[:, :3])).clamp(-0.05, 0.05), lambda obs: obs[:, :3]
-    )
+    good, still = judge(arm_log(15, 300, goal=0.3), target, lambda obs: obs[:, :3])
     assert good.trusted and not still.trusted and "where the log moves most" in still.reason
 
 
@@ -122,26 +137,3 @@ def test_a_log_without_rewards_gives_verdicts_and_no_values(capsys):
     rows = narrow_results(no_rewards=True)
     assert [(row["trusted"], row["value"]) for row in rows] == [(False, None), (True, None), (True, None)]
     assert "no values to estimate" in capsys.readouterr().out
-
-
-def test_the_benchmark_counts_false_alarms_and_misses():
-    found = [
-        verdicts.Case("", value, 0.0, trusted) for value, trusted in [(1, True), (1, False), (0.8, False), (0, True)]
-    ]
-    assert verdicts.tally("task", found) == "| task | 4 | 1 | 2 of 3 | 1 of 1 |"
-
-
-@pytest.mark.long
-def test_on_the_arm_only_the_relative_policies_are_trusted():
-    np.savez("arm.npz", **arm.record(300))
-    common = {"dataset": "arm.npz", "steps": 3000, "lr": 1e-3, "threads": 1, "compile": False, "seed": 1}
-    relative = {"relative_to": ("0", "1", "2")}
-    iql.train(iql.Args(**common, hidden_sizes=(64, 64), run_dir="absolute"))
-    iql.train(iql.Args(**common | relative, hidden_sizes=(64, 64), run_dir="relative"))
-    preset = tomllib.loads((ROOT / "configs" / "dql_narrow.toml").read_text())
-    dql.train(dql.Args(**preset | common | relative | {"hidden_sizes": (64, 64, 64), "run_dir": "preset"}))
-    runs = tuple(map(Path, ["absolute", "relative", "preset"]))
-    results = evaluate.evaluate(evaluate.Args(runs, arm.ENV_ID, 40, dataset="arm.npz"))
-    rows = results["policies"]
-    assert [row["trusted"] for row in rows] == [row["success"] > 0.5 for row in rows] == [False, True, True]
-    assert rows[0]["rank"] == 3

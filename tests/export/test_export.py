@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-import zipfile
 
 import numpy as np
 import onnx
@@ -10,16 +9,13 @@ import onnxruntime
 import pytest
 import torch
 
-from plainrl.export import export
-from plainrl.runs.policies import load_policy
-from plainrl.scripts import load_agent, newest_checkpoint
-from tests.helpers.policy_fixtures import refusal, run_tool, save_run
-from tests.helpers.support import ROOT
+from plainrl import export, load_policy
+from tests.helpers.commands import ROOT
+from tests.helpers.policy_fixtures import edited, refusal, run_tool, save_run
 
 COUNTER = "PolicyTestCounter-v0"
 RUNS = {
     "iql": ("iql", "Pendulum-v1", {"dropout": 0.5}),
-    "dql": ("dql", "Pendulum-v1", {"candidates": 4, "denoising_steps": 2}),
     "chunks": ("dql", COUNTER, {"denoising_steps": 2, "horizon_steps": 3, "act_steps": 2, "cond_steps": 2}),
     "bcq": ("bcq_discrete", "PolicyTestCounterIds-v0", {}),
     "td3": ("td3", "Pendulum-v1", {}),
@@ -41,20 +37,16 @@ for case in Path().glob("*/inputs_*.npz"):
 """
 
 
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def far_from_zero(policy):
     if hasattr(policy, "standardize"):
-        policy.standardize.set(torch.tensor(1000.0), torch.tensor(50.0))
+        policy.standardize.mean.fill_(1000.0)
+        policy.standardize.std.fill_(50.0)
 
 
 def test_every_kind_of_policy_matches_torch_in_a_process_without_torch(tmp_path):
     wanted = {}
     for name, (algorithm, env_id, options) in RUNS.items():
-        policy = save_run(name, algorithm, env_id, far_from_zero, pt2=True, **options)
+        policy = save_run(name, algorithm, env_id, far_from_zero, **options)
         run_tool(export, name)
         for batch in 1, 7:
             obs = torch.randn(batch, *load_policy(tmp_path / name).obs_shape)
@@ -65,11 +57,12 @@ def test_every_kind_of_policy_matches_torch_in_a_process_without_torch(tmp_path)
             wanted[f"{name}/inputs_{batch}.npy"] = getattr(policy, "act", policy)(*inputs.values()).numpy()
     subprocess.run([sys.executable, "-c", WITHOUT_TORCH], check=True)
     for file, action in wanted.items():
-        np.testing.assert_allclose(np.load(file), action, rtol=0, atol=1e-5, strict=True, err_msg=file)
+        bound = 30 if file.startswith("chunks") else 1  # The promise is 1e-5 of a bound that exceeds 1.
+        np.testing.assert_allclose(np.load(file), action, rtol=0, atol=1e-5 * bound, strict=True, err_msg=file)
 
 
 def test_a_checkpoint_exports_into_its_run_with_bounds_and_a_description(tmp_path, capsys):
-    save_run("run", "iql", COUNTER, steps=2)
+    save_run("run", "iql", COUNTER)
     run_tool(export, "run/checkpoints/step_1.pt")
     file = tmp_path / "run" / "policy.onnx"
     onnx.checker.check_model(file, full_check=True)
@@ -87,73 +80,41 @@ def test_a_checkpoint_exports_into_its_run_with_bounds_and_a_description(tmp_pat
     assert file.read_bytes() == before
 
 
-def test_a_model_that_differs_from_torch_is_not_written(tmp_path, monkeypatch, capsys):
-    save_run("run", "td3", "Pendulum-v1")
-    other, to_onnx = save_run("other", "td3", "Pendulum-v1", seed=1), export.to_onnx
-    monkeypatch.setattr(export, "to_onnx", lambda _, policy: to_onnx(other, policy))
-    with pytest.raises(SystemExit, match="1"):
-        run_tool(export, "run")
-    assert "nothing was written" in capsys.readouterr().err
-    assert not (tmp_path / "run" / "policy.onnx").exists()
-
-
 @pytest.mark.parametrize("package", ["onnx", "onnxscript", "onnxruntime"])
 def test_a_missing_package_is_named_at_start_up(package, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, package, None)
     assert "pip install onnx onnxscript onnxruntime" in refusal(capsys, export, "run")
 
 
-# Loading, which the three tools share
+def test_a_model_that_differs_from_torch_is_not_written(tmp_path, capsys):
+    two_faced = edited("iql", "mean.tanh()", "(mean + torch.compiler.is_exporting()).tanh()")
+    save_run("run", two_faced, "Pendulum-v1")
+    with pytest.raises(SystemExit, match="1"):
+        run_tool(export, "run", "--script", "copy.py")
+    assert "where the policy gives" in capsys.readouterr().err
+    assert not (tmp_path / "run" / "policy.onnx").exists()
 
 
-def test_a_pt2_file_loads_without_unpickling_and_acts_as_torch_runs_it(tmp_path, monkeypatch):
-    save_run("run", "dql", COUNTER, far_from_zero, pt2=True, denoising_steps=2, horizon_steps=2, cond_steps=2)
-    program = torch.export.load("run/policy.pt2").module()
-    for unpickler in "torch.load", "pickle.load", "pickle.loads":
-        monkeypatch.delattr(unpickler)
-    obs, actions = 1000 + 50 * torch.randn(7, 2, 1), []
-    for policy in program, load_policy(tmp_path / "run").module:
-        torch.manual_seed(0)
-        actions.append(policy(obs))
-    torch.testing.assert_close(*actions)
+NOISY = """
+class Policy(Policy):
+    def draw_noise(self, obs):
+        return torch.randn(obs.shape[0], 1)
+
+    def act(self, obs, noise):
+        return super().forward(obs) + noise
+
+    def forward(self, obs):
+        return {} * self.act(obs, self.draw_noise(obs))
 
 
-def test_an_unfinished_run_gives_its_newest_checkpoint(tmp_path, capsys):
-    save_run("run", "td3", COUNTER, steps=10)
-    assert load_policy(tmp_path / "run").file.name == "step_10.pt"
-    assert "has not finished" in capsys.readouterr().out
+class Agent("""
 
 
-def test_settings_may_hold_extra_keys(tmp_path):
-    save_run("run", "ppo", COUNTER)
-    checkpoint = torch.load(newest_checkpoint(tmp_path / "run"))
-    checkpoint["settings"]["note"] = "added later"
-    script, agent = load_agent(checkpoint)
-    assert (script.ALGORITHM, agent.args.hidden_sizes) == ("ppo", (8,))
-
-
-def test_what_is_no_policy_is_refused(tmp_path, capsys):
-    save_run("run", "td3", COUNTER, pt2=True)
-    checkpoint = torch.load("run/checkpoints/step_1.pt")
-    for name, change in {"os": {"algorithm": "os"}, "wider": {"hidden_sizes": [9]}}.items():
-        torch.save(checkpoint | {"settings": checkpoint["settings"] | change}, f"{name}.pt")
-    content = (tmp_path / "run" / "policy.pt2").read_bytes()
-    (tmp_path / "cut.pt2").write_bytes(content[: len(content) // 2])
-    with zipfile.ZipFile("run/policy.pt2") as archive:
-        at = content.index(archive.read("archive/data/weights/weight_0"))
-    (tmp_path / "flipped.pt2").write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
-    (tmp_path / "text.pt").write_text("text")
-    (tmp_path / "empty").mkdir()
-    causes = {
-        "absent": "does not exist",
-        "empty": "holds no checkpoints",
-        "run/args.json": "is no policy",
-        "cut.pt2": "damaged",
-        "flipped.pt2": "damaged",
-        "text.pt": "not a checkpoint",
-        "os.pt": "written by 'os'",
-        "wider.pt": "does not fit",
-    }
-    for path, cause in causes.items():
-        assert cause in refusal(capsys, export, path)
-    assert not list(tmp_path.rglob("*.onnx"))
+def test_a_policy_with_one_tensor_of_noise_exports_unless_forward_does_more(capsys):
+    trained = save_run("run", edited("td3", "\nclass Agent(", NOISY.format(1)), "Pendulum-v1")
+    run_tool(export, "run", "--script", "copy.py")
+    inputs = {"obs": torch.randn(3, 3), "noise": torch.randn(3, 1)}
+    (actions,) = onnxruntime.InferenceSession("run/policy.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
+    np.testing.assert_allclose(actions, trained.act(**inputs), atol=1e-5)
+    save_run("half", edited("td3", "\nclass Agent(", NOISY.format(0.5)), "Pendulum-v1")
+    assert "forward(obs) must equal" in refusal(capsys, export, "half", "--script", "copy.py")

@@ -14,6 +14,7 @@ from plainrl.envs.making import open_env
 from plainrl.errors import exit_codes
 from plainrl.runs.policies import snapshot
 from plainrl.runs.stored import FORMAT_VERSION
+from tests.helpers.commands import OWN, TINY, random_log
 
 
 class Counter(gym.Env):
@@ -155,3 +156,28 @@ def refusal(capsys, tool, *words):
     line = capsys.readouterr().err.splitlines()[-1]
     assert line.startswith("Error: ")
     return line
+
+
+def train(script, **changes):
+    """A real run of 20 steps, of a stock script by its name or of an edited copy of iql.py."""
+    name, script = (script, scripts.load(script)) if isinstance(script, str) else ("iql", script)
+    options = TINY | {"steps": 20, "hidden_sizes": (16,)} | OWN[name] | changes
+    if options.get("dataset") == "data.npz" and not Path("data.npz").exists():
+        np.savez("data.npz", **(random_log(4, True) if name == "bcq_discrete" else random_log(episode=120)))
+    return script.train(script.Args(**options))
+
+
+def bandit(actions, rewards, obs=None):
+    """A log in which every row is a whole episode."""
+    obs, ends = np.zeros((len(actions), 1)) if obs is None else obs, np.ones(len(actions), bool)
+    arrays = {"observations": obs, "actions": actions, "rewards": rewards, "next_observations": obs}
+    return arrays | {"terminations": ends, "truncations": ~ends}
+
+
+def exported(obs, file="run/policy.pt2"):
+    """The actions of a policy file, as torch alone runs it."""
+    return torch.export.load(file).module()(torch.as_tensor(np.array(obs), dtype=torch.float32)).numpy()
+
+
+def files(folder="."):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
