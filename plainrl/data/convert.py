@@ -109,14 +109,18 @@ def converted(args: Args) -> Dataset:
         action = action[:, 0] if data.discrete and action.shape[1] == 1 else action
         rewards.reward_function(data, function, str(args.reward_from), action)
     elif args.reward_from or args.success:
-        rewards.reward_success(data, args.success == "all", terminal=args.episode_ends != "cut")
+        rewards.reward_success(data)
     if made := bool(args.reward_from or args.success):
         del data.about["no_rewards"]
+        data.about.pop("ends_assumed", None)  # No time limit may undo the new terminals.
         if data.returns is not None:
             data.returns = np.add.reduceat(data.reward, episode_starts(data.terminated | data.truncated), dtype=float)
     if data.discrete and data.action.shape[1] > 1:
         joining.join_actions(data)
     say(summary(data) if made or len(built) > 1 else closing)
+    mean = data.reward.sum(dtype=float) / max(1, (data.terminated | data.truncated).sum())
+    if data.returns is not None and abs(mean - data.returns.mean()) > 0.05:
+        say(f"Without the rewards of the dropped rows, the output has a mean return of {mean:,.1f}.")
     if data.about.get("no_rewards"):
         say("The file says that it has no rewards, so the scripts will clone its actions.")
     return data
@@ -148,9 +152,12 @@ def build_source(arrays: Arrays, parts: list[dict[str, Any]] | None, args: Args)
             arrays.pop(name, None)
         arrays |= {"terminations": np.ones(rows), "truncations": np.zeros(rows)}
     if not args.reads_rewards:
-        rewards.stand_in(arrays, rows, args.time_limit, args.episode_ends)
+        rewards.stand_in(arrays, rows)
+    marks = arrays["success"].size if "success" in arrays else rows
+    require(marks == rows, f"there are {marks:,} marks of success for {rows:,} rows; save one for each row.")
     with redirect_stdout(io.StringIO()) as said:
         data = build_dataset(arrays, parts, args.time_limit, args.episode_ends)
+    require(not data.question or data.about.get("no_rewards"), data.question)
     *lines, closing = said.getvalue().splitlines()
     if "obs_names" not in data.about and [part["key"] for part in data.obs_parts] != ["obs"]:
         keys = {part["key"].removeprefix("obs/"): part["size"] for part in data.obs_parts}

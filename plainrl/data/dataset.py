@@ -29,7 +29,7 @@ KEYS = {  # Each role's usual names, in any letter case; the first one present i
 }
 EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
 TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from convert, with these keys:
-NOTES = ("no_rewards", "categories", "action_table", "action_columns", "image_encoder")
+NOTES = ("no_rewards", "categories", "action_table", "action_columns", "image_encoder", "ends_assumed")
 LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
 
 
@@ -51,6 +51,8 @@ class Dataset:
     reference_returns: Sequence[float] = ()  # Those of a random and an expert policy.
     about: dict[str, Any] = field(default_factory=dict)  # The columns' names and convert's notes, for the policy.
     masks: tuple[np.ndarray, np.ndarray] | None = None  # The legal actions, and those after the step.
+    success: np.ndarray | None = None  # For convert: whether each row's episode is marked as a success.
+    question: str = ""  # For convert: what it must ask about the ends, if they are to have rewards.
 
     def facts(self) -> dict[str, Any]:
         digest = hashlib.sha256()

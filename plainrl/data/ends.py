@@ -1,40 +1,68 @@
 """Where episodes end, and which of the ends are true terminals."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from plainrl.data.dataset import episode_starts
 from plainrl.errors import require, say, warn
 
+ASK = (
+    "nothing says whether they ended or were only stopped. Add --episode-ends cut if all were stopped, and would have "
+    "gone on; --episode-ends terminal if all came to the task's own end, by success or failure{}."
+)
+
+
+@dataclass
+class Ends:
+    terminated: np.ndarray  # The true terminals.
+    end: np.ndarray  # The rows that end an episode for any reason.
+    ordered: bool  # Whether the rows are in time order.
+    marks_cuts: bool  # Whether the file itself tells cut-offs from terminals.
+    question: str = ""  # Where it says of no end why it came, and the episodes' lengths do not show it either.
+
 
 def find_ends(
     flags: dict[str, np.ndarray], obs: np.ndarray, next_obs: np.ndarray | None, limit: int | None, episode_ends: str
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Which rows are true terminals, which end an episode for any reason, and whether the rows are in time order."""
+) -> Ends:
     if episode_ends == "auto":
         refuse_contradictions(flags)
     terminated, end = read_flags(flags, len(obs))
-    marks_cuts = {"terminated", "truncated"} <= set(flags) or (end & ~terminated).any()
+    marks_cuts = bool({"terminated", "truncated"} <= set(flags) or (end & ~terminated).any())
+    unsaid = not (marks_cuts or limit or {"done", "terminated", "bootstrap"} & set(flags)) and episode_ends == "auto"
+    if episode_ends == "cut" and marks_cuts and terminated.any():
+        warn(f"--episode-ends cut removes {terminated.sum():,} terminals, which the file tells from its cut-offs.")
 
     # Ends that no flag marks: a jump between one row's next observation and the following row, or else the time limit.
     if next_obs is not None:
         jump = find_jumps(obs, next_obs, end)
         if jump[~end[:-1]].sum() > (~end[:-1]).sum() / 2:
             say("The rows are shuffled: episode returns are left out, and no time limit can be applied.")
-            return terminated if episode_ends == "auto" else end & (episode_ends == "terminal"), end, False
+            if episode_ends != "auto" or unsaid:
+                terminated = end & (episode_ends == "terminal")
+            question = "the file marks episodes, and " + ASK.format("") if unsaid and end[:-1].any() else ""
+            return Ends(terminated, end, False, marks_cuts, question)
         if len(cuts := np.flatnonzero((end & ~terminated)[:-1])) > 1 and not jump[cuts].any():
             warn("each cut-off leads to the next episode's start. If there was a reset, log the observation before it.")
         end[:-1] |= jump
     starts = episode_starts(end)
-    age = np.arange(1, len(obs) + 1) - np.repeat(starts, np.diff(starts, append=len(obs)))
-    if limit is None and end.any() and not {"done", "terminated", "bootstrap"} & set(flags):
-        limit = int(age.max())  # The file marks no terminals at all, so its longest episodes were most likely cut.
+    lengths = np.diff(starts, append=len(obs))
+    age = np.arange(1, len(obs) + 1) - np.repeat(starts, lengths)
     at_limit = age % limit == 0 if limit and not marks_cuts else np.zeros_like(end)
     if next_obs is None:
         end |= at_limit
 
     # Which of the ends are terminals.
+    question, longest = "", age.max()
     if episode_ends != "auto":
         terminated = end & (episode_ends == "terminal")
+    elif unsaid:
+        if len(starts) > 2 and (lengths[:-1] < longest).any():
+            mixed = f"; or --time-limit {longest} if those of that length were stopped and the shorter ones ended"
+            question = f"the episodes have {lengths.min():,} to {longest:,} steps, and "
+            question += ASK.format(mixed if terminated.any() else "")
+        say("Nothing marks terminals: assuming that there are no terminals (--episode-ends overrules this).")
+        terminated = np.zeros_like(end)
     else:
         remedy = "--episode-ends" if marks_cuts else "--time-limit or --episode-ends"
         if not marks_cuts:
@@ -42,10 +70,24 @@ def find_ends(
             assumed = f"{assumed} flagged ends are terminals" if terminated.any() else "there are no terminals"
             say(f"Found no marked time limits: assuming that {assumed} ({remedy} overrules this).")
         terminated = terminated & ~at_limit
-        if (longest := age.max()) > 1 and (age[terminated] == longest).sum() >= max(2, len(starts) / 10):
+        if longest > 1 and (age[terminated] == longest).sum() >= max(2, len(starts) / 10):
             warn(f"terminals come at a fixed interval of {longest:,} steps. If that is a time limit, use {remedy}.")
     end[-1] = True
-    return terminated, end, True
+    return Ends(terminated, end, True, marks_cuts, question)
+
+
+def hidden_limit(ends: Ends) -> str:
+    """A question, if so many terminals come at the greatest length that it is likely a time limit."""
+    starts = episode_starts(ends.end)
+    lengths = np.diff(starts, append=len(ends.end))
+    longest, ended = lengths.max(), ends.terminated[starts + lengths - 1]
+    full, nearly = (ended & (lengths == longest)).sum(), ((lengths < longest) & (lengths >= longest - 2)).sum()
+    if longest == 1 or full < 3 or full <= 2 * nearly:
+        return ""
+    problem = f"{full:,} of the {len(starts):,} episodes are done after exactly {longest:,} steps, and none is longer"
+    return (
+        f"{problem}. Add --time-limit {longest} if they were stopped there, or --episode-ends terminal if they ended."
+    )
 
 
 def read_flags(flags: dict[str, np.ndarray], rows: int) -> tuple[np.ndarray, np.ndarray]:

@@ -32,6 +32,10 @@ def join_sources(sources: list[tuple[str, Dataset]]) -> Dataset:
     columns = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
     arrays: dict[str, Any] = {name: np.concatenate([getattr(data, name) for data in every]) for name in columns}
     joined = replace(first, **arrays)
+    marks = [data.success for data in every if data.success is not None]
+    joined.success = np.concatenate(marks) if marks else None
+    joined.question = next((data.question for data in every if data.question), "")
+    joined.about |= {"ends_assumed": True} if any(data.about.get("ends_assumed") for data in every) else {}
     returns = [data.returns for data in every if data.returns is not None]
     joined.returns = np.concatenate(returns) if len(returns) == len(every) else None
     if len({None if data.statistics is None else data.statistics.tobytes() for data in every}) > 1:

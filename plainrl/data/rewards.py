@@ -1,20 +1,18 @@
 """Rewards for a log that has none: from its marks of success, or from a function of the user's."""
 
 import importlib
-import io
 import json
 import os
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from plainrl.data.archive import Arrays
-from plainrl.data.dataset import KEYS, Dataset, episode_starts
-from plainrl.data.ends import find_ends
+from plainrl.data.dataset import KEYS, Dataset
+from plainrl.data.transitions import read_notes
 from plainrl.errors import UsageError, fault, require, say, warn
 
 FLAG_ROLES = [role for role in KEYS if role not in ("obs", "action", "reward", "next_obs")]
@@ -42,45 +40,21 @@ def import_function(name: str, flag: str) -> Callable[..., Any]:
     return getattr(found, function)
 
 
-def stand_in(arrays: Arrays, rows: int, time_limit: int | None, episode_ends: str) -> None:
-    """Note that there are no rewards, and put the marks of success in their place, or else zeros."""
+def stand_in(arrays: Arrays, rows: int) -> None:
+    """Note that there are no rewards, and put zeros in their place."""
     for name in KEYS["reward"]:
         arrays.pop(name, None)
-    marks = arrays.pop("success", np.zeros(rows)).ravel().astype(np.float32)
-    require(len(marks) == rows, f"there are {len(marks):,} marks of success for {rows:,} rows; save one for each row.")
-    arrays["rewards"] = whole_episodes(marks, arrays, time_limit, episode_ends) if marks.any() else marks
-    notes = {}
-    with suppress(KeyError, TypeError, ValueError, RecursionError):
-        notes = dict(json.loads(str(arrays["plainrl"])))
-    arrays["plainrl"] = np.array(json.dumps(notes | {"no_rewards": True}))
+    arrays |= {"rewards": np.zeros(rows), "plainrl": np.array(json.dumps(read_notes(arrays) | {"no_rewards": True}))}
 
 
-def whole_episodes(marks: np.ndarray, arrays: Arrays, time_limit: int | None, episode_ends: str) -> np.ndarray:
-    """The marks, on every row of a marked episode, so that they outlast a last row which has no successor."""
-    if any(key.split("/")[0] in KEYS["next_obs"] for key in arrays):
-        return marks
-    names = {role: next((name for name in KEYS[role] if name in arrays), None) for role in FLAG_ROLES}
-    flags = {role: arrays[name].ravel() == 1 for role, name in names.items() if name}
-    if any(len(flag) != len(marks) for flag in flags.values()):  # build_dataset will say so.
-        return marks
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # It will say these things too.
-        starts = episode_starts(find_ends(flags, marks, None, time_limit, episode_ends)[1])
-    return np.repeat(np.maximum.reduceat(marks, starts), np.diff(starts, append=len(marks)))
-
-
-def reward_success(data: Dataset, every: bool, terminal: bool) -> None:
-    """Turn the marks in `data.reward` into 1 on the last transition of each marked episode."""
+def reward_success(data: Dataset) -> None:
+    """1 on the last transition of each successful episode, which is a terminal: else that reward would recur."""
     require(data.returns is not None, "the rows are shuffled, so no episode has a last one; save them in time order.")
-    starts = episode_starts(data.terminated | data.truncated)
-    last = np.append(starts[1:], len(data.reward)) - 1
-    won = last if every else last[np.maximum.reduceat(data.reward, starts) > 0]
-    require(len(won), "no episode is marked as a success; check --success, or give --success all or --reward none.")
-    data.reward = np.zeros_like(data.reward)
-    data.reward[won] = 1
-    if terminal:
-        data.terminated[won], data.truncated[won] = True, False
-    ends = " Their ends are terminals (--episode-ends cut overrules this)." if terminal else ""
-    say(f"{len(won):,} of {len(starts):,} episodes succeeded, and get a reward of 1 on their last transition.{ends}")
+    last = data.terminated | data.truncated
+    won = last if data.success is None else last & data.success
+    require(won.any(), "no episode is marked as a success; check --success, or give --success all or --reward none.")
+    data.reward, data.terminated, data.truncated = won.astype(np.float32), data.terminated | won, data.truncated & ~won
+    say(f"{won.sum():,} of {last.sum():,} episodes succeeded, and end in a terminal with a reward of 1.")
 
 
 def reward_function(data: Dataset, function: Callable[..., Any], name: str, action: np.ndarray) -> None:
@@ -103,6 +77,7 @@ def reward_function(data: Dataset, function: Callable[..., Any], name: str, acti
         row, wanted = sound.argmin(), "finite numbers" if what == "rewards" else "true or false"
         require(sound.all(), f"{name} gave {values.flat[row]:g} among the {what}, in row {row}; return {wanted}.")
     data.reward = given[0].ravel().astype(np.float32)
+    require(pair or not data.question, f"{data.question} Or let {name} return (rewards, terminals).")
     if pair:
         terminal = given[1].ravel() == 1
         if within := (terminal & ~(data.terminated | data.truncated)).sum():

@@ -165,7 +165,7 @@ def test_arrays_line_up_and_each_frame_is_encoded_once(tmp_path, layout):
             source / "a.h5", {k: v if layout == "padded" else v.swapaxes(0, 1) for k, v in grid.items()}
         )
     toy_encoders.Colours.frames = 0
-    found = run(source, tmp_path, image_encoder=COLOURS, **flags)
+    found = run(source, tmp_path, image_encoder=COLOURS, episode_ends="cut", **flags)
     assert_lined_up(found, name, kept)
     assert found["observations"].shape[1] == 8  # Without the depths.
     assert toy_encoders.Colours.frames == len(ROWS) + (layout == "robomimic") + 2  # A probe, and a black frame.

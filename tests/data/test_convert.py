@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from plainrl import UsageError
 from plainrl.data.loader import load_dataset
 from tests.helpers.converting import (
     NAMES,
@@ -126,11 +127,15 @@ def test_minari(tmp_path, monkeypatch, layout):
         ("sb-pendulum/expert_pendulum.npz", 19_900, 100, 0, -149.9),
         ("imitation-pendulum/final.npz", 11_200, 56, 0, -189.4),
         ("coach-acrobot-csv/acrobot_dataset.csv", 9_804, 30, 17, -326.2),
-        ("guda-robot-soccer/10_episodes.hdf5", 20_000, 10, 10, 23.3),
+        ("guda-robot-soccer/10_episodes.hdf5", 20_000, 10, 0, 23.3),
     ],
 )
 def test_real_datasets(tmp_path, capsys, name, transitions, episodes, terminals, mean_return):
-    found = run(real_data(name), tmp_path)
+    limit = {"coach": 500, "guda": 2_000}.get(name.partition("-")[0])  # These files do not say that it is one.
+    if limit:
+        with pytest.raises(UsageError, match=f"--time-limit {limit}"):
+            run(real_data(name), tmp_path)
+    found = run(real_data(name), tmp_path, time_limit=limit)
     assert (len(found["rewards"]), ends(found).sum(), found["terminations"].sum()) == (transitions, episodes, terminals)
     assert f"mean return {mean_return}" in capsys.readouterr().out
     assert ("discrete_action" in found) == ("cartpole" in name or "acrobot" in name)

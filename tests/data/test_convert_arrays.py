@@ -50,9 +50,10 @@ def test_convert_reads_what_the_scripts_read(tmp_path, spelling, user_block):
     if user_block:
         with h5py.File(path := tmp_path / "source.h5", "w", userblock_size=user_block) as file:
             file.update(SPELLINGS[spelling])
-    data = load_dataset(path)
+    answer = {"episode_ends": "cut"} if spelling == "rounded" else {}  # It has no flags.
+    data = load_dataset(path, answer)
     columns = data.obs, data.action, data.reward, data.next_obs, data.terminated, data.truncated
-    assert_same(run(path), dict(zip(TRUTH, columns, strict=True)))
+    assert_same(run(path, **answer), dict(zip(TRUTH, columns, strict=True)))
     assert len(data.returns) == (1 if spelling == "no flags" else ends(TRUTH).sum())
 
 
@@ -80,7 +81,10 @@ def test_the_advice_on_an_unused_array_works(capsys):
         run(path := npz(STEPS | {name: values}))
         assert f"{name} looks like an end flag" in capsys.readouterr().err
         assert_same(run(path, **flags, episode_ends="cut"), trimmed(all_cut(TRUTH)))
-    assert ends(run(npz(STEPS | {"run": IDS.astype(str)}), episode=("run",))).sum() == ends(TRUTH).sum()
+    assert (
+        ends(run(npz(STEPS | {"run": IDS.astype(str)}), episode=("run",), episode_ends="cut")).sum()
+        == ends(TRUTH).sum()
+    )
     assert "returns to an earlier episode" in refusal(npz(STEPS | {"run": IDS % 2}), episode=("run",))
 
 
@@ -164,9 +168,9 @@ def test_a_file_folder_or_group_per_episode(tmp_path, capsys, kind, final):
     )
 
 
-def test_episodes_without_flags_were_stopped_and_a_folder_marks_success(tmp_path):
+def test_episodes_without_flags_and_a_folder_marks_success(tmp_path):
     folder = write_episodes(tmp_path / "eps", "folders")
-    assert_same(run(folder, terminated="none", truncated="none"), all_cut(TRUTH))
+    assert_same(run(folder, terminated="none", truncated="none", episode_ends="cut"), all_cut(TRUTH))
     assert np.flatnonzero(run(folder, reward_from="success")["rewards"]).tolist() == [np.flatnonzero(ends(TRUTH))[1]]
 
 

@@ -40,7 +40,7 @@ def test_a_column_that_float32_flattens_is_named(tmp_path, capsys):
 @pytest.mark.parametrize("change", [lambda obs, later: obs.round(4) if later else obs, lambda obs, later: obs * 1e-8])
 def test_rounded_or_tiny_observations_keep_their_episodes(tmp_path, change):
     truth = TRUTH | {name: change(TRUTH[name], "next" in name) for name in ("observations", "next_observations")}
-    found = run(save(frame(truth, "next_observations"), tmp_path / "log.csv"))
+    found = run(save(frame(truth, "next_observations"), tmp_path / "log.csv"), episode_ends="cut")
     np.testing.assert_array_equal(ends(found), ends(TRUTH))
 
 
@@ -119,7 +119,7 @@ def test_files_that_each_number_their_episode_0_stay_apart(tmp_path, more):
     for number, episode in enumerate(split(TRUTH)):
         table = frame(episode | {"step": np.arange(len(episode["rewards"]))}, *more)
         save(table.assign(episode=0), tmp_path / f"run{number}.csv")
-    assert ends(run(tmp_path, tmp_path)).sum() == ends(TRUTH).sum()
+    assert ends(run(tmp_path, tmp_path, episode_ends="cut")).sum() == ends(TRUTH).sum()
 
 
 def test_flags_that_contradict_or_go_unused(tmp_path, capsys):
@@ -182,7 +182,7 @@ def test_savetxt_appended_and_compressed(tmp_path, delimiter):
 
 
 def test_a_comment_is_no_empty_row(tmp_path):
-    (path := tmp_path / "log.csv").write_text("obs,action,reward\n0,0.5,1\n# hm\n1,0.5,2\n\n2,0.5,1\n3,0.5,3\n")
+    (path := tmp_path / "log.csv").write_text("obs,action,reward\n0,0.5,1\n# hm\n1,0.5,2\n\n2,0.5,2\n3,0.5,1\n")
     assert run(path, split_on_empty_rows=True)["next_observations"].ravel().tolist() == [1, 3]
 
 
@@ -306,9 +306,11 @@ def test_a_lone_word_among_numbered_episodes_is_refused(tmp_path, label):
 def test_an_unused_clock_that_runs_backwards_is_named(tmp_path, suffix, capsys):
     table = frame(TRUTH).assign(episode=episode_ids(TRUTH))
     table["Elapsed Time (s)"] = 0.1 * table.groupby("episode").cumcount()
-    forwards = run(save(table.assign(time_left=-ROWS, raw_time=b"\xff"), path := tmp_path / f"log{suffix}"))
+    forwards = run(
+        save(table.assign(time_left=-ROWS, raw_time=b"\xff"), path := tmp_path / f"log{suffix}"), episode_ends="cut"
+    )
     assert "backwards" not in capsys.readouterr().err
-    run(save(table[::-1].reset_index(drop=True), path))
+    run(save(table[::-1].reset_index(drop=True), path), episode_ends="cut")
     assert "--time 'Elapsed Time (s)' --sort" in capsys.readouterr().err
-    found = run(path, time="Elapsed Time (s)", sort=True)
+    found = run(path, time="Elapsed Time (s)", sort=True, episode_ends="cut")
     assert sorted(found["rewards"]) == sorted(forwards["rewards"]) and "backwards" not in capsys.readouterr().err

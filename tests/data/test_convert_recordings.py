@@ -80,7 +80,7 @@ def test_isaac_lab(tmp_path, capsys):
     assert_same(found, STOPPED | {"rewards": won, "terminations": won, "truncations": ends(STOPPED) & ~won})
     assert "Leaving out: rgb/table (images), task (not numbers)" in capsys.readouterr().out
     assert found["obs_names"][:2].tolist() == ["policy/a", "policy/b_0"] and "plainrl" not in found
-    assert_same(run(path, reward_from="success", episode_ends="cut"), STOPPED | {"rewards": won})
+    assert_same(run(path, reward_from="success", episode_ends="cut"), found)
     assert run(path, reward="none", obs=("a",))["observations"].shape[1] == 1
     with h5py.File(path, "a") as file:
         del file["data/demo_3"].attrs["success"]

@@ -84,8 +84,8 @@ def test_a_row_without_action_and_reward_is_the_final_observation(tmp_path, flag
     assert_same(run(save(pd.concat(tables), tmp_path / "log.csv")), truth)
 
 
-def test_ids_alone_make_the_longest_episodes_cut_offs(csv):
-    found = run(csv("episode_id,state,action,reward\na,0,1,0\na,1,0,0\na,2,,\nb,3,1,1\nb,4,,\n"))
+def test_with_ids_alone_the_time_limit_tells_cut_offs_from_terminals(csv):
+    found = run(csv("episode_id,state,action,reward\na,0,1,0\na,1,0,0\na,2,,\nb,3,1,1\nb,4,,\n"), time_limit=2)
     assert found["next_observations"].ravel().tolist() == [1, 2, 4]
     assert (found["truncations"].tolist(), found["terminations"].tolist()) == ([0, 1, 0], [0, 0, 1])
 
@@ -101,7 +101,7 @@ def test_a_robot_log_is_cut_where_its_clock_breaks(tmp_path, clock):
     table = table.rename(columns=lambda name: name.replace("actions", "cmd")).assign(Time=clocks[clock])
     path = save(table, tmp_path / "log.csv")
     assert "choose with --obs" in refusal(path)
-    flags = {"obs": ("joint[*",), "action": ("cmd_?",)}
+    flags = {"obs": ("joint[*",), "action": ("cmd_?",), "episode_ends": "cut"}
     assert_same(run(path, **flags), trimmed(truth))
     assert starts(run(path, **flags, time="none")) == []
 

@@ -21,15 +21,15 @@ ENDS = ("terminated", "truncated", "done", "end")
 Steps = dict[tuple[str, str], np.ndarray]  # By role and name, [rows, width]; ("first", "") flags an episode's start.
 
 
-def read(recordings: Iterable[tuple[Path, Shelf]], options: Options, stopped: bool = False) -> Arrays:
-    """Join recordings end to end. With `stopped`, even the ends that only ids mark are cut-offs."""
+def read(recordings: Iterable[tuple[Path, Shelf]], options: Options) -> Arrays:
+    """Join recordings end to end."""
     pieces: list[Steps] = []
     paths, notes, padding, cameras = [], {}, 0, Cameras(options)
     for path, shelf in recordings:
         roles, leading, left_out = choose_arrays(path, shelf, options)
         if not pieces:
             announce(shelf, roles, leading, left_out, options)
-            notes, stopped = read_notes(shelf), stopped or "episode" not in roles
+            notes = read_notes(shelf)
         shelf = cameras.encoded(path, shelf, roles["obs"] + roles.get("next_obs", []), leading)
         steps, unwritten = read_steps(path, shelf, roles, leading, options)
         paths.append(path)
@@ -54,7 +54,7 @@ def read(recordings: Iterable[tuple[Path, Shelf]], options: Options, stopped: bo
         as_stored = role == "action" and all(values.dtype.kind in "biu" for values in members.values())  # May be ids.
         values = join([values if as_stored else as_float32(name, values) for name, values in members.items()], 1)
         arrays[KEYS[role][0] if role in KEYS else role] = values
-    return notes | arrays | mark_ends(arrays, start, stopped, options)
+    return notes | arrays | mark_ends(arrays, start, options)
 
 
 def join(arrays: list[np.ndarray], axis: int) -> np.ndarray:
@@ -68,16 +68,12 @@ def read_notes(shelf: Shelf) -> Arrays:
     return arrays | late_rewards(shelf)
 
 
-def mark_ends(arrays: Arrays, start: np.ndarray, stopped: bool, options: Options) -> Arrays:
+def mark_ends(arrays: Arrays, start: np.ndarray, options: Options) -> Arrays:
     if not start[1:].any() or options.one_step:
         return {}
-    flags = {role for role in (*ENDS, "bootstrap") if KEYS[role][0] in arrays}
     marks = {"episode_starts": start | (arrays.get("episode_starts", start).ravel() == 1)}
-    if "end" in flags:  # find_ends takes this flag as the whole truth.
+    if "episode_terminals" in arrays:  # find_ends takes this flag as the whole truth.
         marks["episode_terminals"] = np.roll(start, -1) | (arrays["episode_terminals"].ravel() == 1)
-    if stopped and not (flags or options.time_limit):
-        say("No array flags terminals: taking every end as a cut-off (--episode-ends overrules this).")
-        marks["truncations"] = np.roll(marks["episode_starts"], -1)
     return marks
 
 

@@ -56,7 +56,7 @@ def read(folder: Path, options: Options) -> Arrays:
     # next.done marks an episode's last frames, however it ended.
     options = replace(options, obs=options.obs or numeric, action=options.action or actions)
     options = replace(options, done=options.done or "none", episode=("episode_index",))
-    arrays = array_steps.read([(folder, shelf)], options, stopped=True)
+    arrays = array_steps.read([(folder, shelf)], options) | {"stopped": np.array(True)}
     roles = choose_arrays(folder, shelf, options)[0]
     for camera in json.loads(str(arrays["plainrl"]))["image_encoder"]["cameras"] if options.image_encoder else ():
         features[camera["name"]]["names"] = None  # These are its axes'.

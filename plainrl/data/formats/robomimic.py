@@ -37,7 +37,8 @@ def read(archive: Archive, options: Options) -> Arrays:
     members = cameras.encoded(archive.path, observations_of(archive, demos[0]), keys)
     widths = {key: math.prod(members[key].shape[1:]) for key in keys}
     names = [name for key, width in widths.items() for name in numbered(key, width)]
-    return join_episodes(archive, episodes) | {"obs_names": np.array(names)} | cameras.notes(widths.items())
+    notes = {"obs_names": np.array(names), "stopped": np.array(True)}
+    return join_episodes(archive, episodes) | notes | cameras.notes(widths.items())
 
 
 def demo_names(archive: Archive, split: str | None) -> list[str]:

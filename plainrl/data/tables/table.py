@@ -54,9 +54,6 @@ def read(paths: list[Path], options: Options) -> Arrays:
         arrays["episode_starts"] = start
     if "end" in flags:  # find_ends takes this flag as the whole truth.
         rows.values["end"][np.roll(start, -1)] = 1
-    if breaks.any() and not (flags or options.time_limit):
-        say("No column flags terminals: taking every end as a cut-off (--episode-ends overrules this).")
-        arrays["truncations"] = np.roll(start, -1)
     return arrays
 
 
