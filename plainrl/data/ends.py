@@ -28,7 +28,9 @@ def find_ends(
     if episode_ends == "auto":
         refuse_contradictions(flags)
     terminated, end = read_flags(flags, len(obs))
-    marks_cuts = bool({"terminated", "truncated"} <= set(flags) or (end & ~terminated).any())
+    cuts = end & ~terminated
+    cuts[-1] &= bool({"truncated", "end"} & set(flags))  # Every log stops somewhere.
+    marks_cuts = bool({"terminated", "truncated"} <= set(flags) or cuts.any())
     unsaid = not (marks_cuts or limit or {"done", "terminated", "bootstrap"} & set(flags)) and episode_ends == "auto"
     if episode_ends == "cut" and marks_cuts and terminated.any():
         warn(f"--episode-ends cut removes {terminated.sum():,} terminals, which the file tells from its cut-offs.")
@@ -42,7 +44,7 @@ def find_ends(
                 terminated = end & (episode_ends == "terminal")
             question = "the file marks episodes, and " + ASK.format("") if unsaid and end[:-1].any() else ""
             return Ends(terminated, end, False, marks_cuts, question)
-        if len(cuts := np.flatnonzero((end & ~terminated)[:-1])) > 1 and not jump[cuts].any():
+        if cuts[:-1].sum() > 1 and not jump[cuts[:-1]].any():
             warn("each cut-off leads to the next episode's start. If there was a reset, log the observation before it.")
         end[:-1] |= jump
     starts = episode_starts(end)

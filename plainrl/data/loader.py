@@ -14,8 +14,9 @@ import numpy as np
 
 from plainrl.data.archive import is_archive, open_archive
 from plainrl.data.dataset import EXTRA_KEYS, KEYS, LIKE_A_FLAG, TEXTS, Arrays, Dataset, as_float32
+from plainrl.data.marks import Headers, marked_starts
 from plainrl.data.minari import read_minari
-from plainrl.data.pictures import Headers, ViewReader
+from plainrl.data.pictures import ViewReader
 from plainrl.data.transitions import build_dataset, late_rewards
 from plainrl.envs.spaces import action_limits, leaves, numeric_parts
 from plainrl.envs.views import has_view
@@ -70,11 +71,13 @@ def read_arrays(source: Path | str, headers: Headers, file: Any) -> Arrays:
         found = ", ".join(roots[:20]) + (", ..." if len(roots) > 20 else "") or "no arrays"
         wanted = "observations (or states), actions, rewards and end flags such as terminals and timeouts"
         raise UsageError(f"{source} holds {found}; wanted are {wanted}, in raw units. {try_convert(source)}")
-    used = [root for root in roots if usual[root] in (*chosen.values(), *EXTRA_KEYS)]
+    rows = next(shape for name, (shape, _) in headers.items() if usual[root_of[name]] == chosen["action"]) or (0,)
+    starts, marks = marked_starts(source, headers, file.__getitem__, rows[0])
+    used = [root for root in roots if usual[root] in (*chosen.values(), *EXTRA_KEYS) and root not in marks]
     used = [root for root in used if usual[root] == root or usual[root] not in roots]
     require(len(used) == len({usual[root] for root in used}), f"{source} has one name twice among {used}; rename one.")
     texts = [name for name in TEXTS if name in headers and headers[name][1].kind in "US"]
-    if unused := [root for root in roots if root not in (*used, *texts, "version")]:
+    if unused := [root for root in roots if root not in (*used, *texts, *marks, "version")]:
         hint = ". bcq_discrete.py obeys a mask with --action-mask." * ("action_mask" in unused)
         say(f"Not using these arrays: {', '.join(unused)}{hint}")
     headers, skipped = ({n: h for n, h in headers.items() if root_of[n] in each} for each in (used, unused))
@@ -93,6 +96,7 @@ def read_arrays(source: Path | str, headers: Headers, file: Any) -> Arrays:
     size = sum(math.prod(shape) * max(8, dtype.itemsize) for shape, dtype in headers.values())
     check_memory(size, "cpu", f"loading {source}", "train on a part of it")
     arrays = {name.replace(root_of[name], usual[root_of[name]], 1): as_float32(name, file[name]) for name in headers}
+    arrays |= {} if starts is None else {"episode_starts": starts}
     return arrays | late_rewards(roots) | {name: np.asarray(file[name]).astype(str) for name in texts}
 
 

@@ -15,11 +15,10 @@ import numpy as np
 
 from plainrl.data.archive import npy_header
 from plainrl.data.dataset import KEYS, Arrays, Dataset, as_float32
+from plainrl.data.marks import Headers
 from plainrl.envs.spaces import Part, action_limits
 from plainrl.envs.views import parts_seen
 from plainrl.errors import UsageError, check_memory, require, say
-
-Headers = Mapping[str, tuple[tuple[int, ...], np.dtype]]  # Each array's shape and type.
 
 
 class ViewReader:

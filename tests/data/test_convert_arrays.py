@@ -75,7 +75,7 @@ def test_faults_are_named_as_the_scripts_name_them(capsys):
 
 def test_the_advice_on_an_unused_array_works(capsys):
     for name, values, flags in (
-        ("episode_id", IDS, {"episode": ("episode_id",)}),
+        ("run_id", IDS, {"episode": ("run_id",)}),
         ("was_reset", ends(TRUTH), {"done": "was_reset"}),
     ):
         run(path := npz(STEPS | {name: values}))

@@ -59,7 +59,7 @@ def test_flags_that_contradict_each_other_are_refused():
             load(arrays | other)
 
 
-@pytest.mark.parametrize("name", ["episode_id", "was_reset", "traj", "task_done"])
+@pytest.mark.parametrize("name", ["run_id", "was_reset", "traj_flag", "task_done"])
 def test_an_unused_array_that_looks_like_a_flag_gets_a_warning(name, capsys):
     load(log([3, 4, 5], terminals=[0], **{name: [1]}) | {"pendulum": np.ones(12)})
     assert f"{name} looks like an end flag" in (said := capsys.readouterr().err) and "pendulum" not in said

@@ -1,6 +1,8 @@
 """Named arrays as rows of steps: one flat log, [episodes, T, ...], or a file, folder or group for each episode."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,10 @@ from plainrl.data.cameras.frames import Cameras
 from plainrl.data.copies import copies
 from plainrl.data.dataset import KEYS, as_float32
 from plainrl.data.formats.array_roles import NOTES, announce, by_episode, choose_arrays, find_roles
+from plainrl.data.marks import marked_starts
 from plainrl.data.names import bare_name, numbered
 from plainrl.data.options import Options
-from plainrl.data.shelf import Shelf
+from plainrl.data.shelf import Item, Shelf
 from plainrl.data.tables.columns import USUAL, VECTORS, Roles
 from plainrl.data.transitions import late_rewards
 from plainrl.errors import UsageError, require, say, warn
@@ -26,7 +29,8 @@ def read(recordings: Iterable[tuple[Path, Shelf]], options: Options) -> Arrays:
     pieces: list[Steps] = []
     paths, notes, padding, cameras = [], {}, 0, Cameras(options)
     for path, shelf in recordings:
-        roles, leading, left_out = choose_arrays(path, shelf, options)
+        shelf, own = with_starts(path, shelf, options)
+        roles, leading, left_out = choose_arrays(path, shelf, own)
         if not pieces:
             announce(shelf, roles, leading, left_out, options)
             notes = read_notes(shelf)
@@ -55,6 +59,25 @@ def read(recordings: Iterable[tuple[Path, Shelf]], options: Options) -> Arrays:
         values = join([values if as_stored else as_float32(name, values) for name, values in members.items()], 1)
         arrays[KEYS[role][0] if role in KEYS else role] = values
     return notes | arrays | mark_ends(arrays, start, options)
+
+
+def with_starts(path: Path, shelf: Shelf, options: Options) -> tuple[Shelf, Options]:
+    """With a flag on each first row in place of any indices or lengths, and the options without those."""
+    roles = find_roles(path, shelf, options)
+    flat = {"obs", "action"} <= roles.keys() and not (options.steps_first or by_episode(shelf, roles))
+    if not flat or options.one_step or options.episode == ("none",):
+        return shelf, options
+    taken = {name for role in VECTORS for name in roles.get(role, ())}
+    headers = {name: (item.shape, item.dtype) for name, item in shelf.items() if name not in taken}
+    rows = (shelf[roles["action"][0]].shape or (0,))[0]
+    starts, marks = marked_starts(path, headers, lambda name: shelf[name].load(), rows, roles.get("episode", ()))
+    if starts is None:
+        return shelf, options
+    shelf = {name: item for name, item in shelf.items() if name not in marks} | {"episode_starts": Item.of(starts)}
+    for name in (name for role in (*ENDS, "success") for name in roles.get(role, ()) if name not in marks):
+        if math.prod(shelf[name].shape) == starts.sum() < rows:  # A flag for the whole episode stands on its last row.
+            shelf[name] = Item.of(shelf[name].load().ravel()[starts.cumsum() - 1] * np.roll(starts, -1))
+    return shelf, replace(options, episode=tuple(name for name in roles.get("episode", ()) if name not in marks))
 
 
 def join(arrays: list[np.ndarray], axis: int) -> np.ndarray:
