@@ -127,7 +127,7 @@ def converted(args: Args) -> Dataset:
 
 
 def check_args(args: Args, sources: Sequence[str]) -> None:
-    check_range(args, "(0, inf)", "time_limit", "max_gap")
+    check_range(args, "(0, inf)", "time_limit", "max_gap", "num_envs")
     inputs = [Path(path) for path in (*sources, args.rewards_file, args.normalization) if path]
     is_input = args.out.exists() and any(path.exists() and path.samefile(args.out) for path in inputs)
     require(not is_input, f"{args.out} is also an input, which would be lost; choose another OUT.")
@@ -151,6 +151,8 @@ def build_source(arrays: Arrays, parts: list[dict[str, Any]] | None, args: Args)
         for name in (name for role in rewards.FLAG_ROLES for name in KEYS[role]):
             arrays.pop(name, None)
         arrays |= {"terminations": np.ones(rows), "truncations": np.zeros(rows)}
+    if args.num_envs:
+        arrays["in_order"] = np.array(True)
     if not args.reads_rewards:
         rewards.stand_in(arrays, rows)
     marks = arrays["success"].size if "success" in arrays else rows

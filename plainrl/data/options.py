@@ -29,6 +29,7 @@ class Options:
     done: str | None = None  # The flag for an end of either kind.
     episode: tuple[str, ...] = ()  # The columns or arrays whose values name the episode.
     one_step: bool = False  # Every row is a whole episode: one decision and its reward.
+    num_envs: int | None = None  # This many environments take turns, a row each. 1 says that none do.
     steps_first: bool = False  # Arrays: they are [steps, episodes, ...], and not [episodes, steps, ...].
     categorical: tuple[str, ...] = ()  # Tables: columns of labels, which join the observation one-hot.
     time: str | None = None  # Tables: the clock or step counter, whose breaks can end episodes.
@@ -57,6 +58,7 @@ class Options:
     def allow_only(self, names: Collection[str], source: object) -> None:
         """Refuse a flag that the source's reader would ignore."""
         everywhere = ("time_limit", "reward_from", "success", "one_step", *["reward"] * (self.reward == "none"))
+        everywhere += ("num_envs",) * (self.num_envs == 1)
         for field in fields(Options):
             applies = field.name in (*names, *everywhere) or getattr(self, field.name) == field.default
             require(applies, f"{flag(field.name)} does not apply to the format of {source}; leave it out.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from plainrl.data.dataset import KEYS, NOTES, Arrays, Dataset, as_float32, episode_starts, summary
 from plainrl.data.ends import Ends, find_ends, hidden_limit
+from plainrl.data.turns import refuse_turns
 from plainrl.envs.spaces import Part, flatten_obs
 from plainrl.errors import require, say, warn
 
@@ -17,7 +18,8 @@ from plainrl.errors import require, say, warn
 def build_dataset(arrays: Arrays, parts: list[Part] | None, time_limit: int | None, episode_ends: str) -> Dataset:
     """Check arrays named as in KEYS, make transitions of them, and print what they hold. Takes them out of `arrays`.
 
-    A reader may add `success`, `rewards_lag`, and `stopped` for a format whose episodes end when the recording does.
+    A reader may add `success`, `rewards_lag`, `in_order` where each environment's rows are known to lie together,
+    and `stopped` for a format whose episodes end when the recording does.
     """
     about, columns = read_notes(arrays), checked_columns(arrays)
     rows = len(next(iter(columns["obs"].values())))
@@ -29,6 +31,8 @@ def build_dataset(arrays: Arrays, parts: list[Part] | None, time_limit: int | No
 
     assumed, overruled = bool(about.pop("ends_assumed", False)), bool(time_limit) or episode_ends != "auto"
     ends = find_ends(flags, obs, next_obs, time_limit, episode_ends)
+    if next_obs is None and "in_order" not in arrays:
+        refuse_turns(obs, ends.end)
     question = "" if "stopped" in arrays else ends.question
     require(not question or about.get("no_rewards"), question)
     if assumed and time_limit and episode_ends == "auto" and ends.ordered:

@@ -8,9 +8,10 @@ from plainrl.data.names import bare_name, plain
 from plainrl.data.options import SEEING, WAYS_ON, Options
 from plainrl.data.shelf import Shelf, chosen
 from plainrl.data.tables.columns import USUAL, VECTORS, Roles, patterns, report_unused, shorten
+from plainrl.data.turns import env_column
 from plainrl.errors import flag, require, say, warn
 
-FLAGS = (*VECTORS, "reward", "terminated", "truncated", "done", "episode", "steps_first", "image_encoder")
+FLAGS = (*VECTORS, "reward", "terminated", "truncated", "done", "episode", "num_envs", "steps_first", "image_encoder")
 NAMES = {role: USUAL[role] for role in (*KEYS, "success")} | {"end": (*USUAL["end"], *KEYS["end"])}
 NAMES |= {"action": (*USUAL["action"], "acts"), "reward": (*USUAL["reward"], "rews"), "episode": ()}
 NAMES |= {"lengths": ("lengths", "episode_lengths", "ep_lengths", "ep_lens", "episode_len", "seq_lens")}
@@ -44,6 +45,9 @@ def find_roles(source: object, shelf: Shelf, options: Options) -> Roles:
             if roots:
                 roles[role] = [name for name in free if called[name] in roots]
                 break
+    free = [name for name in names if not any(name in taken for taken in roles.values())]
+    if "action" in roles and (env := env_column(free)) and not (options.num_envs or options.one_step):
+        roles |= {"env": [env]} if shelf[env].shape in (rows := shelf[roles["action"][0]].shape[:1], (*rows, 1)) else {}
     return roles
 
 
@@ -73,6 +77,10 @@ def choose_arrays(source: object, shelf: Shelf, options: Options) -> tuple[Roles
     leading = 2 if options.steps_first or by_episode(shelf, roles) else 1
     if leading == 1:
         roles.pop("lengths", None)
+    else:
+        roles.pop("env", None)
+        remedy = "leave out --num-envs, and add --steps-first if the first axis counts steps"
+        require((options.num_envs or 1) == 1, f"{source} has an axis for its environments already; {remedy}.")
     asked = [chosen(word, sorted(shelf)) for word in options.obs + options.next_obs if not re.search(r"[*?]", word)]
     asked += [[name] for name, item in shelf.items() if options.image_encoder and item.is_camera(leading)]
     members = [name for name in roles["obs"] if len(roles["obs"]) > 1 and [name] not in asked]
@@ -101,7 +109,7 @@ def by_episode(shelf: Shelf, roles: Roles) -> bool:
 
 
 def announce(shelf: Shelf, roles: Roles, leading: int, left_out: dict[str, str], options: Options) -> None:
-    say("Arrays: " + "; ".join(f"{role} = {shorten(roles[role])}" for role in NAMES if role in roles))
+    say("Arrays: " + "; ".join(f"{role} = {shorten(roles[role])}" for role in (*NAMES, "env") if role in roles))
     if left_out:
         say(f"Leaving out: {shorten([f'{name} ({why})' for name, why in sorted(left_out.items())], 30)}")
     obs, action = (shelf[roles[role][0]].shape for role in ("obs", "action"))

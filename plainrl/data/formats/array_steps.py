@@ -18,6 +18,7 @@ from plainrl.data.options import Options
 from plainrl.data.shelf import Item, Shelf
 from plainrl.data.tables.columns import USUAL, VECTORS, Roles
 from plainrl.data.transitions import late_rewards
+from plainrl.data.turns import by_turn, gathering
 from plainrl.errors import UsageError, require, say, warn
 
 ENDS = ("terminated", "truncated", "done", "end")
@@ -112,11 +113,14 @@ def read_steps(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Op
     lengths = shelf[roles.pop("lengths")[0]].load() if "lengths" in roles else None
     grid, by_whole = load_grid(path, shelf, roles, leading, options)
     episodes, steps = grid["action", roles["action"][0]].shape[:2]
+    if "env" in roles or (options.num_envs or 1) > 1:
+        gather(path, grid, roles, options)
     ended = np.zeros((episodes, steps), dtype=bool)
     for (role, _), values in grid.items():
         ended |= values[:, :, 0] == 1 if role in ENDS else False
     if lengths is None:
-        lit = {key: values != blank for key, values in grid.items() if (blank := shelf[key[1]].blank) is not None}
+        blanks = {key: shelf[key[1]].blank for key in grid if key[0] in VECTORS}
+        lit = {key: grid[key] != blank for key, blank in blanks.items() if blank is not None}
         lengths = written(grid | lit, ended, leading == 2)
     else:
         sound = lengths.shape == (episodes,) and ((lengths >= 0) & (lengths <= steps)).all()
@@ -127,12 +131,14 @@ def read_steps(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Op
         grid[role, name] = values.reshape(-1, 1, 1) * (row == lengths[:, None, None] - 1)
 
     start = np.broadcast_to(row[..., 0] == 0, valid.shape).copy()
-    for key in [key for key in grid if key[0] == "episode"]:
+    marks = [key for key in grid if key[0] in ("episode", "env")]
+    for key in marks:
         ids = grid.pop(key)
         start[:, 1:] |= (ids[:, 1:] != ids[:, :-1]).any(axis=2)
         returns = leading == 1 and (start & valid).sum() > len(np.unique(ids[valid], axis=0))
-        if returns and len(roles["episode"]) == 1:
-            raise UsageError(f"{key[1]} in {path} returns to an earlier episode; save each episode's rows together.")
+        if returns and len(marks) == 1 and key[0] == "episode":
+            remedy = "save each episode's rows together or, if environments take turns, add --num-envs"
+            raise UsageError(f"{key[1]} in {path} returns to an earlier episode; {remedy}.")
     inner = ((np.roll(ended, 1, axis=1) | start) & valid)[:, 1:].any()
     for name in roles["obs"]:
         if (obs := grid["obs", name]).shape[1] > steps:
@@ -151,13 +157,27 @@ def read_steps(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Op
     return found, int((~valid).sum())
 
 
+def gather(path: Path, grid: Steps, roles: Roles, options: Options) -> None:
+    """Put each environment's rows together."""
+    rows = grid["action", roles["action"][0]].shape[1]
+    key = "env", roles.get("env", [""])[0]
+    env = grid[key][0, :, 0] if key in grid else by_turn(rows, options.num_envs or 1, path)
+    grid[key], order = env[None, :, None], gathering(env)
+    if (np.diff(order) < 0).any():
+        problem = f"the environments of {path} take turns, and it has one more observation than steps"
+        require({values.shape[1] for values in grid.values()} == {rows}, f"{problem}; save it as [steps, envs, ...].")
+        grid |= {key: values[:, order] for key, values in grid.items()}
+
+
 def load_grid(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Options) -> tuple[Steps, Steps]:
     """The arrays as [episodes, T, width], and the flags that have one value for each episode."""
 
     def load(role: str, name: str) -> np.ndarray:
         values = shelf[name].load()
         problem = f"{name} in {path} holds {values.dtype} values"
-        require(values.dtype.kind in "biuf" or role == "episode", f"{problem}; save it as an array of numbers.")
+        require(
+            values.dtype.kind in "biuf" or role in ("episode", "env"), f"{problem}; save it as an array of numbers."
+        )
         return (
             values[None]
             if leading == 1

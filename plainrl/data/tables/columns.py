@@ -7,6 +7,7 @@ from pathlib import Path
 from plainrl.data.dataset import KEYS, LIKE_A_FLAG
 from plainrl.data.names import bare_name, by_number, matching, plain
 from plainrl.data.options import WAYS_ON, Options
+from plainrl.data.turns import env_column
 from plainrl.errors import flag, require, say, warn
 
 Roles = dict[str, list[str]]
@@ -127,7 +128,9 @@ def choose_columns(path: Path, names: Sequence[str], options: Options) -> Roles:
         partners = {without_next(name): name for name in roles["next_obs"]}
         if len(partners) == len(roles["next_obs"]) and partners.keys() == {plain(name) for name in roles["obs"]}:
             roles["next_obs"] = [partners[plain(name)] for name in roles["obs"]]
-    return {role: roles[role] for role in USUAL if role in roles}
+    env = env_column([name for name in names if not any(name in chosen for chosen in roles.values())])
+    roles |= {"env": [env]} if env and not (options.num_envs or options.one_step) else {}
+    return {role: roles[role] for role in (*USUAL, "env") if role in roles}
 
 
 def check_roles(path: Path, names: Sequence[str], roles: Roles) -> None:

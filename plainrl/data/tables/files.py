@@ -163,7 +163,8 @@ def open_text(path: Path, options: Options) -> Table:
                 decimal="," if comma and separator != "," else ".",
                 names=range(width),
                 dtype={
-                    names.index(name): str for name in (*roles.get("episode", []), *categorical_columns(names, options))
+                    names.index(name): str
+                    for name in (*roles.get("episode", []), *roles.get("env", []), *categorical_columns(names, options))
                 },
                 skipinitialspace=True,
                 skip_blank_lines=False,
@@ -252,7 +253,7 @@ def uses_decimal_comma(rows: Sequence[Sequence[str]], names: list[str], roles: R
     """Whether some number has a comma that cannot be a thousands separator, as the one in 1,234 could."""
     if options.decimal != "auto":
         return options.decimal == "comma"
-    columns = [names.index(name) for role, chosen in roles.items() if role != "episode" for name in chosen]
+    columns = [names.index(name) for role, chosen in roles.items() if role not in ("episode", "env") for name in chosen]
     number = re.compile(r"[-+\N{MINUS SIGN}]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][-+]?\d+)?")
     return any(number.fullmatch(cells[column].strip()) for cells in rows for column in columns if column < len(cells))
 

@@ -21,7 +21,7 @@ from plainrl.data.tables.files import Table, open_tables
 from plainrl.errors import UsageError, check_memory, require, say, warn
 
 PARSERS = dict.fromkeys((*VECTORS, "reward"), Column.exact_numbers)
-PARSERS |= {"episode": Column.ids, "time": Column.clock_readings}
+PARSERS |= {"episode": Column.ids, "env": Column.ids, "time": Column.clock_readings}
 LIKE_A_CLOCK = re.compile(r"(^|_)(time(stamp)?|elapsed|clock|date(time)?|stamp|sec(ond)?s?|millis|ms|ticks?|zeit)(_|$)")
 Key = tuple[str, str]  # A role, and a column's name.
 

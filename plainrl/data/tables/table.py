@@ -15,9 +15,10 @@ from plainrl.data.options import Options
 from plainrl.data.tables.clock import one_reading
 from plainrl.data.tables.columns import COUNTERS, USUAL
 from plainrl.data.tables.rows import Rows, load_rows
+from plainrl.data.turns import by_turn, gathering
 from plainrl.errors import UsageError, require, say, warn
 
-FLAGS = (*USUAL, "max_gap", "split_on_empty_rows", "sort", "decimal", "encoding", "sheet", "categorical")
+FLAGS = (*USUAL, "max_gap", "split_on_empty_rows", "sort", "decimal", "encoding", "sheet", "categorical", "num_envs")
 END_FLAGS = {"terminated": 1, "truncated": 1, "done": 1, "end": 1, "bootstrap": 0}  # The value that marks an end.
 PAUSE = 10  # Unless --max-gap is given, a pause is a gap this many times the usual one.
 UNREADABLE_CLOCK = "is no number or time such as 2024-01-31 12:00:00.5; mend it, or ignore it with --time none"
@@ -31,6 +32,7 @@ def read(paths: list[Path], options: Options) -> Arrays:
     if options.one_step:
         return role_arrays(rows)
     refuse_lone_words(rows)
+    rows, in_turns = by_environment(rows, options)
     read_clock(rows, options)
     from_rllib = rows.labels.get("episode") == ["eps_id"]
     if options.sort:
@@ -41,7 +43,8 @@ def read(paths: list[Path], options: Options) -> Arrays:
     refuse_reversed_flags(rows, start)
     marked = any(role in rows.values for role in (*END_FLAGS, "start", "episode"))
     known = start | np.roll(flagged_ends(rows), 1)
-    breaks = empty_row_breaks(rows, marked, options) & ~known
+    refuse_repeated_steps(rows, known, options)
+    breaks = empty_row_breaks(rows, marked or in_turns, options) & ~known
     breaks |= clock_breaks(rows, known | breaks, marked or options.split_on_empty_rows, options)
     flags = END_FLAGS.keys() & rows.values.keys()
     if flags == {"truncated"}:  # Any other end would count as a terminal, which a break in the log is not.
@@ -55,6 +58,37 @@ def read(paths: list[Path], options: Options) -> Arrays:
     if "end" in flags:  # find_ends takes this flag as the whole truth.
         rows.values["end"][np.roll(start, -1)] = 1
     return arrays
+
+
+def by_environment(rows: Rows, options: Options) -> tuple[Rows, bool]:
+    """With each environment's rows as if in files of their own, and whether they took turns."""
+    if "env" not in rows.values and (options.num_envs or 1) == 1:
+        return rows, False
+    if "env" not in rows.values:
+        sizes = zip(np.bincount(rows.file), rows.paths, strict=False)
+        turns = [by_turn(size, options.num_envs or 1, path) for size, path in sizes if size]
+        rows.values["env"] = np.concatenate(turns)[:, None]
+    rows.values["env"] = np.nan_to_num(rows.values["env"]) if np.isnan(rows.values["env"]).all() else rows.values["env"]
+    rows.refuse_holes("env")
+    order = gathering(rows.values["env"][:, 0])
+    in_turns = bool((np.diff(order) < 0).any())
+    require(not (in_turns and options.split_on_empty_rows), "environments take turns; drop --split-on-empty-rows.")
+    rows = rows.take(order)
+    new = (np.diff(rows.values["env"][:, 0], prepend=np.nan) != 0) | (np.diff(rows.file, prepend=-1) != 0)
+    paths, comments = ([each[file] for file in rows.file[new]] for each in (rows.paths, rows.comments))
+    return replace(rows, file=new.cumsum() - 1, paths=paths, comments=comments), in_turns  # type: ignore[arg-type]
+
+
+def refuse_repeated_steps(rows: Rows, known: np.ndarray, options: Options) -> None:
+    """A counter that gives each step twice or more counts for several environments."""
+    if "time" not in rows.values or "next_obs" in rows.values or options.num_envs:
+        return
+    name, repeats = rows.labels["time"][0], (np.diff(rows.values["time"][:, 0]) == 0) & ~known[1:]
+    if bare_name(name) in COUNTERS and repeats.sum() >= max(2, 0.4 * (~known[1:]).sum()) and not repeats.all():
+        count = round(len(known) / (len(known) - repeats.sum()))
+        problem = f"{name} repeats itself, as at {rows.where(repeats.argmax() + 1)}, as if environments take turns"
+        remedy = f"add --num-envs {count}, or name their column with --episode and add --sort"
+        raise UsageError(f"{problem}. If so, {remedy}; if not, add --num-envs 1.")
 
 
 def role_arrays(rows: Rows) -> Arrays:
@@ -150,6 +184,8 @@ def runs_on(rows: Rows, options: Options) -> np.ndarray:
         return found
     ids = id_numbers(rows)
     same = (ids[first] == ids[first - 1]) & ~flagged_ends(rows)[first - 1] & ~np.isnan(values["action"][first - 1, 0])
+    if "env" in values:
+        same &= values["env"][first, 0] == values["env"][first - 1, 0]
     if "start" in values:
         same &= values["start"][first, 0] != 1
     if "next_obs" in values:
@@ -182,6 +218,7 @@ def check_widths(rows: Rows) -> None:
 def episode_numbers(rows: Rows) -> np.ndarray:
     """A number for each row's file and episode id, counting up in order of first appearance."""
     keys = pd.DataFrame(rows.values.get("episode")).reindex(range(len(rows.file))).assign(file=rows.file)
+    keys = keys.assign(env=rows.values["env"][:, 0]) if "env" in rows.values else keys
     return keys.groupby(list(keys), sort=False).ngroup().to_numpy()
 
 
