@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm>=4.66"]
+# dependencies = ["torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm", "filelock"]
 # ///
 """Implicit Q-learning (IQL): learn continuous control from logged data.
 
@@ -22,25 +22,57 @@ With u = min(Q1_target, Q2_target)(s, a) - V(s), the advantage of a logged actio
 
 from __future__ import annotations
 
+import argparse
 import copy
+import csv
+import hashlib
+import importlib.util
+import io
+import json
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice, pairwise
-from typing import Any, Literal, NamedTuple
+import os
+import re
+import shlex
+import signal
+import sys
+import threading
+import time
+import tomllib
+import traceback
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
+import filelock
+import gymnasium as gym
+import numpy as np
 import torch
+import tyro
 from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+from tyro.conf import arg
 
 ALGORITHM = "iql"  # Names the runs. Give a changed copy a name of its own.
+
+# TensorBoard also gets these metrics under CleanRL's tags, so that runs overlay.
+CLEANRL_TAGS = {"steps_per_second": "charts/SPS"} | {x: f"losses/{x}" for x in ("v_loss", "q_loss", "policy_loss")}
 
 
 @dataclass
 class Args:
-    tau: float = 0.7  # Expectile: at 0.5 V is the value of the logged behaviour, near 1 that of its best actions.
+    # Expectile: at 0.5 V is the value of the logged behaviour, near 1 that of its best actions.
+    tau: Annotated[float, arg(aliases=["--expectile"])] = 0.7
     beta: float = 3.0  # Inverse temperature of the advantage weights; 0 is plain behaviour cloning.
-    gamma: float = 0.99  # Discount per step.
-    lr: float = 3e-4  # Adam's learning rate; the policy's decays to 0 along a cosine.
+    gamma: Annotated[float, arg(aliases=["--discount"])] = 0.99  # Discount per step.
+    lr: Annotated[float, arg(aliases=["--learning-rate"])] = 3e-4  # Adam's rate; the policy's decays along a cosine.
     batch_size: int = 256  # Transitions per update.
     target_update_rate: float = 0.005  # How far the target critics move towards the critics in each update.
     hidden_sizes: tuple[int, ...] = (256, 256)  # Widths of the hidden layers of every network.
@@ -52,91 +84,92 @@ class Args:
 
     dataset: str | None = None  # An .npz or HDF5 file, or a Minari id or folder. Without one, random steps are used.
     env_id: str | None = None  # Environment to evaluate in, or module:Name-v0. Pendulum-v1 when there is no dataset.
+    env_kwargs: Annotated[dict, JSON_FLAG] = field(default_factory=dict)  # Its options, as in '{"g": 3.0}'.
     action_low: tuple[float, ...] = ()  # One bound, or one per dimension. Else the environment's, else the data's.
     action_high: tuple[float, ...] = ()  # The upper bounds, likewise.
+    relative_to: tuple[str, ...] = ()  # Per action, the observation (index or name) that it is a target for, or none.
+    max_step: tuple[float, ...] = ()  # How far such a target may lie from that observation. Else as far as in the log.
     time_limit: int | None = None  # Steps after which logged episodes were cut off. Else the environment's limit.
     episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
 
-    steps: int = 0  # Gradient updates; 0 picks 100,000 with a dataset and 5,000 without.
+    steps: Annotated[int, arg(aliases=["--num-iterations"])] = 0  # Updates; 0 is 100,000 on a dataset, else 5,000.
     seed: int = 0  # Seed of everything random.
-    device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA when present.
+    device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA where it works.
     threads: int = min(4, torch.get_num_threads())  # CPU threads; use 1 when several runs share the machine.
     compile: bool = True  # Compile the update: slower to start, faster to run.
+    precision: Literal["float32", "mixed"] = "float32"  # mixed lets matrix products use bfloat16 or TF32.
     run_dir: str | None = None  # Where the run's files go; by default a new folder under runs/.
     resume: bool = False  # Go on from the newest checkpoint.
-    track: bool = False  # Mirror the log to Weights & Biases.
-    wandb_project_name: str = "plainrl"  # The project there.
-    wandb_entity: str | None = None  # The team there; by default your own.
     log_freq: int = 1_000  # Steps between log rows; 0 logs only the last.
     save_freq: int = 10_000  # Steps between checkpoints; 0 saves only the last.
     eval_freq: int = 5_000  # Steps between evaluations; 0 evaluates only the last.
     eval_episodes: int = 100  # Episodes per evaluation.
     keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
-    env_kwargs: dict[str, Any] = field(default_factory=dict)  # Options of the environment, as in '{"g": 3.0}'.
-    relative_to: tuple[str, ...] = ()  # Per action, the observation (index or name) that it is a target for, or none.
-    max_step: tuple[float, ...] = ()  # How far such a target may lie from that observation. Else as far as in the log.
-    precision: Literal["float32", "mixed"] = "float32"  # mixed runs the hidden layers' products in bfloat16.
+    track: bool = False  # Mirror the log to Weights & Biases.
+    wandb_project_name: str = "plainrl"  # The project there.
+    wandb_entity: str | None = None  # The team there; by default your own.
 
 
-def expectile_loss(advantage: Tensor, tau: float) -> Tensor:
-    """Equation 1. With tau above 0.5, a V below Q costs more than a V above it, so V rises towards the best actions."""
-    return (torch.where(advantage > 0, tau, 1 - tau) * advantage.square()).mean()
+@dataclass
+class Spaces:
+    """What a policy takes and gives, as plain values that a checkpoint can hold."""
+
+    obs_parts: list[dict]  # An observation's members, in the order in which they are joined.
+    low: list[float]  # The lowest action in each dimension.
+    high: list[float]
+    discrete: bool = False
+    relative: dict | None = None  # Where actions are target positions: the observations, and the limits of a step.
+
+    @property
+    def obs_dim(self) -> int:
+        return sum(part["size"] for part in self.obs_parts)
 
 
-def advantage_weights(advantage: Tensor, beta: float) -> Tensor:
-    """The weights of equation 2, capped so that a few lucky transitions cannot take over a batch."""
-    return (beta * advantage).exp().clamp(max=100.0)
+class Log(NamedTuple):
+    """The logged transitions, one to a row."""
+
+    obs: Tensor  # [rows, obs_dim]
+    action: Tensor  # [rows, act_dim]
+    reward: Tensor  # [rows]
+    next_obs: Tensor  # [rows, obs_dim]
+    terminated: Tensor  # [rows], 1.0 where the task ended. A time limit is not such an end.
+    episode: Tensor  # [rows], counted up from 0
 
 
-def gaussian_log_prob(action: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    """log pi(a | s) of a diagonal Gaussian: [batch, act_dim] -> [batch]."""
-    z = (action - mean) * (-log_std).exp()
-    return (-0.5 * z.square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+class Standardizer(nn.Module):
+    """Centres and scales observations. A column that never moved is ignored, so a later drift in it does no harm."""
+
+    def __init__(self, size: int, clip: float = 1e6) -> None:
+        super().__init__()
+        self.mean, self.std, self.clip = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size)), clip
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return ((obs - self.mean) / self.std.where(self.std > 0, math.inf)).clamp(-self.clip, self.clip)
 
 
-def td_target(reward: Tensor, terminated: Tensor, next_value: Tensor, gamma: float) -> Tensor:
-    """The reward plus the discounted future. Only a true terminal has no future: a time limit is not one."""
-    return reward + gamma * (1 - terminated) * next_value
+class ActionScale(nn.Module):
+    """Maps actions to [-1, 1] and back. For a target position, that spans only the steps around the present one."""
 
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        relative = spaces.relative or {"to": [-1] * len(spaces.low), "low": spaces.low, "high": spaces.high}
+        low, high = torch.tensor([relative["low"], relative["high"]]).float()
+        self.center, self.radius = nn.Buffer((high + low) / 2), nn.Buffer((high - low) / 2)
+        self.columns = nn.Buffer(torch.tensor(relative["to"]))  # The observation behind each action; -1 for none.
+        self.limits = nn.Buffer(torch.tensor([spaces.low, spaces.high]).float())
+        stated = torch.tensor(relative.get("stated", True))  # Where not, a limit is only the log's range.
+        self.hard_limits = nn.Buffer(self.limits.where(stated, torch.tensor([[-1e30], [1e30]])))
 
-def _critic_loss(qs: Sequence[Tensor], target: Tensor) -> Tensor:
-    """Each critic's squared error, summed over the critics."""
-    return torch.stack([(q - target).square() for q in qs]).sum(0).mean()
+    def middle(self, obs: Tensor) -> Tensor:
+        return self.center + torch.where(self.columns < 0, 0.0, obs[:, self.columns])
 
+    def to_unit(self, action: Tensor, obs: Tensor) -> Tensor:
+        return ((action - self.middle(obs)) / self.radius.clamp(min=1e-30)).clamp(-1.0, 1.0)
 
-def _lowest(qs: Sequence[Tensor]) -> Tensor:
-    """Taking the lowest estimate curbs the optimism that bootstrapping feeds on."""
-    return torch.stack(list(qs)).amin(0)
-
-
-def cosine_decay(progress: Any) -> Any:
-    """Falls from 1 to 0 as progress, a number or a tensor, goes from 0 to 1."""
-    return 0.5 * (1 + (torch.cos if isinstance(progress, Tensor) else math.cos)(math.pi * progress))
-
-
-def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
-    """Move each of the target's weights a little towards the source's, so that it follows with a lag."""
-    with torch.no_grad():
-        for old, new in zip(target.parameters(), source.parameters(), strict=True):
-            old.lerp_(new, rate)
-
-
-class Batch(NamedTuple):
-    obs: Tensor  # [batch, obs_dim]
-    action: Tensor  # [batch, act_dim]
-    reward: Tensor  # [batch]
-    next_obs: Tensor  # [batch, obs_dim]
-    terminated: Tensor  # [batch], 1.0 at a terminal
-
-
-def sample_rows(rows: Tensor, count: int) -> Tensor:
-    """Some of these row numbers, drawn uniformly with replacement."""
-    return rows.index_select(0, torch.randint(len(rows), (count,), device=rows.device))
-
-
-def take(table: Any, rows: Tensor) -> Any:
-    """Some rows of a named tuple of tensors."""
-    return table._make(column.index_select(0, rows) for column in table)
+    def from_unit(self, action: Tensor, obs: Tensor) -> Tensor:
+        middle = self.middle(obs)
+        target = (middle + self.radius * action).clamp(*self.limits).clamp(middle - self.radius, middle + self.radius)
+        return target.clamp(*self.hard_limits)  # Into the log's range by steps, but into stated bounds at once.
 
 
 def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, dropout: float = 0.0) -> nn.Sequential:
@@ -150,15 +183,15 @@ def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, dropout: float =
 
 
 class Critics(nn.Module):
-    """Two Q networks."""
+    """Two Q networks, as [2, batch]. Taking the lower curbs the optimism that bootstrapping feeds on."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.nets = nn.ModuleList(mlp(spaces.obs_dim + spaces.act_dim, args.hidden_sizes, 1) for _ in range(2))
+        self.nets = nn.ModuleList(mlp(spaces.obs_dim + len(spaces.low), args.hidden_sizes, 1) for _ in range(2))
 
-    def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         pair = torch.cat([obs, action], dim=-1)
-        return tuple(net(pair).squeeze(-1) for net in self.nets)  # Each [batch].
+        return torch.stack([net(pair).squeeze(-1) for net in self.nets])
 
 
 class Policy(nn.Module):
@@ -166,14 +199,13 @@ class Policy(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.standardize = Standardizer(spaces.obs_dim)
-        self.bounds = _ActionScale(spaces)  # Between the user's units and [-1, 1].
+        self.standardize, self.bounds = Standardizer(spaces.obs_dim), ActionScale(spaces)
         heads = 2 if args.state_dependent_std else 1
-        self.net = mlp(spaces.obs_dim, args.hidden_sizes, heads * spaces.act_dim, args.dropout)
-        self.log_std = None if args.state_dependent_std else nn.Parameter(torch.zeros(spaces.act_dim))
+        self.net = mlp(spaces.obs_dim, args.hidden_sizes, heads * len(spaces.low), args.dropout)
+        self.log_std = None if args.state_dependent_std else nn.Parameter(torch.zeros(len(spaces.low)))
 
     def gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean, in [-1, 1], and log standard deviation at a standardised observation."""
+        """The mean, in [-1, 1], and the log standard deviation at a standardised observation."""
         output = self.net(obs)
         mean, log_std = output.chunk(2, dim=-1) if self.log_std is None else (output, self.log_std)
         return mean.tanh(), log_std.clamp(-5.0, 2.0)
@@ -183,8 +215,12 @@ class Policy(nn.Module):
         return self.bounds.from_unit(mean, obs)
 
 
+def batches(log: Log, rows: Tensor, args: Args) -> Log:
+    return Log(*(column.index_select(0, rows) for column in log))
+
+
 class Agent(nn.Module):
-    """Everything that learns: its state_dict holds the networks, the targets and the optimisers."""
+    """Everything that learns. Checkpoints hold its modules, parameters and buffers, and its optimisers."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
@@ -197,195 +233,105 @@ class Agent(nn.Module):
         self.policy_optimizer = Adam(self.policy.parameters(), args.lr)
         self.critic_optimizer = Adam(self.critics.parameters(), args.lr)
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
+    def update(self, batch: Log) -> dict[str, Tensor]:
         args, obs = self.args, self.policy.standardize(batch.obs)
-        action = self.policy.bounds.to_unit(batch.action, batch.obs).clamp(-1 + 1e-5, 1 - 1e-5)  # tanh stays inside.
+        action = self.policy.bounds.to_unit(batch.action, batch.obs).clamp(-1 + 1e-5, 1 - 1e-5)  # Within tanh's reach.
 
-        # (1) V moves towards an upper expectile of the logged actions' Q.
+        # (1) With tau above 0.5, a V below Q costs more than a V above it, so V rises towards the best actions.
         with torch.no_grad():
-            logged_q = _lowest(self.target_critics(obs, action))
+            logged_q = self.target_critics(obs, action).amin(0)
         v = self.value(obs).squeeze(-1)
-        v_loss = expectile_loss(logged_q - v, args.tau)
+        v_loss = (torch.where(logged_q > v, args.tau, 1 - args.tau) * (logged_q - v).square()).mean()
         self.value_optimizer.minimize(v_loss)
 
-        # (2) The policy imitates each logged action, weighted by its advantage under the new V.
+        # (2) The policy imitates each logged action, weighted by its advantage. The cap keeps lucky ones in check.
         with torch.no_grad():
             advantage = logged_q - self.value(obs).squeeze(-1)
-            weights = advantage_weights(advantage, args.beta)
-        policy_loss = -(weights * gaussian_log_prob(action, *self.policy.gaussian(obs))).mean()
+            weight = (args.beta * advantage).exp().clamp(max=100.0)
+        mean, log_std = self.policy.gaussian(obs)
+        log_prob = -0.5 * ((action - mean) * (-log_std).exp()).square() - log_std - 0.5 * math.log(2 * math.pi)
+        policy_loss = -(weight * log_prob.sum(-1)).mean()
         self.policy_optimizer.minimize(policy_loss)
 
         # (3) Q bootstraps from the new V, so it needs no next action.
-        qs = self.critics(obs, action)
-        q_loss = _critic_loss(qs, self.target(batch))
+        q = self.critics(obs, action)
+        q_loss = (q - self.target(batch)).square().sum(0).mean()
         self.critic_optimizer.minimize(q_loss)
 
-        soft_update(self.target_critics, self.critics, args.target_update_rate)
-        return means(
-            v_loss=v_loss,
-            q_loss=q_loss,
-            policy_loss=policy_loss,
-            v_mean=v,
-            q_mean=qs[0],
-            advantage_mean=advantage,
-            exp_advantage_mean=weights,
-        )
+        with torch.no_grad():  # The targets follow with a lag.
+            for old, new in zip(self.target_critics.parameters(), self.critics.parameters(), strict=True):
+                old.lerp_(new, args.target_update_rate)
+        losses = means(v_loss=v_loss, q_loss=q_loss, policy_loss=policy_loss)
+        return losses | means(v_mean=v, q_mean=q[0], advantage_mean=advantage, exp_advantage_mean=weight)
 
-    def target(self, batch: Batch) -> Tensor:
-        """What Q learns in equation 3."""
-        with torch.no_grad():
-            return td_target(batch.reward, batch.terminated, self.state_value(batch.next_obs), self.args.gamma)
+    @torch.no_grad()
+    def target(self, batch: Log) -> Tensor:
+        return batch.reward + self.args.gamma * (1 - batch.terminated) * self.state_value(batch.next_obs)
 
-    # What the diagnostics and the tools ask, with raw observations and actions.
+    def errors(self, batch: Log) -> dict[str, Tensor]:
+        """On transitions kept out of training, these show overfitting where there is no simulator."""
+        mean, _ = self.policy.gaussian(self.policy.standardize(batch.obs))
+        action_error = mean - self.policy.bounds.to_unit(batch.action, batch.obs)
+        td_error = self.q_value(batch.obs, batch.action) - self.target(batch)
+        return means(held_out_td_error=td_error.square(), held_out_action_error=action_error.square())
+
+    # For using a trained agent. These take raw observations and actions.
 
     def state_value(self, obs: Tensor) -> Tensor:
         return self.value(self.policy.standardize(obs)).squeeze(-1)
 
     def q_value(self, obs: Tensor, action: Tensor) -> Tensor:
-        return _lowest(self.critics(self.policy.standardize(obs), self.policy.bounds.to_unit(action, obs)))
+        return self.critics(self.policy.standardize(obs), self.policy.bounds.to_unit(action, obs)).amin(0)
 
     def sample(self, obs: Tensor, min_std: float = 0.0) -> Tensor:
         mean, log_std = self.policy.gaussian(self.policy.standardize(obs))
         return self.policy.bounds.from_unit(mean + log_std.exp().clamp(min=min_std) * torch.randn_like(mean), obs)
 
 
-def train(args: Args, data: Mapping[str, Any] | None = None, env: Callable[..., Any] | None = None) -> dict[str, Any]:
+def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] | None = None) -> dict:
     """Train, write the run folder and return its summary. `data` holds arrays by name; `env` makes an environment."""
-    args = prepare(args, data, env)
-    dataset, eval_env = load_data(args, data, env)
-    args = _cloning_without_rewards(args, dataset)
-    agent = Agent(args, _box_spaces(args, dataset))
-    agent.policy.standardize.set(*obs_statistics(dataset))
-    agent.to(args.device)
-    scale = args.reward_scale * (return_range_scale(dataset) if args.normalize_returns else 1.0)
-    transitions = to_device(dataset, args.device, scale, args.reward_shift)
-    train_rows, check_rows = split_rows(dataset, args.device, hold_out=eval_env is None)
-    check_batch = take(transitions, check_rows)
+    if args.dataset is None and data is None:
+        args = replace(args, env_id=args.env_id or (None if env else "Pendulum-v1"), steps=args.steps or 5_000)
+    check_range(args, "[0, 1]", "tau", "gamma", "target_update_rate", "dropout")
+    check_range(args, "[0, inf)", "beta")
+    check_range(args, "(0, inf)", "lr", "batch_size", "hidden_sizes", "reward_scale")
+    if args.tau < 0.5:
+        say(f"Warning: at --tau {args.tau} V follows the worst actions. Meant --target-update-rate?")
+    args = set_up(replace(args, steps=args.steps or 100_000))
+
+    log, spaces, statistics, facts, eval_env = load_data(args, data, env)
+    if facts["about"].get("no_rewards"):
+        say("The data has no rewards, so this is cloning: --beta 0")
+        args = replace(args, beta=0.0)
+    agent = Agent(args, box_spaces(args, log, spaces, facts["about"])).to(args.device)
+    agent.policy.standardize.load_state_dict(statistics)
+    require(not args.normalize_returns or facts["return_range"], "--normalize-returns needs returns that differ.")
+    scale = args.reward_scale * (1000 / facts["return_range"] if args.normalize_returns else 1.0)
+    log = log._replace(reward=(log.reward.double() * scale + args.reward_shift).float())
+    rows, held_out = split_rows(log, args.device, hold_out=eval_env is None)
+    check_batch, log = batches(log, held_out, args), Log(*(column.to(args.device) for column in log))
     steps = torch.tensor(args.steps, dtype=torch.float64, device=args.device)
 
     def learn() -> dict[str, Tensor]:
-        agent.policy_optimizer.lr.copy_(args.lr * cosine_decay(agent.policy_optimizer.count / steps))
-        return agent.update(take(transitions, sample_rows(train_rows, args.batch_size)))
+        optimizer = agent.policy_optimizer
+        optimizer.lr.copy_(args.lr * (0.5 * (1 + torch.cos(math.pi * (optimizer.count / steps)))))
+        return agent.update(batches(log, rows[torch.randint(len(rows), (args.batch_size,), device=args.device)], args))
 
-    def judge() -> None:
-        run.log(evaluate(snapshot(agent.policy), eval_env, args.eval_episodes, dataset.reference_returns))
-
-    update, compiled = compile_update(learn, args)
-    facts = dataset.facts() | {"compiled": compiled, "reward_multiplier": scale}
-    with Run(args, agent, facts, judge if eval_env else None) as run:
+    update = compiled(learn, args, static=[steps, rows, *log])
+    with Run(args, agent, eval_env, facts | {"reward_multiplier": scale}) as run:
         for _ in run.steps():
             run.metrics = update()
-
-            if run.due(args.log_freq) or run.due(args.eval_freq):
-                run.log(run.metrics | ({} if eval_env else held_out_errors(agent, check_batch)))
+            if run.due(args.log_freq, args.eval_freq):
+                with frozen(agent) as copied:
+                    run.log(run.metrics | ({} if eval_env else copied.errors(check_batch)))
             if run.due(args.eval_freq):
                 run.evaluate()
-            if run.should_save():
-                run.save()
-
-        summary = run.finish(check_batch.obs)
-        print_diagnostics(agent, check_batch)
-    return summary
+        return run.finish()
 
 
 # ======================================================================================================================
-# The algorithm ends here. Below is plumbing, in this order: checks, scaling, speed, environments, data, the run
-# folder, main(). It needs Args, and an Agent(args, spaces) with a policy; it assumes nothing else about the part above.
+# The algorithm ends here. Below: the optimiser and compiling, environments and data, the run folder, main().
 # ======================================================================================================================
-
-import csv
-import ctypes
-import difflib
-import hashlib
-import importlib.util
-import io
-import json
-import logging
-import os
-import platform
-import random
-import re
-import shlex
-import shutil
-import signal
-import sys
-import sysconfig
-import threading
-import time
-import timeit
-import tomllib
-import traceback
-import zipfile
-import zlib
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
-from contextvars import ContextVar
-from dataclasses import MISSING, asdict, fields, replace
-from fractions import Fraction
-from functools import cache, partial, wraps
-from pathlib import Path
-from typing import IO, get_args
-
-import gymnasium as gym
-import numpy as np
-import tyro
-from torch.backends import mkldnn
-from torch.utils._pytree import tree_map_only
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-
-_OWN_CLASSES = [  # Those above, whose objects checkpoints look into. Named tuples hold data, not state.
-    kind
-    for kind in globals().values()
-    if isinstance(kind, type) and kind.__module__ == __name__ and not issubclass(kind, tuple)
-]
-
-
-ACTION_SPACES: tuple[type[gym.Space], ...] = (gym.spaces.Box,)
-_CLONING = {"beta": 0.0}  # The settings with which this script only imitates.
-ALIASES = {"--num-iterations": "--steps", "--discount": "--gamma", "--learning-rate": "--lr", "--expectile": "--tau"}
-# TensorBoard also gets these, so that runs overlay with CleanRL's: a metric and a factor for each.
-_CLEANRL_TAGS = {"charts/SPS": ("steps_per_second", 1)} | {
-    f"losses/{name}": (name, 1) for name in ("v_loss", "q_loss", "policy_loss")
-}
-
-
-def prepare(args: Args, data: object = None, env: object = None) -> Args:
-    """Check the arguments, fill in the defaults that depend on others, and set up torch."""
-    check_range(args, "(0, 1)", "tau")
-    check_range(args, "(0, 1]", "target_update_rate")
-    check_range(args, "[0, 1)", "dropout")
-    check_range(args, "[0, inf)", "beta")
-    check_range(args, "(0, inf)", "reward_scale", "time_limit", "max_step")
-    check_range(args, "(-inf, inf)", "reward_shift", "action_low", "action_high")
-    if getattr(args, "tau", 0.5) < 0.5:
-        warn(f"--tau is the expectile, and {args.tau} makes V follow the worst actions. Meant --target-update-rate?")
-    if args.dataset is None and data is None:
-        args = replace(args, env_id=args.env_id or (None if env else "Pendulum-v1"))
-        args = replace(args, steps=args.steps or (10_000 if _resumed(args).get("steps") == 10_000 else 5_000))
-    return start_torch(replace(args, steps=args.steps or 100_000))
-
-
-def _resumed(args: Args) -> dict[str, Any]:
-    """The settings of the run that --resume will go on with, so that a demonstration of format 1 keeps its own."""
-    files = Path("runs").glob("*/args.json") if args.resume and not args.run_dir else []
-    ours = json.loads(json.dumps({"algorithm": ALGORITHM, **asdict(args)}, default=_as_python))
-    fixed = [name for name in ours if not MAY_CHANGE_ON_RESUME.fullmatch(name)]
-    for saved in (read_settings(file.parent) for file in sorted(files, key=os.path.getmtime, reverse=True)):
-        if saved and all(saved.get(name, ours[name]) == ours[name] for name in fixed):
-            return saved
-    return read_settings(Path(args.run_dir)) if args.resume and args.run_dir else {}
-
-
-# Messages and checks
-
-
-_WARNED: set[str] = set()  # By _warn_once, in this run.
-
-
-_OPENED: ContextVar[ExitStack] = ContextVar("opened")  # Closes this run's environments.
 
 
 class UsageError(Exception):
@@ -400,372 +346,44 @@ class Interrupted(BaseException):
     """A signal stopped the run. The arguments are its number and the run folder."""
 
 
-def _write(stream: IO[str], message: str) -> None:
-    try:
-        tqdm.write(message, file=stream)
-        stream.flush()
-    except OSError:  # Nobody is listening any more, which is no reason to stop.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def say(message: str) -> None:
-    _write(sys.stdout, message)
-
-
-def warn(message: str) -> None:
-    _write(sys.stderr, f"Warning: {message}")
-
-
-def _warn_once(message: str) -> None:
-    if message not in _WARNED:
-        _WARNED.add(message)
-        warn(message)
-
-
-def _place(stack: Sequence[traceback.FrameSummary]) -> str:
-    """The innermost line of a stack that is not a library's, if there is one."""
-    own = [line for line in stack if not re.search(r"(site|dist)-packages|lib/python3", line.filename)] or stack
-    return f"{own[-1].filename}:{own[-1].lineno}" if own else "an unknown place"
-
-
-def _fault(error: BaseException) -> str:
-    """What was raised and where, in one line."""
-    what = (str(error).strip().splitlines() or [""])[0]
-    return f"{type(error).__name__}: {what:.200} at {_place(traceback.extract_tb(error.__traceback__)[1:])}"
-
-
-def _optional(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For what only watches a run: it leaves the random numbers alone, and if an edit breaks it the run goes on."""
-
-    @wraps(function)
-    def attempt(*given: Any, **named: Any) -> Any:
-        try:
-            with torch.no_grad(), _own_randomness(0):
-                return function(*given, **named)
-        except Exception as error:
-            _warn_once(f"going on without {function.__name__}, which does not fit this Agent ({_fault(error)}).")
-            return {}
-
-    return attempt
-
-
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def check_range(args: Args, interval: str, *names: str) -> None:
+    """Require each named setting, where it is given, to lie in an interval such as "(0, 1]". NaN lies in none."""
+    low, high = map(float, interval[1:-1].split(","))
+    for name in (name for name in names if vars(args).get(name) is not None):
+        for x in np.ravel(vars(args)[name]):
+            inside = low < x < high or (x == low and interval[0] == "[") or (x == high and interval[-1] == "]")
+            require(inside, f"--{name.replace('_', '-')} is {x}; give a value in {interval}.")
 
 
-def check_range(args: object, interval: str, *names: str) -> None:
-    """Require each named argument that is set to lie in an interval such as "(0, 1]". NaN lies in none."""
-    low, high = (float(bound) for bound in interval[1:-1].split(","))
-    for name in names:
-        given = getattr(args, name, None)
-        for value in given if isinstance(given, Sequence) else [] if given is None else [given]:
-            on_edge = (value == low and interval[0] == "[") or (value == high and interval[-1] == "]")
-            require(low < value < high or on_edge, f"{flag(name)} is {value}; give a value in {interval}.")
+def say(message: str) -> None:
+    with suppress(OSError):  # If nobody is listening any more, that is no reason to stop.
+        tqdm.write(message, sys.stderr if message.startswith(("Warning:", "Error:", "Stopped.")) else sys.stdout)
+        sys.stdout.flush()
 
 
-def start_torch(args: Args) -> Args:
-    """Check the arguments that every script has, choose the device, and seed torch."""
-    for each in fields(args):  # From Python, 1e5 is a float.
-        if each.type in ("int", "int | None") and isinstance(value := getattr(args, each.name), float):
-            require(value.is_integer(), f"{flag(each.name)} is {value}; give a whole number.")
-            args = replace(args, **{each.name: int(value)})  # type: ignore[arg-type]
-        if re.fullmatch(r"Literal\[('[^']*'(, )?)+]", str(each.type)):
-            choices, value = str(each.type).split("'")[1::2], getattr(args, each.name)
-            require(value in choices, f"{flag(each.name)} is {value}; choose among {', '.join(choices)}.")
-    check_range(args, "(0, inf)", "steps", "lr", "batch_size", "hidden_sizes", "eval_episodes")
-    check_range(args, "[0, inf)", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
-    check_range(args, "[0, 1]", "gamma")
-    check_range(args, "[0, 4294967296)", "seed")
-    check_range(args, f"[1, {max(256, os.cpu_count() or 1)}]", "threads")
-    require(isinstance(args.env_kwargs, dict), """--env-kwargs must name its values, as in '{"g": 3.0}'.""")
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    devices = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
-    device = ("cuda" if gpus else "cpu") if args.device == "auto" else args.device
-    require(device in devices, f"--device {device} is not available here; use one of: {', '.join(devices)}.")
-    widths = [*getattr(args, "hidden_sizes", ()), 1]  # At least two networks' activations, weights and Adam moments.
-    floats = 2 * (getattr(args, "batch_size", 1) * sum(widths) + 4 * sum(a * b for a, b in pairwise(widths)))
-    check_memory(4 * floats, device, "the update", "lower --batch-size or --hidden-sizes")
-    check_memory(2e7 * args.threads, "cpu", "that number of threads", "lower --threads")
-    if device.startswith("cuda:"):
-        torch.cuda.set_device(device)  # Or whatever names no GPU would touch the first.
+# The optimiser and compiling
+
+
+def set_up(args: Args) -> Args:
+    """Choose the device, and seed everything."""
+    check_range(args, "(0, inf)", "steps", "eval_episodes", "threads")
+    check_range(args, "[0, 4294967296)", "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
+    try:
+        device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
+        torch.ones(1, device=device).add(1).item()  # A GPU can be present, and too old or too new for this torch.
+    except (AssertionError, RuntimeError) as error:
+        require(args.device == "auto", f"--device {args.device} does not work here ({error!s:.100}); use cpu.")
+        device = "cpu"
+    torch.set_float32_matmul_precision("medium" if args.precision == "mixed" else "highest")
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
-    paths: Any = {name: os.path.expanduser(path) for name in ("run_dir", "dataset") if (path := vars(args).get(name))}
-    return replace(args, device=device, **paths)
-
-
-def check_memory(size: float, device: str, what: str, remedy: str) -> None:
-    """Refuse to allocate more bytes than the device has, or than a container or ulimit leaves this process."""
-    limit = math.inf
-    if device != "cpu":
-        limit = torch.cuda.mem_get_info(device)[0]
-    elif hasattr(os, "sysconf"):
-        import resource
-
-        limit, page = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_PAGE_SIZE")
-        with suppress(OSError, ValueError):
-            limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        with suppress(OSError):
-            if (allowed := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-                limit = min(limit, allowed - page * int(Path("/proc/self/statm").read_text().split()[0]))
-    require(size < limit, f"{what} needs {size / 1e9:,.1f} GB of memory and {device} has {limit / 1e9:,.1f}; {remedy}.")
-
-
-def optional_package(name: str, install: str) -> Any:
-    spec = importlib.util.find_spec(name)  # A mere folder of that name, as wandb leaves behind, has no origin.
-    require(spec and spec.origin, f"this needs the {name} package; run: pip install {install}")
-    return importlib.import_module(name)
-
-
-def _random_state() -> dict[str, Any]:
-    """Of the generators that code draws from without naming one: torch's, Python's and NumPy's."""
-    kind, key, *rest = np.random.get_state()
-    state = {"rng": torch.get_rng_state(), "other_rngs": (random.getstate(), (kind, np.array(key).tolist(), *rest))}
-    return state | {"cuda_rng": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None}
-
-
-def _set_random_state(state: Mapping[str, Any]) -> None:
-    torch.set_rng_state(state["rng"])
-    if state["cuda_rng"] is not None and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(state["cuda_rng"])
-    if "other_rngs" in state:
-        random.setstate(state["other_rngs"][0])
-        np.random.set_state(state["other_rngs"][1])
-
-
-@contextmanager
-def _own_randomness(seed: int) -> Iterator[None]:
-    """Draw the same numbers every time, and leave those of the caller as they were."""
-    before = _random_state()
-    for start in torch.default_generator.manual_seed, random.seed, np.random.seed:
-        start(int(seed) % 2**32)
-    try:
-        yield
-    finally:
-        _set_random_state(before)
-
-
-def _tidily(train: Callable[..., Any]) -> Callable[..., Any]:
-    """Give each call its own random numbers, and close the environments that it made, however it ends."""
-
-    @wraps(train)
-    def tidy(args: Any, *given: Any, **named: Any) -> Any:
-        _WARNED.clear()
-        token = _OPENED.set(opened := ExitStack())
-        try:
-            with _own_randomness(args.seed):
-                return train(args, *given, **named)
-        except Interrupted as stop:
-            if _in_env(traceback.walk_tb(stop.__traceback__)):  # What hangs in a step may hang on closing too.
-                (closer := threading.Thread(target=opened.pop_all().close, daemon=True)).start()
-                closer.join(_PATIENCE)
-            raise
-        finally:
-            _OPENED.reset(token)
-            opened.close()
-
-    return tidy
-
-
-# Scaling
-
-
-@dataclass
-class Spaces:
-    """What a policy takes and gives, as plain values that a checkpoint can hold."""
-
-    obs_parts: list[dict[str, Any]]  # In order: key, size, and for a one-hot part its first id.
-    low: list[float]  # Per action dimension; for discrete actions, the first id.
-    high: list[float]  # For discrete actions, the last id.
-    discrete: bool = False
-    relative: dict[str, Any] | None = None  # For --relative-to: the observations, and the limits of the steps.
-    unseen: list[int] = field(default_factory=list, compare=False)  # Action ids that the data never shows.
-
-    @property
-    def obs_dim(self) -> int:
-        return sum(part["size"] for part in self.obs_parts)
-
-    @property
-    def act_dim(self) -> int:
-        return len(self.low)
-
-
-class Standardizer(nn.Module):
-    """Centres and scales observations. The clip keeps an absurd reading from overflowing into a NaN action."""
-
-    def __init__(self, size: int, clip: float = 1e6) -> None:
-        super().__init__()
-        self.mean, self.std, self.clip = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size)), clip
-
-    def set(self, mean: Tensor, std: Tensor) -> None:
-        """A constant column gets scale 1: a small floor would magnify any later drift in that sensor."""
-        self.mean.copy_(mean)
-        self.std.copy_(torch.where(std > 0, std, 1.0))
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean) / self.std).clamp(-self.clip, self.clip)
-
-
-class ActionBounds(nn.Module):
-    """Maps each action dimension between its bounds and [-1, 1]. An unbounded one keeps its scale."""
-
-    def __init__(self, low: Sequence[float], high: Sequence[float]) -> None:
-        super().__init__()
-        exact = torch.tensor([low, high], dtype=torch.float64)
-        lower, upper = exact.float()
-        # Round inwards: the nearest float32 can lie just beyond a limit.
-        self.low = nn.Buffer(torch.where(lower < exact[0], lower.nextafter(upper), lower))
-        self.high = nn.Buffer(torch.where(upper > exact[1], upper.nextafter(lower), upper))
-        bounded = (upper - lower).isfinite()
-        self.center = nn.Buffer(torch.where(bounded, (upper + lower) / 2, torch.zeros_like(lower).clamp(lower, upper)))
-        self.radius = nn.Buffer(torch.where(bounded, (upper - lower) / 2, 1.0))
-
-    def to_unit(self, action: Tensor) -> Tensor:
-        return ((action - self.center) / self.radius.clamp(min=1e-30)).clamp(-1.0, 1.0)
-
-    def from_unit(self, action: Tensor) -> Tensor:
-        return (self.center + self.radius * action).clamp(self.low, self.high)
-
-
-class _ActionScale(ActionBounds):
-    """With --relative-to, [-1, 1] spans only the short steps around the present position, and so resolves them."""
-
-    def __init__(self, spaces: Spaces) -> None:
-        super().__init__(spaces.low, spaces.high)
-        relative: Any = spaces.relative or {"low": [], "high": []}
-        self.steps: Any = nn.ModuleList(map(ActionBounds, relative["low"], relative["high"]))  # One per row of a chunk.
-        if self.steps:
-            self.columns = nn.Buffer(torch.tensor([-1 if column is None else column for column in relative["to"]]))
-            self.change = nn.Buffer(torch.tensor(relative["change"]))  # From one target of a chunk to the next.
-            self.stated = nn.Buffer(torch.tensor(relative["stated"]))  # Which bounds are more than the log's range.
-
-    def around(self, obs: Tensor | None, action: Tensor) -> tuple[Tensor, Iterable[tuple[ActionBounds, Tensor]]]:
-        """The position in the newest raw observation, and each row of a chunk with its bounds."""
-        assert obs is not None, "with --relative-to, give to_unit and from_unit the raw observation as well"
-        position = (obs if obs.ndim == 2 else obs[:, -1]).index_select(1, self.columns.relu())
-        rows = action.unbind(1) if action.ndim == 3 else [action]
-        return torch.where(self.columns < 0, 0.0, position), zip(self.steps, rows, strict=False)
-
-    def to_unit(self, action: Tensor, obs: Tensor | None = None) -> Tensor:
-        if not self.steps:
-            return super().to_unit(action)
-        position, rows = self.around(obs, action)
-        return torch.stack([bounds.to_unit(target - position) for bounds, target in rows], 1).view_as(action)
-
-    def from_unit(self, action: Tensor, obs: Tensor | None = None) -> Tensor:
-        if not self.steps:
-            return super().from_unit(action)
-        position, rows = self.around(obs, action)
-        targets: list[Tensor] = []
-        for bounds, unit in rows:
-            target = (position + bounds.from_unit(unit)).clamp(self.low, self.high)
-            target = target.clamp(position + bounds.low, position + bounds.high)  # From outside, come back by steps.
-            targets.append(target.clamp(targets[-1] - self.change, targets[-1] + self.change) if targets else target)
-        chunk = torch.stack(targets, 1).view_as(action)
-        return chunk.clamp(self.low.where(self.stated[0], -1e30), self.high.where(self.stated[1], 1e30))
-
-
-def action_bounds(args: Args, data: Dataset) -> tuple[list[float], list[float]]:
-    """Each bound comes from its flag, else from the environment, else from the data."""
-    require(not data.discrete, "the dataset's actions are discrete; train on it with bcq_discrete.py.")
-    size = data.action.shape[1]
-    logged = np.stack([data.action.min(0), data.action.max(0)]).astype(float)
-    allowed = np.array(action_limits(data.action_space) if data.action_space else [[-np.inf] * size, [np.inf] * size])
-    low, high = bounds = np.where(np.isfinite(allowed), allowed, logged)
-    for side, name in enumerate(["action_low", "action_high"]):
-        if given := getattr(args, name):
-            require(len(given) in (1, size), f"{flag(name)} has {len(given)} values; give one, or all {size}.")
-            bounds[side] = given
-    slack = 1e-6 * np.abs(bounds).max(0)
-    shown = ", ".join(f"[{a:.4g}, {b:.4g}]" for a, b in bounds.T)
-    require((low <= high).all(), f"the action bounds are {shown}; keep --action-low below --action-high.")
-    inside = (low >= allowed[0] - slack) & (high <= allowed[1] + slack)
-    require(inside.all(), f"the action bounds {shown} exceed the environment's; narrow --action-low or --action-high.")
-    say(f"Action bounds: {shown}")
-    for i in np.flatnonzero((logged[0] < low - slack) | (logged[1] > high + slack)):
-        name = data.about.get("action_names", range(size))[i]
-        warn(f"action {name} spans {logged[0, i]:.4g} to {logged[1, i]:.4g} in the data and is clipped to its bounds.")
-    return low.tolist(), high.tolist()
-
-
-def _tracked(data: Dataset) -> list[int | None]:
-    """For each action, the observation that it nearly equals, as a target does a joint's angle. Switches have none."""
-    rows, found = np.random.default_rng(0).integers(len(data.obs), size=1000), []
-    for action in data.action[rows].T.astype(float):
-        gaps = np.square(data.obs[rows] - action[:, None]).mean(0)
-        found.append(int(gaps.argmin()) if gaps.min() < action.var() / 16 and len(set(action)) > 4 else None)
-    return found
-
-
-def _box_spaces(args: Args, data: Dataset) -> Spaces:
-    """The action bounds and, with --relative-to, how far the log's targets lie from the position at a chunk's start."""
-    spaces = Spaces(data.obs_parts, *action_bounds(args, data))
-    names, given, limit = data.about.get("obs_names", []), vars(args).get("relative_to"), vars(args).get("max_step")
-    known: dict[str, int | None] = {n: i for i, n in enumerate(names) if names.count(n) == 1 and n[:1] != "-"}
-    known |= {"none": None, "None": None} | {str(index): index for index in range(spaces.obs_dim)}
-    if not given:
-        require(not limit, "--max-step limits relative actions; add --relative-to, or drop it.")
-        if set(columns := _tracked(data)) != {None}:
-            words = shlex.join([word for word in known if known[word] == column][0] for column in columns)
-            problem = "some actions nearly equal an observation, so a small error in them is a large one in the step"
-            warn(f"{problem}. If they are target positions, add: --relative-to {words}")
-        return spaces
-    size = spaces.act_dim
-    require(len(given) == size, f"--relative-to has {len(given)} values; give {size}, with none for absolute ones.")
-    for word in given:
-        choices = f"an index below {spaces.obs_dim}" + (f", or one of {', '.join(names[:40])}" if names else "")
-        require(str(word) in known, f"--relative-to names {word}, which is no observation; give none, {choices}.")
-    require(len(limit or ()) in (0, 1, size), f"--max-step has {len(limit or ())} values; give one, or all {size}.")
-    columns = [known[str(word)] for word in given]
-    moves = np.array([column is not None for column in columns])
-    require(moves.any(), "--relative-to is none throughout; name an observation, or drop it.")
-
-    rows, last = np.arange(len(data.obs)), episode_rows(data, "cpu")[1].numpy()
-    position, low, high = data.obs[:, [column or 0 for column in columns]].astype(float), [], []
-    for ahead in range(getattr(args, "horizon_steps", 1)):
-        step = data.action[np.minimum(rows + ahead, last)] - position
-        low.append(np.where(moves, -(ahead + 1) * np.array(limit) if limit else step.min(0), spaces.low).tolist())
-        high.append(np.where(moves, (ahead + 1) * np.array(limit) if limit else step.max(0), spaces.high).tolist())
-    change = np.where(moves, limit or np.abs(data.action[np.minimum(rows + 1, last)] - data.action).max(0), 1e30)
-    step, labels = np.abs(data.action - position), data.about.get("action_names", range(size))
-    for i in np.flatnonzero(moves):
-        usual, most = np.quantile(step[:, i], [0.99, 1])
-        say(f"Action {labels[i]} steps by {low[0][i]:.4g} to {high[0][i]:.4g} from observation {given[i]}")
-        if not limit and most > 4 * usual:
-            warn(f"row {step[:, i].argmax()} steps by {most:.4g}, and 99% by {usual:.4g} or less. Consider --max-step.")
-        elif step[:, i].mean() > data.action[:, i].std():
-            warn(f"action {labels[i]} lies far from observation {given[i]}; check --relative-to, and their units.")
-    stated = np.isfinite(action_limits(data.action_space)) if data.action_space else np.zeros((2, size), bool)
-    stated |= [[bool(args.action_low)], [bool(args.action_high)]]
-    relative = {"to": columns, "low": low, "high": high, "change": change.tolist(), "stated": stated.tolist()}
-    return replace(spaces, relative=relative)
-
-
-def obs_statistics(data: Dataset) -> tuple[Tensor, Tensor]:
-    """The file's mean and standard deviation, else the data's. A column that only rounding moves has deviation 0."""
-    obs = torch.from_numpy(data.obs)
-    std, mean = torch.std_mean(obs, dim=0, correction=0)
-    if data.statistics is not None:
-        mean, std = torch.from_numpy(data.statistics)
-    low, high = obs.aminmax(dim=0)
-    return mean, torch.where(high - low > 1e-6 * high.abs() + 1e-12, std, 0.0)
-
-
-def return_range_scale(data: Dataset) -> float:
-    if data.returns is None:
-        raise UsageError("--normalize-returns needs episode returns, but the rows are shuffled; use --reward-scale.")
-    if np.ptp(data.returns) <= 1e-6 * np.abs(data.returns).max():
-        warn("every episode has the same return, so --normalize-returns leaves the rewards as they are.")
-        return 1.0
-    return 1000 / float(np.ptp(data.returns))
-
-
-# Optimisation and speed
+    np.random.seed(args.seed)
+    return replace(args, device=device, steps=int(args.steps))
 
 
 class Adam(nn.Module):
@@ -774,8 +392,7 @@ class Adam(nn.Module):
     def __init__(self, parameters: Iterable[Tensor], lr: float, max_grad_norm: float = 0.0, eps: float = 1e-8) -> None:
         super().__init__()
         self.weights, self.max_grad_norm, self.eps = list(parameters), max_grad_norm, eps
-        # Tensors, changed in place, since a compiled graph would freeze Python numbers.
-        self.lr, self.count = nn.Buffer(torch.tensor(lr)), nn.Buffer(torch.tensor(0))
+        self.lr, self.count = nn.Buffer(torch.tensor(lr)), nn.Buffer(torch.tensor(0))  # A graph freezes Python numbers.
         for index, weight in enumerate(self.weights):
             self.register_buffer(f"mean_{index}", torch.zeros_like(weight))
             self.register_buffer(f"square_{index}", torch.zeros_like(weight))
@@ -788,8 +405,7 @@ class Adam(nn.Module):
                 norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
                 grads = tuple(grad * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0) for grad in grads)
             self.count.add_(1)
-            # 1 - beta^count, by way of exp: the compiler would work out a power again for every weight.
-            mean_bias, square_bias = (1 - (self.count * math.log(beta)).exp() for beta in (0.9, 0.999))
+            mean_bias, square_bias = (1 - (self.count * math.log(beta)).exp() for beta in (0.9, 0.999))  # beta^count
             step_size, correction = self.lr / mean_bias, square_bias.rsqrt()
             for index, (weight, grad) in enumerate(zip(self.weights, grads, strict=True)):
                 mean = getattr(self, f"mean_{index}").lerp_(grad, 0.1)
@@ -802,1764 +418,583 @@ def means(**metrics: Tensor) -> dict[str, Tensor]:
     return {name: values.detach().mean() for name, values in metrics.items()}
 
 
-def compile_update(
-    update: Callable[..., dict[str, Tensor]], args: Args
-) -> tuple[Callable[..., dict[str, Tensor]], bool]:
-    """Turn the losses, their gradients and the optimiser steps into one graph. Also returns whether it will try.
-
-    Each call checks the Python values that the graph was made with, and compiles anew if one has changed. Where torch
-    cannot compile, it fails before it runs anything: the update then goes on eager, and args.compile is switched off.
-    """
-    held = list(_reached(update, set()))
-    if getattr(args, "precision", "") == "mixed":
-        update = _in_mixed_precision(update, held, args)
+def compiled(update: Callable[..., dict], args: Args, static: Iterable[Tensor] = ()) -> Callable[..., dict]:
+    """The losses, their gradients and the optimisers' steps as one graph, which a GPU replays in one launch."""
     if not args.compile:
-        return update, False
-    compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-    needs = {
-        f"a C++ compiler ({compiler})": shutil.which(compiler),
-        "Python's C headers": Path(sysconfig.get_path("include"), "Python.h").exists(),
-        "triton": args.device == "cpu" or importlib.util.find_spec("triton"),
-    }
-    if missing := [name for name, found in needs.items() if not found]:
-        warn(f"compiling needs {missing[0]}, which was not found; running eager, which is slower.")
-        return update, False
+        return update
     say("The first update compiles: up to a minute, or seconds once cached. --no-compile skips this.")
-    per_step = getattr(args, "update_epochs", 0) / getattr(args, "batch_size", 1) or 1
-    if (args.steps or math.inf) * per_step - getattr(args, "learning_starts", 0) < 2_000:
-        say("A run this short does not repay compiling, and would end sooner with --no-compile.")
-    for value in (value for value in held if type(value) is Tensor):
-        torch._dynamo.mark_static_address(value, guard=False)  # Or a CUDA graph would copy the dataset on each replay.
+    torch.compiler.reset()  # An earlier run's graphs would count against the limit on recompiling.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
-    torch._dynamo.config.record_runtime_overhead = False
-    logging.getLogger("torch._dynamo").setLevel(logging.CRITICAL)  # _why_eager says it in one line.
-    logging.getLogger("torch._subclasses").setLevel(logging.CRITICAL)
+    for tensor in static:
+        torch._dynamo.mark_static_address(tensor, guard=False)  # Or a CUDA graph would copy it on each replay.
+    on_cpu = {"cpp_wrapper": True, "size_asserts": False, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+    options: dict = {"fallback_random": True} | (on_cpu if args.device == "cpu" else {"triton.cudagraphs": True})
 
-    def step(*inputs: object) -> tuple[Any, dict[str, Any]]:
-        """Gives metrics in one tensor, since each output of a graph costs an allocation or a copy."""
-        result = update(*inputs)
-        plain = result and all(
-            isinstance(v, Tensor) and v.ndim == 0 and v.dtype == torch.float32 for v in result.values()
-        )
-        return (torch.stack([*result.values()]), dict.fromkeys(result)) if plain else (None, result)
+    @torch.compile(fullgraph=True, dynamic=False, options=options)
+    def graph(*inputs: object) -> tuple[list[str], Tensor]:
+        results = update(*inputs)
+        return list(results), torch.stack(list(results.values()))
 
-    def backend(graph: Any, inputs: list[Any]) -> Any:
-        for read in graph.graph.find_nodes(op="call_method", target="item"):  # On a GPU each would wait for the device.
-            file, line = re.findall(r'File "(.*)", line (\d+)', read.stack_trace)[-1]
-            raise UsageError(f"{file}:{line} cannot be compiled (it reads a tensor's value).")
-        options = cpu_options() if args.device == "cpu" else {"triton.cudagraphs": True} | _EAGER_DRAWS
-        return importlib.import_module("torch._inductor").compile(graph, inputs, options)
-
-    step.__code__ = step.__code__.replace()  # torch keeps graphs by code object, and these are this agent's alone.
-    limit: dict[str, Any] = {"recompile_limit": 4} if torch.__version__ >= "2.13" else {}
-    graph = torch.compile(step, fullgraph=True, dynamic=False, backend=backend, **limit)
-
-    def replay(*inputs: object) -> dict[str, Tensor]:
+    def replay(*inputs: object) -> dict:
         try:
             if args.compile:
-                if args.device == "cpu":
-                    values, result = graph(*inputs)
-                else:  # The next replay overwrites its outputs.
-                    torch.compiler.cudagraph_mark_step_begin()
-                    values, result = tree_map_only(Tensor, Tensor.clone, graph(*inputs))
-                return result if values is None else dict(zip(result, values.unbind(), strict=True))
+                torch.compiler.cudagraph_mark_step_begin()
+                names, values = graph(*inputs)
+                return dict(zip(names, values.clone().unbind(), strict=True))  # The next replay overwrites its output.
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             args.compile = False
-            warn(f"going on eager, which is slower: {_why_eager(error, step)}")
+            say(f"Warning: cannot compile, so the update runs eager, and slower: {str(error).splitlines()[0]}")
         return update(*inputs)
 
-    return replay, True
-
-
-def _reached(value: Any, seen: set[int]) -> Iterator[Any]:
-    """A function, and everything of the algorithm's that it holds."""
-    if id(value) not in seen:
-        seen.add(id(value))
-        yield value
-        if isinstance(value, (nn.Module, *_OWN_CLASSES)):
-            value = getattr(value, "__dict__", {})
-        inside = list(value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [])
-        for cell in getattr(value, "__closure__", None) or ():
-            with suppress(ValueError):  # A variable that is set only later.
-                inside.append(cell.cell_contents)
-        for member in [*inside, getattr(value, "__self__", None)]:
-            yield from _reached(member, seen)
-
-
-def _in_mixed_precision(update: Callable[..., Any], held: list[Any], args: Args) -> Callable[..., Any]:
-    """Hidden layers multiply in bfloat16 and hand on float32. A small input layer would only lose digits by it."""
-    cpu = Path("/proc/cpuinfo")
-    if args.device == "cpu" and not (cpu.exists() and "bf16" in cpu.read_text()):
-        warn("found no bfloat16 instructions in this CPU, so --precision mixed will be slower than float32.")
-    for net in (net for net in held if isinstance(net, nn.Sequential | nn.ModuleList)):
-        layers: Any = [layer for layer in net if isinstance(layer, nn.Linear | nn.Conv2d)]
-        if isinstance(net, nn.ModuleList):
-            layers = [layer for layer in layers if len(layer.weight) in args.hidden_sizes]
-        elif layers and not isinstance(net[-1], nn.ReLU):  # It ends in an output layer.
-            layers.pop()
-        for layer in layers[bool(layers) and layers[0].weight[0].numel() < 64 :]:
-            layer.weight.in_bfloat16 = True
-
-    class Mixed(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function: Any, types: Any, given: Any = (), named: Any = None) -> Any:
-            if function in (nn.functional.linear, torch.conv2d) and hasattr(given[1], "in_bfloat16"):
-                return function(*(x.bfloat16() if isinstance(x, Tensor) else x for x in given), **named or {}).float()
-            return function(*given, **named or {})
-
-    def mixed(*inputs: object) -> Any:
-        with mode:
-            return update(*inputs)
-
-    mode = Mixed()
-    return mixed
-
-
-def _why_eager(error: Exception, step: Callable[..., Any]) -> str:
-    if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
-        reasons = torch._dynamo.utils.guard_failures.get(step.__code__) or [""]
-        value = re.search(r"([\w.]+)\W* == ", re.sub(r".*cell_contents\.|.*__self__\.", "", str(reasons[-1])))
-        remedy = "Keep it in a tensor, as in self.x = nn.Buffer(torch.tensor(1.0)), and change it with x.fill_()."
-        return f"{value[1] if value else 'a value'} keeps changing, and each change compiles anew. {remedy}"
-    cause = getattr(error, "inner_exception", error)
-    what = (str(cause).strip().splitlines() or [""])[0]
-    if stack := getattr(error, "real_stack", None):
-        return f"{_place(stack)} cannot be compiled ({what:.200})."
-    return what if isinstance(cause, UsageError) else f"the compiler failed ({what:.200})."
-
-
-def cpu_options() -> dict[str, Any]:
-    """The compiler's settings on a CPU, where the cost of calling small operations rivals that of running them."""
-    return {
-        "cpp_wrapper": True,  # Call the kernels from C++, not from Python.
-        "size_asserts": False,
-        "cpp.vec_isa_ok": True,  # Trial builds and precompiled headers would double the wait for a single file.
-        "cpp_cache_precompile_headers": False,
-        "post_grad_custom_post_pass": onednn_products() if _uses_onednn() else None,
-    } | _EAGER_DRAWS
-
-
-_EAGER_DRAWS = {  # The same random numbers as in eager mode. Older versions of torch would reorder the draws.
-    "fallback_random": True,
-    "reorder_for_locality": torch.__version__ >= "2.13",
-    "reorder_for_peak_memory": torch.__version__ >= "2.13",
-}
-
-
-_KEPT: dict[str, bool] = {}  # What a resumed run had chosen: the two libraries of matrix products round differently.
-
-
-def _uses_onednn() -> bool:
-    return mkldnn.is_available() and _KEPT.get("onednn", _onednn_is_faster())
-
-
-@cache
-def _onednn_is_faster() -> bool:
-    """By a wide margin, so that a machine always gives the same answer. On AMD's Zen 5 it is twice as fast as MKL."""
-    threads, x = torch.get_num_threads(), torch.ones(256, 256)
-    torch.set_num_threads(1)  # A second thread would time the wait for a free core.
-    products = [lambda: x @ x.T, lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], "")]
-    usual, onednn = np.min([[timeit.timeit(product, number=1) for product in products] for _ in range(20)], axis=0)
-    torch.set_num_threads(threads)
-    return bool(usual > 1.4 * onednn)
-
-
-def is_zen5() -> bool:
-    """Where runs of format 1 used oneDNN."""
-    info = Path("/proc/cpuinfo")
-    return info.exists() and "AuthenticAMD\ncpu family\t: 26" in info.read_text() and mkldnn.is_available()
-
-
-def onednn_products() -> object:
-    """A compiler pass that hands large matrix products to oneDNN."""
-    from torch._inductor.custom_graph_pass import CustomGraphPass
-
-    def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
-        bias = plus if plus is not None and plus.shape == b.shape[1:] else None
-        result = torch.ops.mkldnn._linear_pointwise.default(a, b.T, bias, "none", [], "")
-        return result if plus is None or plus is bias else result.add_(plus)
-
-    if not hasattr(torch.ops.plainrl, "product"):
-        torch.library.define("plainrl::product", "(Tensor a, Tensor b, Tensor? plus=None) -> Tensor")
-        torch.library.impl("plainrl::product", "cpu", product)
-        torch.library.register_fake("plainrl::product", lambda a, b, plus=None: a.new_empty(len(a), b.shape[1]))
-
-    class UseOneDNN(CustomGraphPass):
-        def __call__(self, graph: Any) -> None:
-            for node in graph.nodes:
-                if node.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and not node.kwargs:
-                    *plus, a, b = node.args
-                    if min(*a.meta["val"].shape, *b.meta["val"].shape) >= 128:
-                        node.target, node.args = torch.ops.plainrl.product.default, (a, b, *plus)
-
-        def uuid(self) -> str:
-            return "plainrl-onednn-1"  # Names this pass in the compile cache.
-
-    return UseOneDNN()
+    return replay
 
 
 # Environments
 
 
-_NUMERIC = gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary
-
-
-def leaves(tree: Any, name: str = "obs") -> dict[str, Any]:
-    """The members of a nested observation or space, by names such as obs/arm/angle."""
+def members(tree: object, name: str = "obs") -> dict:
+    """The members of a nested observation or space, by sorted names such as obs/arm/angle."""
     if not isinstance(tree, Mapping | tuple | gym.spaces.Tuple):
         return {name: tree}
     branches = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-    return {path: leaf for key, branch in branches for path, leaf in leaves(branch, f"{name}/{key}").items()}
+    return dict(sorted(item for key, branch in branches for item in members(branch, f"{name}/{key}").items()))
 
 
-def space_parts(space: gym.Space) -> list[dict[str, Any]]:
-    """How observations become vectors: members sorted by name, Box ones flattened and discrete ones one-hot."""
-    parts: list[dict[str, Any]] = []
-    remedy = "wrap it as a Box" + ", or leave it out with --obs-keys" * hasattr(Args, "obs_keys")
-    for key, leaf in sorted(leaves(space).items()):
-        require(isinstance(leaf, _NUMERIC), f"the observation {key} is a {type(leaf).__name__}; {remedy}.")
-        start = int(leaf.start) if isinstance(leaf, gym.spaces.Discrete) else None
-        parts.append({"key": key, "size": int(gym.spaces.flatdim(leaf)), "one_hot_start": start})
-        if isinstance(leaf, gym.spaces.MultiDiscrete):
-            parts[-1] |= {"one_hot_start": leaf.start.ravel().tolist(), "counts": leaf.nvec.ravel().tolist()}
-    return parts
+class FlatEnv(gym.ObservationWrapper):
+    """Gives each observation as one row, with Box members flattened and discrete ones one-hot. Takes flat actions."""
 
-
-def flatten_obs(members: Mapping[str, Any], parts: list[dict[str, Any]], rows: int) -> np.ndarray:
-    """Join the members of some observations into float32 [rows, obs_dim]."""
-    columns = []
-    for part in parts:
-        key, size, start = part["key"], part["size"], part["one_hot_start"]
-        if key not in members:
-            raise UsageError(f"the observations lack {key} and hold {', '.join(members)}; supply the same keys.")
-        column = np.asarray(members[key], dtype=np.float32).reshape(rows, -1)
-        if start is not None and column.shape[1] == len(counts := part.get("counts", [size])):
-            ids = np.repeat(start, counts) + np.concatenate([np.arange(count) for count in counts])
-            column = (column.repeat(counts, axis=1) == ids).astype(np.float32)
-            require(
-                column.sum() == rows * len(counts), f"{key} has an id outside {ids[0]} to {ids[-1]}; check --env-id."
-            )
-        if column.shape[1] != size:
-            raise UsageError(f"{key} has {column.shape[1]} values where {size} are expected; check --env-id.")
-        columns.append(column)
-    return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
-
-
-def action_limits(space: Any) -> tuple[list[float], list[float]]:
-    """The lowest and highest action per dimension. Bounds as large as float32's maximum mean no bound."""
-    if isinstance(space, gym.spaces.Box):
-        limits = np.array([space.low, space.high], dtype=float).reshape(2, -1)
-        low, high = np.where(np.abs(limits) < 1e38, limits, np.copysign(np.inf, limits))
-        return low.tolist(), high.tolist()
-    if isinstance(space, gym.spaces.MultiBinary):
-        return [0] * math.prod(space.shape), [1] * math.prod(space.shape)
-    count = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
-    return np.ravel(space.start).tolist(), np.ravel(space.start + count - 1).tolist()
-
-
-class FlatEnv(gym.Wrapper):
-    """Gives flat float32 observations, takes flat actions, checks both, and keeps the episode's score."""
-
-    def __init__(self, env: gym.Env, parts: list[dict[str, Any]] | None = None) -> None:
+    def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        discrete = not isinstance(env.action_space, gym.spaces.Box)
-        self.spaces = Spaces(parts or space_parts(env.observation_space), *action_limits(env.action_space), discrete)
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.spaces.obs_dim,))
-        self.flat_shape = self.observation_space.shape if isinstance(env.observation_space, gym.spaces.Box) else None
-        self.action_type = env.action_space.dtype, env.action_space.shape
-        self.time_limit = env.spec.max_episode_steps if env.spec else None
-        with suppress(AttributeError):  # An environment that was never registered has no spec.
-            self.time_limit = self.time_limit or env.get_wrapper_attr("_max_episode_steps")
-        self.episode_return, self.episode_length, self.closed = 0.0, 0, False
-        self.another: Callable[[], Any] | None = None  # Makes a further instance, where that is known to be harmless.
+        self.members, actions, parts = gym.spaces.Dict(members(env.observation_space)), env.action_space, []
+        for key, space in self.members.items():
+            start = np.array(getattr(space, "start", None)).tolist()
+            parts.append({"key": key, "size": int(gym.spaces.flatdim(space)), "one_hot_start": start})
+            parts[-1] |= {"counts": space.nvec.ravel().tolist()} if hasattr(space, "nvec") else {}
+        if not isinstance(actions, gym.spaces.Box) or not np.issubdtype(actions.dtype, np.floating):
+            raise UsageError(f"its actions are {actions}, not a Box of floats; for Discrete ones use bcq_discrete.py")
+        self.spaces = Spaces(parts, actions.low.ravel().tolist(), actions.high.ravel().tolist())
 
-    def flatten(self, obs: Any) -> np.ndarray:
-        if not (isinstance(obs, np.ndarray) and obs.shape == self.flat_shape):
-            obs = flatten_obs(leaves(obs), self.spaces.obs_parts, 1)[0]
-        return obs.astype(np.float32)  # Always a copy, since some environments reuse their array.
+    def observation(self, obs: object) -> np.ndarray:
+        return np.array(gym.spaces.flatten(self.members, members(obs)), np.float32)
 
-    def _observe(self, obs: Any, info: Any, ended: bool | None = None) -> np.ndarray:
-        return self.flatten(obs)
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
-        try:
-            obs, info = self.env.reset(seed=seed, options=options)
-            obs = self._observe(obs, info)
-        except Exception as error:
-            raise TrainingError(f"the environment's reset failed ({_fault(error)}); mend it.") from error
-        if not np.isfinite(obs).all():
-            raise TrainingError("the environment's observation is not finite after a reset; mend it.")
-        self.episode_return, self.episode_length = 0.0, 0
-        return obs, info
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        dtype, shape = self.action_type
-        action = np.array(action, dtype).reshape(shape or ())[()]
-        if shape and math.isnan(action.sum()):  # The environment may be a real machine.
-            raise TrainingError(f"the policy chose the action {action}; lower --lr, or scale the rewards down.")
-        try:
-            result = self.env.step(action)
-        except Exception as error:
-            if not str(error).startswith("not enough values to unpack (expected 5"):  # A wrapper met the old API.
-                raise TrainingError(f"the environment's step failed ({_fault(error)}); mend it.") from error
-            result = None
-        try:
-            obs, reward, terminated, truncated, info = result  # type: ignore[misc]
-            reward, terminated, truncated = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
-            obs = self._observe(obs, info, terminated or truncated)
-        except (TypeError, ValueError) as error:
-            wanted = "five values: obs, reward (one number), terminated, truncated (one flag each), info"
-            raise UsageError(f"the environment's step must follow Gymnasium's API and give {wanted}.") from error
-        self.episode_return += reward
-        self.episode_length += 1
-        if not math.isfinite(reward + obs.sum()):
-            what = "observation" if math.isfinite(reward) else "reward"
-            raise TrainingError(f"the environment's {what} is not finite on step {self.episode_length}; mend it.")
-        return obs, reward, terminated, truncated, info
-
-    def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            self.env.close()
+    def step(self, action: np.ndarray) -> tuple:
+        require(np.isfinite(action).all(), "the policy's action is not finite")  # This may be a real machine.
+        return super().step(np.array(action, self.action_space.dtype).reshape(self.action_space.shape or ())[()])
 
 
-def _spec(env_id: Any) -> Any:
-    """Import the module of module:Name-v0. If it has a plainrl_spec(name), ask that: others may use the same name."""
-    if not (isinstance(env_id, str) and ":" in env_id):
-        return env_id
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # So that the user's module is found wherever this script lies.
-    module, _, name = env_id.partition(":")
-    return getattr(importlib.import_module(module), "plainrl_spec", str)(name)
-
-
-def make_env(env_id: Any, _flat: Callable[[Any], FlatEnv] = FlatEnv, **options: Any) -> FlatEnv:
-    """From an id, a spec, or a function that makes an environment."""
-    require(not isinstance(env_id, gym.Env), "env= takes a function that makes an environment, as in lambda: Arm().")
-    name = "the environment" if callable(env_id) else getattr(env_id, "id", env_id)
-    with ExitStack() as on_failure:
-        try:
-            make = env_id if callable(env_id) else partial(gym.make, _spec(env_id), disable_env_checker=True)
-            on_failure.callback((env := make(**options)).close)
-            first = env.reset(seed=0)
-        except (gym.error.Error, ImportError) as error:
-            remedy = "Check --env-id: its package must be installed, and may need naming, as in ale_py:ALE/Pong-v5."
-            raise UsageError(f"cannot make {name}: {error} {remedy}") from error
-        except Exception as error:
-            remedy = "mend that or --env-kwargs. If it can be opened only once, add --single-env"
-            raise UsageError(f"cannot start {name} ({_fault(error)}); {remedy}.") from error
-        modern = isinstance(env, gym.Env) and isinstance(first, tuple) and len(first) == 2
-        require(modern, f"{name} must follow Gymnasium's API: be a gymnasium.Env, whose reset gives obs, info.")
-        space, wanted = env.action_space, " or ".join(kind.__name__ for kind in ACTION_SPACES)
-        problem = f"the environment has {type(space).__name__} actions and {ALGORITHM} needs {wanted}"
-        require(isinstance(space, ACTION_SPACES), f"{problem}; choose another --env-id or another script.")
-        truncates = isinstance(space, gym.spaces.Box) and space.dtype.kind != "f"
-        require(not truncates, f"{name} has a Box of integers for actions; make it floats, Discrete or MultiDiscrete.")
-        flat = _flat(env)
-        require(np.isfinite(flat._observe(*first)).all(), f"{name} resets to a NaN or infinite observation; mend it.")
-        on_failure.pop_all()
-    (opened := _OPENED.get(ExitStack())).callback(flat.close)
-    in_use = [other.unwrapped for other in vars(opened).setdefault("envs", []) if not other.closed]
-    remedy = "make a new one in each call, or if there is only one, set single_env"
-    require(all(other is not env.unwrapped for other in in_use), f"env= gave the same environment twice; {remedy}.")
-    vars(opened)["envs"] += [flat] * callable(env_id)
-    simulated = type(env.unwrapped).__module__.startswith("gymnasium.envs") and not callable(env_id)
-    if env.metadata.get("several_instances", simulated) and not env.render_mode:
-        flat.another = lambda: type(flat)(make(**options), flat.spaces.obs_parts)
+def make_env(args: Args, env: Callable[..., gym.Env] | None) -> FlatEnv:
+    sys.path.append(os.getcwd())  # For module:Name-v0.
+    try:
+        made = (env or partial(gym.make, str(args.env_id), disable_env_checker=True))(**args.env_kwargs)
+        flat = FlatEnv(made)
+        flat.close = weakref.finalize(flat, made.close)  # type: ignore[method-assign]  # Once, however the run ends.
+        require(len(flat.reset(seed=0)[0]) == flat.spaces.obs_dim, "its observations do not fit its space")
+    except Exception as error:
+        raise UsageError(f"cannot start the environment ({error!r}); check --env-id and --env-kwargs.") from error
     return flat
 
 
-def _open_env(args: Args, env: Callable[..., Any] | None, flat: Callable[[Any], FlatEnv] = FlatEnv) -> FlatEnv:
-    require(env is None or not args.env_id, "give the environment once: as env=, or as env_id.")
-    made = make_env(args.env_id if env is None else env, flat, **args.env_kwargs)
-    made.another = None if getattr(args, "single_env", False) else made.another
-    return made
+@contextmanager
+def frozen(agent: Agent) -> Iterator[Agent]:
+    """A copy on the CPU, with random numbers of its own: watching a run must not change it."""
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        yield copy.deepcopy(agent).cpu().eval().requires_grad_(False)
 
 
-def _in_env(frames: Iterable[tuple[Any, int]]) -> bool:
-    """Whether a stack is inside an environment or an evaluation, so that no update is half done."""
-    names = r"(FlatEnv|_\w+Envs)\.(step|reset)|_attach|evaluate"
-    return any(re.fullmatch(names, frame.f_code.co_qualname) for frame, _ in frames)
-
-
-def snapshot(policy: nn.Module) -> nn.Module:
-    """A frozen copy on the CPU, for evaluation and export."""
-    return copy.deepcopy(policy).cpu().eval().requires_grad_(False)
-
-
-_LONG_EPISODE = 10_000  # Where there is no time limit and episodes never end, they are scored over this many steps.
-
-
-_ENDLESS = 120_000  # An episode that outlasts this shows that they never end. Atari's games stop themselves before.
-
-
-def _play(policy: Callable[[Tensor], Tensor], env: Any, seeds: Iterable[int]) -> list[tuple[float, int, Any]]:
-    """The return and length of an episode for each seed, and its last report of success, if any.
-
-    Where the policy takes batches and the environment may have several instances, up to 50 episodes run side by side.
-    """
-    scores, envs, limit, seeds = list[Any](), [env], env.time_limit or _ENDLESS, iter(seeds)
-    together = getattr(policy, "takes_batches", isinstance(policy, nn.Module)) and getattr(env, "another", None)
-    with ExitStack() as opened:
-        while group := list(islice(seeds, 50 if together and env.time_limit else 1)):
-            envs += [opened.enter_context(env.another()) for _ in group[len(envs) :]]
-            obs = {each: each.reset(seed=seed)[0] for each, seed in zip(envs, group, strict=False)}
-            success, so_far = dict.fromkeys(obs), None
-            while obs:
-                for each, action in zip(
-                    [*obs], policy(torch.from_numpy(np.stack([*obs.values()]))).numpy(), strict=True
-                ):
-                    obs[each], _, terminated, truncated, info = each.step(action)
-                    success[each] = (
-                        info.get("is_success", info.get("success", success[each])) if info else success[each]
-                    )
-                    if (ended := terminated or truncated) or each.episode_length >= limit:
-                        del obs[each]
-                if not so_far and env.episode_length >= _LONG_EPISODE:
-                    so_far = env.episode_return, env.episode_length, success[env]
-            if so_far and not (ended or env.time_limit):
-                limit, remedy = _LONG_EPISODE, """Give it one, as in --env-kwargs '{"max_episode_steps": 1000}'."""
-                _warn_once(f"the environment has no time limit, so episodes are scored over {limit:,} steps. {remedy}")
-                scores.append(so_far)
-            else:
-                scores += [(each.episode_return, each.episode_length, success[each]) for each in success]
-    return scores
-
-
-def evaluate(
-    policy: Callable[[Tensor], Tensor], env: Any, episodes: int, reference_returns: Sequence[float] = ()
-) -> dict[str, float]:
-    """Play the same seeded episodes every time, leaving training's random numbers untouched."""
-    with torch.inference_mode(), _own_randomness(0):
-        returns, lengths, successes = zip(*_play(policy, env, range(1_000_000, 1_000_000 + episodes)), strict=True)
-    result = {"eval_return": np.mean(returns), "eval_return_std": np.std(returns), "eval_length": np.mean(lengths)}
-    if any(success is not None for success in successes):
-        result["eval_success"] = np.mean([np.all(success) for success in successes], dtype=float)
-    if reference_returns:
-        worst, expert = reference_returns
-        result["eval_score"] = 100 * (result["eval_return"] - worst) / (expert - worst)
-    return {name: float(value) for name, value in result.items()}
+def evaluate(agent: Agent, env: FlatEnv, episodes: int) -> dict:
+    """Play the same seeded episodes every time. One that has no time limit is scored over 30,000 steps."""
+    longest = (env.spec and env.spec.max_episode_steps) or 30_000
+    (returns, lengths), success = np.zeros((2, episodes)), np.full(episodes, math.nan)
+    for episode in range(episodes):
+        (obs, _), ended = env.reset(seed=1_000_000 + episode), False
+        while not ended:
+            obs, reward, terminated, truncated, info = env.step(agent.policy(torch.from_numpy(obs)[None])[0].numpy())
+            returns[episode], lengths[episode] = returns[episode] + np.sum(reward), lengths[episode] + 1
+            success[episode] = np.min(info.get("is_success", info.get("success", success[episode])))
+            ended = terminated or truncated or lengths[episode] == longest
+    scores = {"eval_return": returns.mean(), "eval_return_std": returns.std(), "eval_length": lengths.mean()}
+    return scores | ({} if np.isnan(success).all() else {"eval_success": np.mean(success > 0)})
 
 
 # Data
 
-KEYS = {  # Each role's usual names, in any letter case; the first one present is used.
-    "obs": ("observations", "states", "obs", "observation", "state"),
-    "action": ("actions", "action", "act"),
-    "reward": ("rewards", "reward", "rew"),
-    "next_obs": ("next_observations", "next_states", "next_obs", "obs_next", "next_observation", "next_state"),
-    "terminated": ("terminations", "terminated", "terminateds", "is_terminal"),
-    "truncated": ("truncations", "truncated", "truncateds", "timeouts", "timeout"),
-    "done": ("terminals", "terminal", "dones", "done"),  # May or may not include time limits.
-    "end": ("episode_terminals", "dones_float", "is_last", "dones", "done"),  # The last two beside `terminals`.
-    "start": ("episode_starts", "is_first"),
-    "bootstrap": ("masks", "not_done"),
+NAMES = {  # What files call each array, in any letter case. The first name that is present is used.
+    "obs": ["observations", "states", "obs", "observation", "state"],
+    "action": ["actions", "action", "act"],
+    "reward": ["rewards", "reward", "rew"],
+    "next_obs": ["next_observations", "next_states", "next_obs", "obs_next", "next_observation", "next_state"],
+    "terminated": ["terminations", "terminated", "terminateds", "is_terminal"],
+    "truncated": ["truncations", "truncated", "truncateds", "timeouts", "timeout"],
+    "done": ["terminals", "terminal", "dones", "done"],  # Either kind of end.
 }
+OTHER_ENDS = "done|termin|trunc|time_?out|episode|traj|reset|^masks|(^|_)(ep|id|end|last|first|start)s?(_|$)"
+WIDER = "`plainrl iql` takes the same flags and reads more layouts, and `plainrl convert` other formats"
 
 
-_TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from tools.convert, with these keys:
+def load_data(args: Args, data: Mapping | None, env: Callable[..., gym.Env] | None) -> tuple:
+    """The Log, its Spaces, the observations' statistics, facts for the summary, and any environment to evaluate in."""
+    made, source = make_env(args, env) if env or args.env_id else None, args.dataset or "the data"
+    try:
+        if data is None and made and not args.dataset:
+            data = random_steps(made, args.seed)
+        elif data is None and (os.path.isdir(source) or re.search(r"-v\d+$", source)):
+            data, made = read_minari(args, source, made)
+        elif data is None:
+            is_hdf5 = source.lower().endswith((".h5", ".hdf5"))
+            require(is_hdf5 or zipfile.is_zipfile(source), f"{source} is no whole .npz or HDF5 file; {WIDER}.")
+            data = importlib.import_module("h5py").File(source) if is_hdf5 else np.load(source)
+        log, spaces, statistics, facts = make_log(args, data, made)
+    except (OSError, EOFError, ImportError, ValueError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        remedy = "run: pip install h5py 'minari[hdf5,arrow]' pillow" if isinstance(error, ImportError) else WIDER
+        raise UsageError(f"cannot read {source} ({error}); {remedy}.") from error
+    try:
+        if made:  # A wrong step should show now, and not at the first evaluation.
+            made.step(log.action[0].numpy().clip(spaces.low, spaces.high))
+    except Exception as error:
+        raise UsageError(f"the environment's step does not follow Gymnasium's API ({error!r}); mend it.") from error
+    return log, spaces, statistics, facts, made
 
 
-_NOTES = ("no_rewards", "categories", "action_table", "action_columns", "image_encoder")
-
-
-_LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
-EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
-CONVERT = "For other formats, run in a PlainRL clone: python -m tools.convert {} converted.npz"
-
-
-@dataclass
-class Dataset:
-    """Transitions in the user's units: float32 [rows, ...], with boolean flags."""
-
-    obs: np.ndarray
-    action: np.ndarray
-    reward: np.ndarray
-    next_obs: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    returns: np.ndarray | None  # One per episode; None when the rows are shuffled.
-    obs_parts: list[dict[str, Any]]
-    discrete: bool  # Whether the file or its environment says that actions are ids.
-    statistics: np.ndarray | None = None  # The file's [state_mean, state_std].
-    action_space: gym.Space | None = None
-    reference_returns: Sequence[float] = ()  # Those of a random and an expert policy.
-    about: dict[str, Any] = field(default_factory=dict)  # The columns' names and convert's notes, for the policy.
-
-    def facts(self) -> dict[str, Any]:
-        digest = hashlib.sha256()
-        columns = self.obs, self.action, self.reward, self.next_obs, self.terminated, self.truncated
-        for array in *columns, self.statistics:
-            digest.update(b"" if array is None else np.ascontiguousarray(array).data)
-        episodes = None if self.returns is None else len(self.returns)
-        facts = {"transitions": len(self.obs), "episodes": episodes, "data_checksum": digest.hexdigest()[:16]}
-        return facts | ({"about": self.about} if self.about else {})
-
-
-def load_data(
-    args: Args, data: Mapping[str, Any] | None = None, env: Callable[..., Any] | None = None
-) -> tuple[Dataset, FlatEnv | None]:
-    require(data is None or args.dataset is None, "give the data once: as data=, or as dataset.")
-    made, recorded = _open_env(args, env) if env or args.env_id else None, None
-    if data is not None:
-        require(isinstance(data, Mapping), "data= takes a dict of arrays, under the names that a file may use.")
-        given = {name[1:]: array for name, array in leaves(data, "").items()}
-        arrays = _read_arrays("data=", {name: _header(name, array) for name, array in given.items()}, given)
-    elif args.dataset is None:
-        assert made is not None
-        say(f"No --dataset: collecting 100,000 steps of a random policy in {args.env_id or 'the environment'}.")
-        arrays = collect_random(made, 100_000, args.seed)
-    elif Path(args.dataset).is_file():
-        arrays = read_file(Path(args.dataset))
-    else:
-        arrays, recorded = read_minari(args.dataset)
-        made = made or recorded_env(recorded, **args.env_kwargs)
-    require(made or not args.env_kwargs, "--env-kwargs needs an environment; give an --env-id, or drop the flag.")
-    parts = made.spaces.obs_parts if made else _recorded_parts(recorded) if recorded else None
-    limit = args.time_limit or (made.time_limit if made else None)
-    dataset = build_dataset(arrays, parts, limit, args.episode_ends)
-    if source := made or recorded:
-        dataset.action_space = source.action_space
-        dataset.discrete = not isinstance(source.action_space, gym.spaces.Box)
-        found, wanted = dataset.action.shape[1], len(action_limits(source.action_space)[0])
-        require(found == wanted, f"the data has {found} action values and the environment {wanted}; check --env-id.")
-    if recorded and "ref_max_score" in (metadata := recorded.storage.metadata) and not (env or args.env_id):
-        dataset.reference_returns = (metadata["ref_min_score"], metadata["ref_max_score"])
-    return dataset, made
-
-
-def _cloning_without_rewards(args: Args, data: Dataset) -> Args:
-    if not data.about.get("no_rewards"):
-        return args
-    changes: Any = {name: value for name, value in _CLONING.items() if hasattr(args, name)}
-    say(f"The data has no rewards, so this is cloning: {', '.join(f'{flag(k)} {v:g}' for k, v in changes.items())}")
-    return replace(args, **changes)
-
-
-def collect_random(env: FlatEnv, steps: int, seed: int) -> dict[str, np.ndarray]:
-    rng = np.random.default_rng(seed)
-    low, high = np.array([env.spaces.low, env.spaces.high])
-    require(np.isfinite(high - low).all(), "random actions need finite action bounds; give a --dataset.")
-    check_memory(16 * steps * env.spaces.obs_dim, "cpu", "the random data", "give a smaller --dataset")
-    if env.spaces.discrete:
-        actions = rng.integers(low, high + 1, (steps, len(low)))
-    else:  # Uniform actions average out; these often sit at the bounds, and so explore further.
-        actions = rng.normal((low + high) / 2, (high - low) / 2, (steps, len(low))).clip(low, high)
-    rows = []
-    obs, _ = env.reset(seed=seed)
-    for action in tqdm(actions, leave=False, disable=None):
+def random_steps(env: FlatEnv, seed: int, count: int = 100_000) -> dict[str, np.ndarray]:
+    """A log to try the script on. Gaussian actions often reach the bounds, and so explore more than uniform ones."""
+    say(f"No --dataset: collecting {count:,} steps of a random policy.")
+    (low, high), rng = np.array([env.spaces.low, env.spaces.high]), np.random.default_rng(seed)
+    rows, (obs, _) = [], env.reset(seed=seed)
+    require((high - low < 1e38).all(), "random actions need finite bounds; give a --dataset.")
+    for action in rng.normal((low + high) / 2, (high - low) / 2, (count, len(low))).clip(low, high):
         next_obs, reward, terminated, truncated, _ = env.step(action)
         rows.append((obs, action, reward, next_obs, terminated, truncated))
         obs = env.reset()[0] if terminated or truncated else next_obs
-    names = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
-    return {name: np.array(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)}
+    return dict(zip(NAMES, map(np.array, zip(*rows, strict=True)), strict=False))
 
 
-def read_file(path: Path, _read: Callable[..., Any] | None = None) -> dict[str, np.ndarray]:
-    """The arrays of an NPZ or HDF5 file that have a known name. Their sizes are checked first; nothing is unpickled."""
-    read = _read or _read_arrays
+def read_minari(args: Args, source: str, env: FlatEnv | None) -> tuple[dict, FlatEnv | None]:
+    """A Minari dataset as flat arrays, and its environment. Its metadata can name any code: only that may run."""
+    minari = importlib.import_module("minari")
+    folder = Path(source if os.path.isdir(source) else minari.storage.get_dataset_path(source), "data")
+    metadata = json.loads((folder / "metadata.json").read_text())
+    require({"observation_space", "action_space"} <= set(metadata), f"{source} records no spaces; save it again.")
+    recorded, rows, notes = minari.MinariDataset(folder), [], {}
+    require(isinstance(recorded.observation_space, gym.spaces.Box), f"{source} observes no single Box; {WIDER}.")
+    require(isinstance(recorded.action_space, gym.spaces.Box), f"{source} has discrete actions; use bcq_discrete.py.")
+    for each in recorded.iterate_episodes():
+        obs, cut = each.observations, np.append(each.truncations[:-1], True)
+        rows.append((obs[:-1], each.actions, each.rewards, obs[1:], each.terminations, cut))
     try:
-        with path.open("rb") as stream, ExitStack() as stack:
-            if stream.read(2) == b"PK":
-                file = stack.enter_context(np.load(path, allow_pickle=False))
-                headers = {name: npy_header(file.zip, name) for name in file if f"{name}.npy" in file.zip.namelist()}
-                return read(path, headers, file)
-            starts = [0, *(2**power for power in range(9, 31))]  # HDF5 may begin after a block of the user's own.
-            if not any(stream.seek(start) >= 0 and stream.read(4) == b"\x89HDF" for start in starts):
-                what = "neither NPZ nor HDF5" if path.stat().st_size else "empty"
-                raise UsageError(f"{path} is {what}. {CONVERT.format(shlex.quote(str(path)))}")
-            file = stack.enter_context(optional_package("h5py", "h5py").File(path))
-            items = leaves({name: file.get(name) for name in file}, "").items()
-            return read(path, {name[1:]: (a.shape, a.dtype) for name, a in items if hasattr(a, "dtype")}, file)
-    except (UsageError, MemoryError):
-        raise
-    except Exception as error:  # A damaged file fails in as many ways as there are decoders.
-        raise UsageError(f"cannot read {path} ({error}); if it is cut off or damaged, copy it again.") from error
-
-
-def _header(name: str, array: Any) -> tuple[tuple[int, ...], np.dtype]:
-    try:
-        return np.shape(array), np.asarray(array).dtype
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise UsageError(f"{name} in data= is no array ({error}); give one with a row per step.") from error
-
-
-def _read_arrays(source: Path | str, headers: Mapping[str, tuple[Any, np.dtype]], file: Any) -> dict[str, np.ndarray]:
-    """Choose among some arrays by their names, shapes and types, and only then read them."""
-    convert = CONVERT.format(shlex.quote(str(source))) if isinstance(source, Path) else ""
-    root_of = {name: re.split(r"/(?![^(]*\))", name)[0] for name in headers}  # The slash of "Done (0/1)" is no group's.
-    roots = sorted(set(root_of.values()))
-    usual = {root: re.sub(r"\s*\(.*", "", root).strip().lower().replace(" ", "_") for root in roots}
-    chosen = [next((name for name in names if name in usual.values()), None) for names in KEYS.values()]
-    if {"traj_lengths", "valids"} & set(roots) or not all(chosen[:3]):  # DPPO and OGBench mean other things by them.
-        found = ", ".join(roots[:20]) + (", ..." if len(roots) > 20 else "")
-        wanted = "observations (or states), actions, rewards and end flags such as terminals and timeouts"
-        raise UsageError(f"{source} holds {found or 'no arrays'}; wanted are {wanted}, in raw units. {convert}")
-    used = [root for root in roots if usual[root] in (*chosen, *EXTRA_KEYS) and usual[root] not in set(roots) - {root}]
-    require(len(used) == len({usual[root] for root in used}), f"{source} has one name twice among {used}; rename one.")
-    texts = {
-        name: np.asarray(file[name]).astype(str) for name in _TEXTS if name in headers and headers[name][1].kind in "US"
-    }
-    if unused := [root for root in roots if root not in (*used, *texts, "version")]:
-        hint = ". bcq_discrete.py obeys a mask with --action-mask." * ("action_mask" in unused)
-        say(f"Not using these arrays: {', '.join(unused)}{hint}")
-    headers, skipped = ({n: h for n, h in headers.items() if root_of[n] in each} for each in (used, unused))
-    for name, (shape, dtype) in headers.items():
-        require(dtype.kind in "biuf", f"{name} in {source} holds {dtype} values; save it as an array of numbers.")
-        if usual[root_of[name]] == chosen[0] and len(shape) > 2 + (dtype.itemsize > 1) and math.prod(shape[1:]) >= 25:
-            warn(f"{name} looks like pictures; add --cnn in bcq_discrete.py, or convert with --image-encoder.")
-        if usual.get(name) == chosen[2]:
-            require(math.prod(shape[1:]) == 1, f"{name} has shape {shape}; give it one number per row. {convert}")
-            for other in (n for n, (own, _) in skipped.items() if own in (shape[:1], (*shape[:1], 1))):
-                if _LIKE_A_FLAG.search(other.lower()) and usual.get(other) not in KEYS["done"]:
-                    remedy = f"name it to tools.convert, as in --done or --episode {shlex.quote(other)}"
-                    warn(f"{other} looks like an end flag or an episode's id, and is not used. If it is one, {remedy}.")
-    size = sum(math.prod(shape) * max(8, dtype.itemsize) for shape, dtype in headers.values())
-    check_memory(size, "cpu", f"loading {source}", "train on a part of it")
-    arrays = {name.replace(root_of[name], usual[root_of[name]], 1): as_float32(name, file[name]) for name in headers}
-    if {"discrete_action", "episode_terminals"} <= set(roots) and "version" not in roots:
-        say("This looks like d3rlpy 1.0 or older: taking each step's reward and terminal from the next row.")
-        arrays["rewards_lag"] = np.array(True)
-    return arrays | texts
-
-
-def npy_header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype]:
-    with archive.open(f"{name}.npy") as member:
-        old = np.lib.format.read_magic(member) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(member)
-    return shape, dtype
-
-
-def as_float32(name: str, array: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        array = np.asarray(exact := np.asarray(array), dtype=np.float32, order="C")
-    if not np.isfinite(array).all():
-        row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
-        raise UsageError(f"{name} is NaN, infinite or too large for float32 in row {row}; mend or remove that row.")
-    if exact.dtype != np.float32 and exact.dtype.itemsize > 2 and exact.ndim and exact.size:
-        some = exact[:: 1 + len(exact) // 1000].reshape(-1, exact[0].size).astype(float)
-        lost, spread = np.abs(some - some.astype(np.float32)).max(0), some.std(0)
-        for column in np.flatnonzero((lost > 0.005 * spread) & (spread > 1e-7))[:3]:
-            problem = f"column {column} of {name} varies by {spread[column]:.3g} around {some[0, column]:.6g}"
-            warn(f"{problem}, which float32 flattens. Subtract its first value, or leave it out if it is a clock.")
-    return array
-
-
-def _recorded_parts(dataset: Any) -> list[dict[str, Any]]:
-    """A Minari dataset's observation, without its members of text."""
-    members = {key: leaf for key, leaf in leaves(dataset.observation_space).items() if leaf.dtype.kind != "U"}
-    return [part | {"key": key} for key in sorted(members) for part in space_parts(members[key])]
-
-
-def read_minari(source: str) -> tuple[dict[str, np.ndarray], Any]:
-    """A local Minari dataset, by id or folder, as flat arrays; and the dataset itself."""
-    root = Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"))
-    folders = [Path(source, "data"), Path(source), root / source / "data"]
-    folder = next((folder for folder in folders if (folder / "metadata.json").is_file()), None)
-    if folder is None:
-        remedy = f"check the path, or for a Minari id run: minari download {shlex.quote(source)}"
-        if Path(source).is_dir():
-            remedy = f"name a file in it. {CONVERT.format(shlex.quote(source))}"
-        raise UsageError(f"'{source}' is not a file or a Minari dataset; {remedy}")
-    minari = optional_package("minari", "'minari[hdf5,arrow]' pillow")
-    try:
-        metadata = json.loads((folder / "metadata.json").read_text())
-        # Without recorded spaces, Minari would run the code that the metadata names in order to find them.
-        require({"observation_space", "action_space"} <= set(metadata), f"{source} records no spaces; save it again.")
-        dataset = minari.MinariDataset(folder)
-        flat_actions = isinstance(dataset.action_space, gym.spaces.Box | gym.spaces.Discrete)
-        require(flat_actions, f"{source} has {type(dataset.action_space).__name__} actions; use Box or Discrete ones.")
-        sizes = {part["key"]: part["size"] for part in _recorded_parts(dataset)}
-        if words := sorted(leaves(dataset.observation_space).keys() - sizes):
-            require(sizes, f"{source} observes only text; record numbers instead.")
-            say(f"Leaving out these observations, which are text: {', '.join(words)}")
-        size = 24 * dataset.total_steps * sum(sizes.values())
-        check_memory(size, "cpu", f"loading {source}", "train on a part of it")
-        columns: dict[str, list[np.ndarray]] = {}
-        for episode in dataset.iterate_episodes():
-            cut = np.array(episode.truncations, dtype=bool)
-            cut[-1:] |= episode.terminations[-1:] == 0
-            row = {"action": episode.actions, "reward": episode.rewards}
-            row |= {"terminated": episode.terminations, "truncated": cut}
-            for key, obs in leaves(episode.observations).items():  # An episode of T steps has T + 1 observations.
-                row |= {key: obs[:-1], f"next_{key}": obs[1:]} if key in sizes else {}
-            for key, values in row.items():
-                columns.setdefault(key, []).append(values)
-        require(columns, f"{source} holds no episodes; record some first.")
-        return {key: as_float32(key, np.concatenate(values)) for key, values in columns.items()}, dataset
-    except UsageError:
-        raise
-    except ImportError as error:
-        raise UsageError(f"cannot read {source} ({error}); run: pip install 'minari[hdf5,arrow]' pillow") from error
+        if not env and (spec := recorded.env_spec):
+            makers = [gym.envs.registration.load_env_creator(x.entry_point) for x in (spec, *spec.additional_wrappers)]
+            require(all(isinstance(x, type) and issubclass(x, gym.Env) for x in makers), "it names other code")
+            env = make_env(args, partial(gym.make, spec))
+            notes["reference_returns"] = [metadata[x] for x in ("ref_min_score", "ref_max_score") if x in metadata]
     except Exception as error:
-        raise UsageError(f"cannot read {source} ({error!r}); if it is damaged, download it again.") from error
+        say(f"Warning: training without the dataset's environment ({error}). Give an --env-id.")
+    arrays = dict(zip(NAMES, map(np.concatenate, zip(*rows, strict=True)), strict=False))
+    return arrays | {"plainrl": json.dumps(notes)}, env
 
 
-def recorded_env(dataset: Any, **options: Any) -> FlatEnv | None:
-    """The environment that a Minari dataset names, provided that it names only environment and wrapper classes."""
-    if not (spec := getattr(dataset, "_eval_env_spec", None) or dataset.env_spec):  # As Minari has mended them.
-        return None
-    try:
-        for entry_point in spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers):
-            creator: Any = gym.envs.registration.load_env_creator(str(entry_point))
-            require(isinstance(creator, type) and issubclass(creator, gym.Env), f"{entry_point} is no environment")
-        return make_env(spec, **options)
-    except Exception as error:
-        warn(f"cannot make the dataset's environment ({error}); training without it. Install it, or give --env-id.")
-        return None
+def read_arrays(data: Mapping) -> dict[str, np.ndarray]:
+    """The arrays that have a name in NAMES, checked, and as float32 [rows, width]."""
+    keys, arrays = {key.lower(): key for key in data}, {}
+    found = {role: keys[name] for role, names in NAMES.items() for name in reversed(names) if name in keys}
+    for role in "obs", "action", "reward":
+        require(role in found, f"the data has no array of {NAMES[role][0]}, only {', '.join(keys):.300}; {WIDER}.")
+    for key in () if {"terminated", "truncated"} <= set(found) else keys.values():
+        require(key in found.values() or not re.search(OTHER_ENDS, key.lower()), f"{key} may mark ends; {WIDER}.")
+    for role, key in found.items():
+        require(not isinstance(array := data[key], Mapping), f"{key} is a group of arrays; {WIDER}.")
+        array = arrays[role] = np.ascontiguousarray(array, np.float32).reshape(len(array), -1)
+        rows, is_flag = len(arrays["obs"]), role in ("terminated", "truncated", "done")
+        fits = len(array) == rows and (array.size == rows or not (is_flag or role == "reward"))
+        require(fits, f"{key} has the shape {array.shape}, which does not fit {rows} observations; mend it.")
+        good = np.isin(array[:, 0], (0, 1)) if is_flag else np.isfinite([array.min(1), array.max(1)]).all(0)
+        require(good.all(), f"{key} is not {'0 or 1' if is_flag else 'finite'} in row {good.argmin()}; mend that row.")
+    return arrays
 
 
-def build_dataset(
-    arrays: dict[str, np.ndarray], parts: list[dict[str, Any]] | None, time_limit: int | None, episode_ends: str
-) -> Dataset:
-    """Check arrays named as in KEYS, make transitions of them, and print what they hold. Empties `arrays`."""
-    columns: dict[str, dict[str, np.ndarray]] = {}  # By role; the members of a Dict observation share one.
-    for role, names in KEYS.items():
-        name = next((name for name in names for key in arrays if key.split("/")[0] == name), None)
-        if name:
-            columns[role] = {key: as_float32(key, arrays.pop(key)) for key in list(arrays) if key.split("/")[0] == name}
-    first_key, rows = next((key, len(np.atleast_1d(array))) for key, array in columns["obs"].items())
-    require(rows, f"{first_key} has 0 rows; record some steps first.")
-    for role, key, array in [(kind, *item) for kind, members in columns.items() for item in members.items()]:
-        problem = f"{key} has shape {array.shape} and {first_key} {rows} rows"
-        require(array.shape[:1] == (rows,) and array.size > 0, f"{problem}; give each array one row per step.")
-        require("obs" in role or "/" not in key, f"{key} is part of a group; save one array instead.")
-        if role not in ("obs", "next_obs", "action"):
-            require(array.size == rows, f"{key} has shape {array.shape}; give it one number per row.")
-            odd = (array != 0) & (array != 1) & (role != "reward")
-            require(not odd.any(), f"{key} is neither 0 nor 1 in row {odd.argmax()}; save it as true or false.")
+def find_ends(args: Args, arrays: dict[str, np.ndarray], env: FlatEnv | None) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows are terminals, and which end an episode for any reason. Mixing the two up would bias every value."""
+    obs, rows = arrays["obs"], np.arange(len(arrays["obs"]))
+    truncated, done = (arrays.get(role, 0 * rows).ravel() > 0 for role in ("truncated", "done"))
+    terminated = done & ~truncated if done[truncated].all() else done  # Some libraries call every time-out done.
+    terminated = arrays.get("terminated", terminated).ravel() > 0
+    end = terminated | truncated | done
+    marks_cuts = {"terminated", "truncated"} <= set(arrays) or (end & ~terminated).any()
+    require(marks_cuts or end.any(), f"the data marks no episode's end; {WIDER}.")
+    if "next_obs" in arrays:  # An episode also ends where the following row is not what came next.
+        slack, blocks = 0.05 * obs[:: 1 + len(obs) // 1000].std(0), np.array_split(rows[:-1], 1 + obs.size // 10**7)
+        end[:-1] |= ~np.concatenate([np.isclose(arrays["next_obs"][i], obs[i + 1], 1e-6, slack).all(1) for i in blocks])
+    age = rows - np.maximum.accumulate(rows * np.roll(end, 1)) + 1
+    if not marks_cuts and (limit := args.time_limit or (env and env.spec and env.spec.max_episode_steps)):
+        terminated &= age % limit > 0
+        end |= (age % limit == 0) & ("next_obs" not in arrays)
+    if args.episode_ends != "auto":
+        terminated = end & (args.episode_ends == "terminal")
+    elif not marks_cuts and age.max() > 1 and (age[terminated] == age.max()).sum() >= max(2, end.sum() / 10):
+        raise UsageError(f"many episodes last {age.max()} steps; give that --time-limit, or --episode-ends terminal.")
+    return terminated, end | (rows == rows[-1])
 
-    blank = _blank_rows([array for members in columns.values() for array in members.values()])
-    if blank > 1 and any(array[:-blank].any() for array in columns["obs"].values()):
-        warn(f"the last {blank:,} of the {rows:,} rows hold only zeros, as if never written, and are left out.")
-        rows, columns = rows - blank, {r: {key: a[:-blank] for key, a in each.items()} for r, each in columns.items()}
 
-    def join(role: str) -> np.ndarray:
-        nonlocal parts
-        members = {re.sub("^[^/]*", "obs", key): array for key, array in columns.pop(role).items()}
-        own = [{"key": key, "size": members[key][0].size, "one_hot_start": None} for key in sorted(members)]
-        parts = parts or own
-        flat_already = [(part["key"], part["size"]) for part in own] == [("obs", sum(part["size"] for part in parts))]
-        if flat_already and len(parts) > 1 and role == "obs":
-            warn(f"assuming that the flat observations are in the order {', '.join(part['key'] for part in parts)}.")
-        return flatten_obs(members, own if flat_already else parts, rows)
-
-    obs, next_obs = join("obs"), join("next_obs") if "next_obs" in columns else None
-    flat = {role: array.reshape(rows, -1) for role, members in columns.items() for array in members.values()}
-    action, reward = flat.pop("action"), flat.pop("reward")[:, 0]
-    flags = {role: array[:, 0] == 1 for role, array in flat.items()}
-    terminated, end, ordered = find_ends(flags, obs, next_obs, time_limit, episode_ends)
-    returns = np.add.reduceat(reward, episode_starts(end), dtype=float) if ordered else None
-
-    if next_obs is None:  # The following row holds it, except after a cut. After a terminal it is never used.
+def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Spaces, dict[str, Tensor], dict]:
+    check_range(args, "(0, inf)", "time_limit")
+    arrays = read_arrays(data)
+    about = json.loads(str(np.asarray(data.get("plainrl", "{}"))))  # The notes of `plainrl convert`.
+    about |= {key: np.asarray(data[key]).astype(str).tolist() for key in ("obs_names", "action_names") if key in data}
+    obs, action, reward, next_obs = arrays["obs"], arrays["action"], arrays["reward"][:, 0], arrays.get("next_obs")
+    parts, endless = [{"key": "obs", "size": obs.shape[1], "one_hot_start": None}], [math.inf] * action.shape[1]
+    stated = about.pop("spaces", {"obs_parts": parts, "low": [-x for x in endless], "high": endless})
+    spaces = env.spaces if env else Spaces(**stated)
+    ours, theirs = (obs.shape[1], action.shape[1]), (spaces.obs_dim, len(spaces.low))
+    require(ours == theirs, f"a row has {ours} observations and actions, not {theirs}; check --env-id. {WIDER}.")
+    terminated, end = find_ends(args, arrays, env)
+    returns = np.bincount(np.cumsum(end) - end, reward)
+    shuffled = (end & ~terminated).sum() > max(1, (~terminated).sum() / 2)  # Few rows lead to the following one.
+    if next_obs is None:  # The following row holds it, except after a cut-off. After a terminal it is never used.
         keep = np.flatnonzero(terminated | ~end)
-        if "rewards_lag" in arrays:
-            keep, reward, terminated = np.flatnonzero(~end), np.roll(reward, -1), np.roll(terminated, -1)
         require(len(keep), "no row has a successor, so there are no transitions; add next_observations.")
-        telling = np.abs(reward - np.median(reward[keep]))
-        if telling[keep].sum() < 0.5 * telling.sum():
-            problem = "most reward lies on the last rows of cut-off episodes, which have no successor and are dropped"
-            warn(f"{problem}. If the task ends there, add --episode-ends terminal; else log next_observations.")
-        next_obs = obs[np.where(end[keep], keep, keep + 1)]
-        obs, action, reward, terminated = obs[keep], action[keep], reward[keep], terminated[keep]
-        end = end[keep] | (np.diff(keep, append=rows + 1) > 1)
-    discrete = bool(np.any(arrays.get("discrete_action", False)))
-    data = Dataset(obs, action, reward, next_obs, terminated, end & ~terminated, returns, parts or [], discrete)
-    if "state_mean" in arrays or "state_std" in arrays:
-        given = [arrays.get(key, np.empty(0)).ravel() for key in ("state_mean", "state_std")]
-        valid = all(len(values) in (1, obs.shape[1]) for values in given) and (given[1] >= 0).all()
-        require(valid, f"state_mean and state_std (0 or more) each need {obs.shape[1]} values; mend or remove both.")
-        data.statistics = np.stack([np.broadcast_to(values, obs.shape[1]) for values in given])
-    for name, size in ("obs_names", obs.shape[1]), ("action_names", action.shape[1]):
-        data.about |= {name: arrays[name].tolist()} if name in arrays and arrays[name].shape == (size,) else {}
-    with suppress(KeyError, TypeError, ValueError, AttributeError, RecursionError):
-        data.about |= {key: value for key, value in json.loads(str(arrays["plainrl"])).items() if key in _NOTES}
-    lengths_matter = reward[0] != 0 and 0 < terminated.sum() < len(terminated)
-    if np.ptp(reward) == 0 and not (lengths_matter or data.about.get("no_rewards")):
-        remedy = "Check the reward column and the end flags; for cloning, convert with --reward none"
-        warn(f"every reward is {reward[0]:g}, so no action is better than another. {remedy}.")
+        obs, action, reward, next_obs = obs[keep], action[keep], reward[keep], obs[keep + ~end[keep]]
+        terminated, end = terminated[keep], end[keep] | (np.diff(keep, append=len(end) + 1) > 1)
+    log = Log(*map(torch.from_numpy, (obs, action, reward, next_obs, terminated.astype("f4"), np.cumsum(end) - end)))
 
-    episodes, mean = ("unknown", "unknown") if returns is None else (f"{len(returns):,}", f"{returns.mean():,.1f}")
-    say(
-        f"Data: {len(obs):,} transitions, {episodes} episodes, {terminated.sum():,} terminals, "
-        f"{data.truncated.sum():,} cut-offs, {rows - len(obs):,} dropped rows, mean return {mean}"
-    )
-    return data
+    given = [np.asarray(data[key], np.float32).ravel() for key in ("state_mean", "state_std") if key in data]
+    std, mean = torch.std_mean(log.obs, dim=0, correction=0)
+    mean, std = (torch.from_numpy(each).expand_as(mean) for each in given) if given else (mean, std)
+    moves = log.obs.amax(0) - log.obs.amin(0) > 1e-6 * mean.abs()  # By more than rounding.
+    digest = hashlib.sha256()
+    for array in obs, action, reward, next_obs, terminated, end & ~terminated, *given:
+        digest.update(np.ascontiguousarray(array).data)
+    facts = {"transitions": len(obs), "episodes": None if shuffled else len(returns), "about": about}
+    facts |= {"return_range": 0.0 if shuffled else float(np.ptp(returns)), "data_checksum": digest.hexdigest()[:16]}
+    counts = f"{terminated.sum():,} terminals, {(end & ~terminated).sum():,} cut-offs"
+    episodes = "shuffled" if shuffled else f"{len(returns):,} episodes with a mean return of {returns.mean():,.1f}"
+    say(f"Data: {len(obs):,} transitions, {episodes}, {counts}, {len(arrays['obs']) - len(obs):,} dropped rows")
+    return log, spaces, {"mean": mean, "std": std * moves}, facts
 
 
-def _blank_rows(arrays: Sequence[np.ndarray]) -> int:
-    """How many of the last rows are zero in every array, as in a file that was made larger than its recording."""
-    if any(array[-1].any() for array in arrays):
-        return 0
-    return int(np.any([array.reshape(len(array), -1).any(1) for array in arrays], axis=0)[::-1].argmax())
+def split_rows(log: Log, device: str, hold_out: bool) -> tuple[Tensor, Tensor]:
+    """Rows to train on, and some to check on: 5% of the episodes or, with few of those, of the rows."""
+    rng, rows = np.random.default_rng(0), np.arange(len(log.obs))
+    group = log.episode.numpy() if log.episode[-1] >= 19 else rows
+    held = np.isin(group, rng.choice(group[-1] + 1, (group[-1] + 1) // 20 * hold_out, replace=False))
+    check = rng.permutation(rows[held] if held.any() else rows)[: 2048 if hold_out else 1]
+    return torch.from_numpy(rows[~held]).to(device), torch.from_numpy(check)
 
 
-def episode_starts(end: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.append(True, end[:-1]))
+def box_spaces(args: Args, log: Log, spaces: Spaces, about: dict) -> Spaces:
+    """Each action bound comes from its flag, else from the environment, else from the log."""
+    obs, action, size = log.obs.numpy(), log.action.numpy(), len(spaces.low)
+    require(not spaces.discrete, "the actions are discrete; use bcq_discrete.py.")
+    check_range(args, "(-inf, inf)", "action_low", "action_high")
+    check_range(args, "(0, inf)", "max_step")
+    lengths = {len(args.action_low), len(args.action_high), len(args.max_step)}
+    require(lengths <= {0, 1, size}, f"give --action-low, --action-high and --max-step one value each, or {size}.")
+    allowed, logged = np.array([spaces.low, spaces.high]), np.array([action.min(0), action.max(0)], float)
+    bounds = np.where(stated := np.abs(allowed) < 1e38, allowed, logged)
+    for side, given in enumerate([args.action_low, args.action_high]):
+        bounds[side], stated[side] = given or bounds[side], stated[side] | bool(given)
+    say(f"Action bounds: {bounds[0]} to {bounds[1]}. The log spans {logged[0]} to {logged[1]}, and is clipped to them.")
+    fits = (bounds[0] <= bounds[1]).all() and np.allclose(bounds, bounds.clip(*allowed))
+    require(fits, "keep --action-low below --action-high, and both within the environment's bounds.")
+    spaces = replace(spaces, low=bounds[0].tolist(), high=bounds[1].tolist())
+
+    require(args.relative_to or not args.max_step, "--max-step limits position targets; add --relative-to.")
+    if not args.relative_to:
+        return spaces
+    known = {name: index for index, name in enumerate(about.get("obs_names", []))}
+    known |= {"none": -1, "None": -1} | {str(index): index for index in range(spaces.obs_dim)}
+    fits = len(args.relative_to) == size and all(str(word) in known for word in args.relative_to)
+    require(fits, f"give --relative-to {size} words, each one of: {', '.join(known):.300}")
+    columns = np.array([known[str(word)] for word in args.relative_to])
+    steps = np.outer([-1, 1], args.max_step) if args.max_step else step_range(action - obs[:, columns].astype(float))
+    low, high = np.where(columns < 0, bounds, steps)[:, None]
+    relative = {"to": columns, "low": low, "high": high, "stated": stated}
+    return replace(spaces, relative={key: value.tolist() for key, value in relative.items()})
 
 
-def episode_rows(data: Dataset, device: str) -> tuple[Tensor, Tensor]:
-    """For every row, the first and the last row of its episode. A shuffled row stands alone."""
-    starts = episode_starts(data.terminated | data.truncated | (data.returns is None))
-    lengths = np.diff(starts, append=len(data.obs))
-    first, last = (torch.from_numpy(np.repeat(rows, lengths)).to(device) for rows in (starts, starts + lengths - 1))
-    return first, last
-
-
-def read_flags(flags: dict[str, np.ndarray], rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that a file presents as terminals, and those that it presents as ending an episode for any reason."""
-    never = np.zeros(rows, dtype=bool)
-    done, truncated = flags.get("done", never), flags.get("truncated", never)
-    end = truncated | flags.get("end", done | np.roll(flags.get("start", never), -1))
-    if "terminated" in flags:
-        return flags["terminated"], end | flags["terminated"]
-    terminated = end & ~truncated
-    if "bootstrap" in flags:
-        terminated = ~flags["bootstrap"]
-    elif "done" in flags:
-        terminated = done & end  # d3rlpy 1.x also sets `terminals` one row early.
-    if truncated.any() and terminated[truncated].all():
-        say("Every time-out is also flagged done: assuming that those are cut-offs (--episode-ends overrules this).")
-        terminated = terminated & ~truncated
-    return terminated, end | terminated
-
-
-def _refuse_contradictions(flags: dict[str, np.ndarray]) -> None:
-    """Only what no convention explains: libraries differ on whether a time limit is also done, or has a mask of 0."""
-    terminated, done, masks = (flags.get(role) for role in ("terminated", "done", "bootstrap"))
-    cut, odd = flags.get("truncated", np.False_), {}
-    if terminated is not None and done is not None:
-        odd["terminations and terminals (or dones)"] = (terminated & ~done) | (
-            done & ~terminated & ~cut & ("truncated" in flags)
-        )
-    if terminated is not None and masks is not None:
-        odd["terminations and masks"] = (terminated == masks) & ~cut
-    elif done is not None and masks is not None and masks.all():
-        odd["terminals (or dones) and masks, which is 1 throughout,"] = done & ~cut
-    for names, rows in odd.items():
-        remedy = "remove the wrong array, or say what the ends are with --episode-ends"
-        require(not rows.any(), f"{names} contradict each other in row {rows.argmax()}; {remedy}.")
-
-
-def _jumps(obs: np.ndarray, next_obs: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """Where a row's next observation is not the following row's observation, on each column's own scale."""
-    some = obs[:: 1 + len(obs) // 10_000]
-    size, spread = np.abs(some).max(0), some.std(0, dtype=float)
-    tight = np.minimum(1e-6 * size, 0.5)
-    loose = np.clip(np.where(spread > tight, 0.05 * spread, 0.01 * size), tight, 0.5)
-    gaps = (
-        np.abs(obs[1:][row : row + 20_000] - next_obs[:-1][row : row + 20_000]) for row in range(0, len(obs), 20_000)
-    )
-    differs, jumps = np.concatenate([[(gap > tight).any(1), (gap > loose).any(1)] for gap in gaps], axis=1)
-    if (differs & ~jumps & ~end[:-1]).sum() <= len(obs) / 10:
-        return differs
-    say("The next observations are rounded differently: only a twentieth of a column's deviation counts as a jump.")
-    return jumps
-
-
-def find_ends(
-    flags: dict[str, np.ndarray], obs: np.ndarray, next_obs: np.ndarray | None, limit: int | None, episode_ends: str
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Which rows are true terminals, which end an episode for any reason, and whether the rows are in time order."""
-    if episode_ends == "auto":
-        _refuse_contradictions(flags)
-    terminated, end = read_flags(flags, len(obs))
-    marks_cuts = {"terminated", "truncated"} <= set(flags) or (end & ~terminated).any()
-
-    # Ends that no flag marks: a jump between one row's next observation and the following row, or else the time limit.
-    if next_obs is not None:
-        jump = _jumps(obs, next_obs, end)
-        if jump[~end[:-1]].sum() > (~end[:-1]).sum() / 2:
-            say("The rows are shuffled: episode returns are left out, and no time limit can be applied.")
-            return terminated if episode_ends == "auto" else end & (episode_ends == "terminal"), end, False
-        if len(cuts := np.flatnonzero((end & ~terminated)[:-1])) > 1 and not jump[cuts].any():
-            warn("each cut-off leads to the next episode's start. If there was a reset, log the observation before it.")
-        end[:-1] |= jump
-    starts = episode_starts(end)
-    age = np.arange(1, len(obs) + 1) - np.repeat(starts, np.diff(starts, append=len(obs)))
-    if limit is None and end.any() and not {"done", "terminated", "bootstrap"} & set(flags):
-        limit = int(age.max())  # The file marks no terminals at all, so its longest episodes were most likely cut.
-    at_limit = age % limit == 0 if limit and not marks_cuts else np.zeros_like(end)
-    if next_obs is None:
-        end |= at_limit
-
-    # Which of the ends are terminals.
-    if episode_ends != "auto":
-        terminated = end & (episode_ends == "terminal")
-    else:
-        remedy = "--episode-ends" if marks_cuts else "--time-limit or --episode-ends"
-        if not marks_cuts:
-            assumed = f"ends after {limit:,} steps are cut-offs, and other" if limit else "all"
-            assumed = f"{assumed} flagged ends are terminals" if terminated.any() else "there are no terminals"
-            say(f"Found no marked time limits: assuming that {assumed} ({remedy} overrules this).")
-        terminated = terminated & ~at_limit
-        if (longest := age.max()) > 1 and (age[terminated] == longest).sum() >= max(2, len(starts) / 10):
-            warn(f"terminals come at a fixed interval of {longest:,} steps. If that is a time limit, use {remedy}.")
-    end[-1] = True
-    return terminated, end, True
-
-
-def to_device(data: Dataset, device: str, reward_scale: float, reward_shift: float) -> Batch:
-    reward = as_float32("the scaled reward", data.reward * np.float64(reward_scale) + reward_shift)
-    arrays = data.obs, data.action, reward, data.next_obs, data.terminated.astype(np.float32)
-    check_memory(sum(array.nbytes for array in arrays), device, "the dataset", "use --device cpu, or a part of it")
-    return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
-
-
-def split_rows(data: Dataset, device: str, hold_out: bool) -> tuple[Tensor, Tensor]:
-    """Rows to train on, and up to 2,048 to check on. Holding out keeps 5% of the episodes from training."""
-    rng, rows = np.random.default_rng(0), np.arange(len(data.obs))
-    train = check = rows
-    if hold_out and len(rows) < 20:
-        warn("too few transitions to hold any out: the held-out errors are measured on the training data.")
-    elif hold_out:
-        end = data.terminated | data.truncated
-        group = np.cumsum(end) - end if data.returns is not None and end.sum() >= 20 else rows
-        held = np.isin(group, rng.choice(group[-1] + 1, (group[-1] + 1) // 20, replace=False))
-        train, check = rows[~held], rows[held]
-        say(f"No environment: holding out {len(check):,} transitions to measure errors on.")
-    check = rng.choice(check, min(len(check), 2048), replace=False)
-    return torch.from_numpy(train).to(device), torch.from_numpy(check).to(device)
-
-
-def print_actions(action: Tensor, spaces: Spaces) -> None:
-    action = action.reshape(-1, spaces.act_dim)
-    for index, (values, low, high) in enumerate(zip(action.T, spaces.low, spaces.high, strict=True)):
-        say(f"Action {index}: {values.min():.4g} to {values.max():.4g} on logged data; limits {low:.4g} to {high:.4g}")
-
-
-@_optional
-def held_out_errors(agent: Agent, batch: Batch) -> dict[str, Tensor]:
-    """Mean squared errors on transitions that training never saw. Actions are compared on the [-1, 1] scale."""
-    bounds, obs = _ActionScale(agent.spaces), batch.obs.cpu()
-    error = bounds.to_unit(snapshot(agent.policy)(obs), obs) - bounds.to_unit(batch.action.cpu(), obs)
-    td_error = agent.q_value(batch.obs, batch.action) - agent.target(batch)
-    return means(held_out_td_error=td_error.square(), held_out_action_error=error.square())
-
-
-@_optional
-def print_diagnostics(agent: Agent, batch: Batch) -> None:
-    print_actions(snapshot(agent.policy)(batch.obs.cpu()), agent.spaces)
-    q, v = agent.q_value(batch.obs, batch.action), agent.state_value(batch.obs)
-    for name, values in ("Q", q), ("V", v):
-        say(f"{name}: {values.min():.4g} to {values.max():.4g}, mean {values.mean():.4g}")
-    weights = advantage_weights(q - v, agent.args.beta)
-    if agent.args.beta > 0 and weights.std(correction=0) <= 0.1 * weights.mean():
-        warn("the advantage weights are nearly equal, so this is plain cloning. Raise --beta or --reward-scale.")
+def step_range(step: np.ndarray) -> np.ndarray:
+    """The lowest and highest step in each column."""
+    return np.array([step.min(0), step.max(0)])
 
 
 # The run folder
 
-FORMAT_VERSION = 2
-MAY_CHANGE_ON_RESUME = re.compile(
-    "steps|resume|run_dir|device|threads|compile|workers|track|wandb_project_name|wandb_entity|log_freq|save_freq"
-    "|precision|eval_freq|eval_episodes|eval_epsilon|keep_checkpoints|wandb_id|script|script_checksum|versions"
-)
+FORMAT_VERSION = 3
+SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # Read now, since it may be edited meanwhile.
+MAY_CHANGE = "steps|resume|run_dir|dataset|device|threads|compile|precision|workers|track|wandb_.*|keep_checkpoints"
+MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*|versions"  # The settings that may change on resuming.
 
 
-_SOURCE = Path(__file__).read_bytes() if os.path.isfile(globals().get("__file__", "")) else b""  # As it is running.
-
-
-_SEAL = b"\nPlainRL CRC-32 "
-
-
-_PATIENCE = 5  # Seconds that a signal waits for an environment.
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file so that it appears whole or not at all, whenever the process dies."""
-    unfinished = path.with_name(f".{path.name}.partial")
+def write_whole(path: Path, content: bytes) -> None:
+    """A reader finds the old file or the new one, whenever the process dies."""
     try:
-        with unfinished.open("w+b") as file:
-            yield file
+        with open(unfinished := path.with_name(".partial"), "wb") as file:
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    except OSError as error:
+        raise TrainingError(f"cannot write {path} ({error.strerror}); make room, and go on with --resume.") from error
 
 
-def write_file(path: Path, content: bytes | str) -> None:
-    with atomic(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+def read_checkpoint(path: Path) -> dict | None:
+    """None if it is damaged. torch.save writes checksums, but torch.load does not look at them."""
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if not archive.testzip():
+            return torch.load(path, map_location="cpu", weights_only=True)
+    say(f"Warning: {path} cannot be resumed from; trying the one before.")
+    return None
 
 
-def _checksum(file: IO[bytes], size: int) -> bytes:
-    file.seek(checksum := 0)
-    for start in range(0, size, 2**24):
-        checksum = zlib.crc32(file.read(min(2**24, size - start)), checksum)
-    return b"%08x" % checksum
+def examples(policy: Policy, count: int) -> Tensor:
+    """Fixed random observations, spread like the real ones."""
+    noise = torch.rand(count, len(policy.standardize.mean), generator=torch.Generator().manual_seed(0))
+    return policy.standardize.mean + policy.standardize.std * (6 * noise - 3)
 
 
-def _write_sealed(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Append a checksum, which torch and NumPy pass over."""
-    with atomic(path) as file:
-        write(file)
-        file.write(_SEAL + _checksum(file, file.tell()))
+def probe(agent: Agent) -> dict[str, list]:
+    """Some of the agent's answers. Weights alone do not say what computed with them, so tools check against these."""
+    with frozen(agent) as agent:
+        action = agent.policy(obs := examples(agent.policy, 64))
+        return {"action": action.tolist(), "value": agent.q_value(obs, action).tolist()}
 
 
-def _intact(path: Path) -> bool:
-    """Whether a checkpoint or a buffer is as it was written. Without a seal, as in format 1, less can be told."""
-    with suppress(Exception), path.open("rb") as file:  # A damaged file fails in as many ways as there are decoders.
-        size = file.seek(-len(_SEAL) - 8, os.SEEK_END)
-        if (end := file.read()).startswith(_SEAL):
-            return end == _SEAL + _checksum(file, size)
-        return zipfile.ZipFile(file).testzip() is None if path.suffix != ".npy" else np.load(path, "r") is not None
-    return False
+class Run(ExitStack):
+    """Counts the steps, and keeps the log, checkpoints and policies in one folder. Checkpoints also hold `parts`."""
 
-
-def load_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        require(_intact(Path(path)), "its checksum differs")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        version = checkpoint["format_version"]
-    except Exception as error:
-        raise UsageError(f"{path} is damaged or not a checkpoint; copy it again, or use an earlier one.") from error
-    require(version <= FORMAT_VERSION, f"{path} has format version {version}; open it with a newer PlainRL.")
-    return {"loose": {}, "metrics": {}, "probes": {}} | checkpoint  # Format 1 lacks these.
-
-
-def _by_step(folder: Path, pattern: str = "step_*.pt") -> dict[int, Path]:
-    """A run's checkpoints or buffers, oldest first."""
-    found = {path.stem.partition("_")[2]: path for path in folder.glob(f"checkpoints/{pattern}")}
-    return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
-
-
-def _loose_parts(holder: Any, seen: set[int], path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The name, holder and key of each thing in some modules, containers and objects of the algorithm's classes."""
-    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-        name = path if key == "_modules" else f"{path}{key}."
-        if _is_plain(value):
-            yield name[:-1], holder, key
-        elif id(value) not in seen:
-            seen.add(id(value))
-            if isinstance(value, dict | list | tuple | deque):
-                yield from _loose_parts(value, seen, name)
-            elif isinstance(value, (nn.Module, *_OWN_CLASSES)) and not isinstance(value, torch.optim.Optimizer):
-                yield from _loose_parts(getattr(value, "__dict__", {}), seen, name)
-            else:
-                yield name[:-1], holder, key
-
-
-def _as_python(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
-
-
-def _is_plain(value: object) -> bool:
-    members = value if type(value) in (list, tuple) else [value]
-    return all(isinstance(member, int | float | str | np.number | None) for member in members)  # type: ignore
-
-
-class _LooseState:
-    """What an edit may add and a state_dict leaves out: torch's optimisers and schedulers, generators, plain tensors
-    and arrays, and any number or setting that has changed since the start."""
-
-    def __init__(self, owners: dict[str, Any], saved_elsewhere: Sequence[object] = ()) -> None:
-        self.owners, self.elsewhere = owners, saved_elsewhere
-        self.start = {name: copy.copy(part[key]) for name, part, key in self.parts() if _is_plain(part[key])}
-
-    def parts(self) -> Iterator[tuple[str, Any, Any]]:
-        registered = self.owners["agent"].state_dict(keep_vars=True).values()
-        return _loose_parts(self.owners, {id(value) for value in (*registered, *self.elsewhere)})
-
-    def state_dict(self) -> dict[str, tuple[str, Any]]:
-        state: dict[str, tuple[str, Any]] = {}
-        for name, holder, key in self.parts():
-            if _is_plain(value := holder[key]):
-                state |= {} if self.start.get(name, ...) == value else {name: ("value", value)}
-            elif isinstance(value, Tensor):
-                state[name] = "tensor", value.detach().cpu()
-            elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-                state[name] = "array", torch.from_numpy(value.copy())
-            elif isinstance(value, np.random.Generator):
-                state[name] = "numpy", value.bit_generator.state
-            elif isinstance(value, np.random.RandomState | torch.Generator):
-                state[name] = "state", value.get_state()
-            elif hasattr(value, "load_state_dict"):
-                state[name] = "dict", value.state_dict()
-        return tree_map_only((np.generic, np.ndarray), _as_python, state)  # weights_only=True refuses NumPy's types.
-
-    def load_state_dict(self, state: Mapping[str, tuple[str, Any]]) -> None:
-        found = {name: (holder, key) for name, holder, key in self.parts()}
-        for name, (kind, saved) in state.items():
-            try:
-                (holder, key), _ = found[name], self.start.pop(name, None)
-                if kind == "tensor" and isinstance(holder[key], Tensor) and holder[key].shape == saved.shape:
-                    holder[key].data.copy_(saved)
-                elif kind == "array" and np.shape(holder[key]) == saved.shape != ():
-                    holder[key][...] = saved.numpy()
-                elif kind in ("value", "tensor", "array"):  # It may have begun as a plain number, or as None.
-                    device = next(self.owners["agent"].parameters()).device
-                    holder[key] = saved if kind == "value" else saved.numpy() if kind == "array" else saved.to(device)
-                elif kind == "numpy":
-                    holder[key].bit_generator.state = saved
-                else:
-                    (holder[key].set_state if kind == "state" else holder[key].load_state_dict)(saved)
-            except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
-                what = re.sub(r"\.\d+\b.*", "", name)
-                _warn_once(f"{what} could not be restored, and starts afresh; give it its full shape in __init__.")
-
-
-@_optional
-def _probe(model: Any, obs: Tensor) -> dict[str, list[float]]:
-    """What a policy or an agent answers, and some outputs of each layer on the way, which no argmax or clip hides.
-    A tool that rebuilds the networks from their weights checks them against this."""
-    model, found = snapshot(model), {}
-
-    def note(name: str, *given: Any) -> None:
-        if isinstance(output := given[-1], Tensor):
-            found[name] = output.flatten()[:: max(1, output.numel() // 16)].double().tolist()
-
-    for name, layer in model.named_modules():
-        if list(layer.parameters(recurse=False)):
-            layer.register_forward_hook(partial(note, f"layer {name}"))
-    note("action", action := model.policy(obs) if hasattr(model, "spaces") and hasattr(model, "policy") else model(obs))
-    for name, inputs in ("q_value", (obs, action)), ("state_value", (obs,)):
-        if hasattr(model, name):
-            note(name, getattr(model, name)(*inputs))
-    return found
-
-
-def _probe_obs(policy: nn.Module, spaces: Spaces) -> Tensor:
-    """A few random observations, spread like the real ones where the policy knows how that is."""
-    shape = getattr(policy, "obs_shape", (spaces.obs_dim,))
-    obs = torch.randn(min(max(2, 1024 // math.prod(shape)), 16), *shape, generator=torch.Generator().manual_seed(0))
-    scaler: Any = getattr(policy, "standardize", None)
-    if hasattr(scaler, "examples"):
-        return scaler.examples(obs)
-    return scaler.mean.cpu() + scaler.std.cpu() * obs if getattr(scaler, "std", obs).shape == shape[-1:] else obs
-
-
-def _as_given(policy: nn.Module, obs: Tensor) -> Any:
-    """Flat observations as the exported file takes them, which differs only for pictures."""
-    return getattr(getattr(policy, "standardize", None), "members", Tensor.clone)(obs.cpu())
-
-
-def read_settings(folder: Path) -> dict[str, Any]:
-    """From args.json or, if that is lost or damaged, from the newest checkpoint."""
-    with suppress(OSError, ValueError, TypeError, RecursionError):
-        return dict(json.loads((folder / "args.json").read_text()))
-    with suppress(UsageError, IndexError, KeyError):
-        return load_checkpoint(list(_by_step(folder).values())[-1])["settings"]
-    return {}
-
-
-def choose_folder(args: Args, settings: dict[str, Any]) -> Path:
-    """The folder of a new run, or of the one to resume if its settings agree. Writes nothing."""
-    defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(args)}
-    defaults = json.loads(json.dumps(defaults, default=_as_python))
-
-    def changed(folder: Path, *ignored: str) -> list[str]:
-        saved = defaults | read_settings(folder)
-        fixed = [name for name in settings | saved if name not in ignored and not MAY_CHANGE_ON_RESUME.fullmatch(name)]
-        return [name for name in fixed if saved.get(name) != settings.get(name)]
-
-    if not args.resume:
-        task = re.sub(r"[^\w.-]+", "-", args.env_id or Path(settings.get("dataset") or "own").stem)
-        name = f"{ALGORITHM}_{task}_seed{args.seed}_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}"
-        folder = Path(args.run_dir or Path("runs", name))
-        files = ["summary.json", "policy*.pt2", "checkpoints/*step_*.pt", "checkpoints/*.damaged"]
-        if "algorithm" not in read_settings(folder):  # Else these are of a run that failed before it saved anything.
-            files += ["args.json", "training_log.csv", "checkpoints", "script.py"]
-        for path in (path for file in files for path in folder.glob(file)):
-            raise UsageError(f"{folder} already holds a run ({path.name}); add --resume, or choose another --run-dir.")
-        return folder
-    if args.run_dir:
-        folder = Path(args.run_dir)
-    else:
-        same = [file for file in Path("runs").glob("*/args.json") if not changed(file.parent, "data_checksum")]
-        require(same, "no run under runs/ has these arguments; name one with --run-dir, or drop --resume.")
-        folder = max(same, key=lambda file: (not changed(file.parent), file.stat().st_mtime_ns)).parent
-    saved = read_settings(folder)
-    require(saved, f"{folder} holds no run to resume, or its args.json is damaged; check --run-dir, or drop --resume.")
-    for name in changed(folder, "dataset"):  # The data may move, as long as it is the same data.
-        what = {"data_checksum": "the checksum of the --dataset", "algorithm": "the script"}.get(name, flag(name))
-        then = saved[name] if name in saved else f"not yet a flag, which counts as {defaults.get(name)}"
-        raise UsageError(f"{what} was {then}, not {settings.get(name, 'absent')}; restore it, or start a new run.")
-    if new := [flag(name) for name in defaults if name not in saved]:
-        say(f"New since this run began, and taken not to change it: {', '.join(new)}")
-    return folder
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The system drops this kind of lock when its process dies, and hands it to no child."""
-    with (folder / ".lock").open("a") as file:
-        try:
-            if sys.platform == "win32":
-                importlib.import_module("msvcrt").locking(file.fileno(), 2, 1)  # One byte, without waiting.
-            else:
-                import fcntl
-
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
-            raise UsageError(f"another process is still running {folder}; stop it, or wait for it to end.") from error
-        except OSError:
-            warn(f"this file system has no locks: make sure that no other process is running {folder}.")
-        yield
-
-
-@contextmanager
-def start_tracking(folder: Path, settings: dict[str, Any]) -> Iterator[Any]:
-    """With --track, a Weights & Biases run. Its id is kept in the settings, so that resuming goes on with it."""
-    settings["wandb_id"] = read_settings(folder).get("wandb_id") if settings.get("resume") else None
-    if not settings["track"]:
-        yield None
-        return
-    wandb = optional_package("wandb", "wandb")
-    place = {"project": settings["wandb_project_name"], "entity": settings["wandb_entity"], "id": settings["wandb_id"]}
-    try:
-        tracker = wandb.init(**place, name=folder.name, resume="allow")
-    except wandb.Error as error:
-        raise UsageError(f"--track failed ({error}); check the --wandb flags, and run wandb login.") from error
-    settings["wandb_id"], code = tracker.id, 1
-    try:
-        tracker.config.update(settings, allow_val_change=True)
-        yield tracker
-        code = 0
-    finally:
-        tracker.finish(exit_code=code)
-
-
-@contextmanager
-def _sharing_cores(threads: int) -> Iterator[Callable[[], None]]:
-    """Gives a function to call between steps, which keeps the threads from stalling when other programs want the cores.
-
-    There an OpenMP thread spends its turn spinning for a partner that is not running. Fewer threads would round sums
-    differently, so they all stay, but sleep while they wait, and join the caller's core when only one is to be had.
-    The caller itself is never pinned, since its child processes would inherit that.
-    """
-
-    def clocks() -> tuple[float, float, float]:
-        """In seconds: the time, our CPU time, and our cores' idle time, which Linux counts in hundredths."""
-        rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
-        idle = {row[0]: int(row[4]) / 100 for row in rows if row[0].startswith("cpu")}
-        return time.monotonic(), time.process_time(), sum(idle.get(f"cpu{core}", 0) for core in cores)
-
-    try:
-        openmp, cores = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD), os.sched_getaffinity(0)
-        before, free_cores = clocks(), deque([float(threads)], maxlen=2)
-        counts_idling, placed_by_user = before[2] > 0, openmp.omp_get_proc_bind()
-        possible = 1 < threads <= len(cores) and counts_idling and not placed_by_user
-    except (AttributeError, OSError):  # Not Linux, or another OpenMP.
-        possible = False
-
-    def move_partners(together: bool) -> None:
-        to = {openmp.sched_getcpu()} if together else os.sched_getaffinity(0)
-        move = ctypes.CFUNCTYPE(None)(lambda: os.sched_setaffinity(0, to) if openmp.omp_get_thread_num() else None)
-        openmp.GOMP_parallel(move, None, threads, 0)
-
-    def adapt() -> None:
-        nonlocal before
-        if time.monotonic() > before[0] + 0.2:
-            seconds, used, idle = np.subtract(now := clocks(), before)
-            free_cores.append((used + idle) / seconds)  # What other programs left to us.
-            before, free = now, max(free_cores)  # One short spell is not worth giving way for.
-            try:
-                if free < threads - 0.6:  # OpenMP hardly spins while it has more threads than cores: add idle ones.
-                    idlers.submit(openmp.GOMP_parallel, openmp.omp_get_thread_num, None, len(cores) + 1, 0)
-                else:
-                    idlers.submit(openmp.omp_pause_resource_all, 1)  # Ends them.
-            except RuntimeError:  # Python takes no such jobs once its main thread has ended.
-                free = threads
-            move_partners(together=free < 1.4)
-
-    with ExitStack() as stack:
-        if possible:
-            idlers = stack.enter_context(ThreadPoolExecutor(1))  # Their threads end with its own.
-            stack.callback(move_partners, together=False)
-        yield adapt if possible else lambda: None
-
-
-class Run:
-    """Owns the run folder: the step count, logs, checkpoints and exported policies. Writes nothing before steps().
-
-    `judge` evaluates the policy and logs the result. The run calls it by itself to make up for one that was cut short.
-    """
-
-    def __init__(
-        self, args: Args, agent: Agent, facts: dict[str, Any], judge: Callable[[], None] | None = None
-    ) -> None:
-        self.args, self.agent, self.facts, self.judge = args, agent, facts, judge
-        versions = {"python": platform.python_version(), "torch": torch.__version__, "gymnasium": gym.__version__}
-        settings = {"algorithm": ALGORITHM, **asdict(args), "data_checksum": facts.get("data_checksum")}
-        settings |= {"script": Path(globals().get("__file__", "")).name, "versions": versions}
-        settings["script_checksum"] = hashlib.sha256(_SOURCE).hexdigest()[:16]
-        self.settings = json.loads(json.dumps(settings, default=_as_python))
-        self.folder = choose_folder(args, self.settings)
+    def __init__(self, args: Args, agent: Agent, eval_env: FlatEnv | None, facts: dict, **parts: Any) -> None:
+        super().__init__()
+        self.args, self.agent, self.eval_env, self.facts = args, agent, eval_env, facts
+        self.parts = parts | {name: part for name, part in vars(agent).items() if hasattr(part, "state_dict")}
         self.step = self.previous_step = self.signal = 0
-        self.last_step = args.steps
-        self.rows: list[dict[str, float]] = []
-        self.metrics: dict[str, Any] = {}  # The latest of each, which checkpoints keep for the next row.
-        self.best_return, self.best_policy, self.best_is_saved = -math.inf, snapshot(agent.policy), False
-        self._best = _LooseState({"agent": self.best_policy})
-        self.checkpoint: dict[str, Any] = {}
-        self.cleanup = ExitStack()
-        self._caller: Any = sys._getframe(1)
-        self._env_states: Callable[[], dict[str, Any]] = dict  # Online scripts set these two.
-        self._buffer: Any = None
-        self._made, self._over, self._deadline = False, threading.Event(), math.inf
-        self._whole: dict[str, Any] = {}  # The last moment at which no step was under way.
+        self.rows: dict[int, dict] = {}  # The log, by step.
+        self.metrics: dict = {}  # The update's newest.
+        settings = {"algorithm": ALGORITHM, **asdict(args), "data_checksum": facts.get("data_checksum")}
+        settings |= {"script_checksum": hashlib.sha256(SOURCE).hexdigest()[:16], "wandb_id": os.urandom(4).hex()}
+        self.settings = json.loads(json.dumps(settings, default=str))
 
-        _KEPT.clear()
-        self._found = _by_step(self.folder)
-        buffers = _by_step(self.folder, "buffer_*.npy")
-        for step, path in reversed(self._found.items()):
-            if _intact(path) and (not buffers or (step in buffers and _intact(buffers[step]))):
-                self.restore(load_checkpoint(path))
-                break
-        if self._found and not self.checkpoint:
-            problem = f"{self._found[max(self._found)]} is damaged, or its replay buffer is, and no earlier one will do"
-            raise UsageError(f"{problem}; restore it from a copy, or move the checkpoints away to start from step 0.")
-        require(args.steps >= self.step, f"--steps is {args.steps}; the run has saved step {self.step}, so give that.")
-
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        same_spaces = type(self.agent.spaces)(**checkpoint["spaces"]) == self.agent.spaces
-        require(same_spaces, "the observations or the action bounds have changed; restore them, or start a new run.")
-        self.checkpoint, self.step, self.rows = checkpoint, checkpoint["step"], json.loads(checkpoint["log"])
+        name = f"{ALGORITHM}_seed{args.seed}_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}"
+        folder = self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
+        begun = (folder / "checkpoints").is_dir()  # A run that saved nothing may be overwritten, and nothing else.
+        files = ["checkpoints/step_*", "*.pt2"] if begun else ["args.json", "script.py", "summary.json", "*.pt2"]
+        used = any(path for file in files for path in folder.glob(file))
+        require(args.resume or not used, f"{folder} already holds a run; add --resume, or choose another --run-dir.")
+        require(begun or not args.resume, "--resume needs the --run-dir of a run that has begun.")
+        wandb = importlib.util.find_spec("wandb")  # The folder that it leaves behind has no origin.
+        require(not args.track or (wandb and wandb.origin), "--track needs wandb; run: pip install wandb")
+        self.restore()
         try:
-            self.agent.load_state_dict(checkpoint["agent"])
-        except RuntimeError as error:
-            problem = f"the networks or optimisers have changed ({str(error).splitlines()[1].strip():.200})"
-            raise UsageError(f"{problem}; resume with {self.folder / 'script.py'}, or start a new run.") from error
-        self.best_return, self.metrics = checkpoint["best_return"], dict(checkpoint.get("metrics", {}))
-        self.best_policy.load_state_dict(checkpoint["best_policy"])
-        self._best.load_state_dict(checkpoint.get("best_loose", {}))
-        _set_random_state(checkpoint)
-        _KEPT["onednn"] = checkpoint.get("onednn", is_zen5())
-        if self.step == self.last_step and not self._owes_evaluation():  # The score stays that of the old flags.
-            scoring = [name for name in ("eval_episodes", "eval_epsilon") if name in checkpoint["settings"]]
-            self.settings |= {name: checkpoint["settings"][name] for name in scoring}
-        if (planned := checkpoint["settings"].get("steps", self.last_step)) != self.last_step:
-            say(f"The run was to take {planned:,} steps, and will now take {self.last_step:,}.")
-        for name in "device", "threads", "compile", "precision", "versions":
-            if (then := checkpoint["settings"].get(name, "float32")) != self.settings.get(name, then):
-                warn(f"{name} was {then}: the run goes on, but no longer bit for bit.")
-
-    def __enter__(self) -> Run:
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
-                if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                    self.cleanup.callback(signal.signal, number, signal.signal(number, self.request_stop))
-        return self
-
-    def request_stop(self, number: int, _: Any) -> None:
-        """Let the step finish. A second Ctrl-C does not wait, and the other signals wait only so long."""
-        urgent = (self.signal and number == signal.SIGINT) or time.monotonic() > self._deadline
-        self.signal = self.signal or number
-        if self._over.is_set() and number != signal.SIGINT:  # The last save is under way, and may take a while.
-            return
-        if not urgent and number == signal.SIGINT:
-            with suppress(OSError):  # Not print: the signal may have come in the middle of one.
-                os.write(2, b"\nFinishing the step. Press Ctrl-C again to stop at once.\n")
-        if urgent and _in_env(traceback.walk_stack(_)):
-            self._save_last_whole_step()
-            raise Interrupted(self.signal, self.folder)
-        if urgent and number == signal.SIGINT:
-            raise Interrupted(self.signal, self.folder)
-        if number != signal.SIGINT and self._deadline == math.inf:
-            self._deadline = time.monotonic() + _PATIENCE
-            threading.Thread(target=self._insist, args=[number], daemon=True).start()
-
-    def _insist(self, number: int) -> None:
-        while not self._over.wait(max(0.1, self._deadline - time.monotonic())):
-            signal.pthread_kill(threading.main_thread().ident or 0, number)
-
-    def _mark(self, step: int) -> None:
-        self._whole = {"step": step, "random": _random_state(), "envs": self._env_states()}
-
-    def _save_last_whole_step(self) -> None:
-        """From inside an environment or an evaluation: no weight has changed since the mark, so undo only the rest."""
-        self._over.set()
-        whole, self._whole = self._whole, {}
-        if whole.get("step") and whole["step"] not in _by_step(self.folder):
-            self.step, self._env_states = whole["step"], lambda: whole["envs"]
-            self.rows = [row for row in self.rows if row["step"] <= self.step]
-            _set_random_state(whole["random"])
-            with suppress(TrainingError), torch.inference_mode(False):  # The weights may be what is wrong.
-                self.save()
-                say(f"Saved step {self.step:,}, from which --resume goes on.")
-
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        try:
-            if _in_env(traceback.walk_tb(trace)):
-                self._save_last_whole_step()
-        finally:
-            self._over.set()
-            self.cleanup.__exit__(kind, error, trace)
-        if self.signal and isinstance(error, Exception):  # Ctrl-C also reaches child processes, such as the compiler.
-            raise Interrupted(self.signal, self.folder) from error
-        if isinstance(error, UsageError) and self._made and not _by_step(self.folder):
-            shutil.rmtree(self.folder)  # As after a step that does not follow the API: wrong input leaves no folder.
-
-    def _open(self) -> None:
-        """Take the folder, and bring it into line with the checkpoint."""
-        folder, stack = self.folder, self.cleanup
-        try:
-            new = not folder.exists()
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(folder))
-            self._made = new
-            require(_by_step(folder) == self._found, f"another process has just written to {folder}; try again.")
-            self.tracker = stack.enter_context(start_tracking(folder, self.settings))
-            write_file(folder / "args.json", json.dumps(self.settings, indent=2))
-            (folder / "checkpoints").mkdir(exist_ok=True)
+            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
         except OSError as error:
-            raise UsageError(f"cannot write to {folder} ({error.strerror}); choose another --run-dir.") from error
-        say(f"{'Resuming' if self.args.resume else 'Starting'} {folder} at step {self.step:,} on {self.args.device}")
-        for path in (path for step, path in self._found.items() if step > self.step):
-            warn(f"{path} or its replay buffer is damaged, and is set aside as {path.name}.damaged.")
-            path.replace(f"{path}.damaged")
-        loose = dict(self.checkpoint.get("loose", {}))
-        if self.checkpoint.get("settings", {}).get("script_checksum") not in (None, self.settings["script_checksum"]):
-            old = folder / f"script_until_{self.step}.py"
-            warn(f"the script has changed since step {self.step:,}, and the run goes on with the new one.")
-            if not old.exists() and (folder / "script.py").exists():
-                (folder / "script.py").rename(old)
-            loose.pop("agent.args.compile", None)  # Whatever kept the old one from compiling may be gone.
-        if _SOURCE:
-            write_file(folder / "script.py", _SOURCE)
+            problem = "another process is running it" if isinstance(error, filelock.Timeout) else error.strerror
+            raise UsageError(f"cannot use {folder} ({problem}); choose another --run-dir.") from error
 
-        stateful = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, *_OWN_CLASSES)
-        stateful += (torch.Generator, np.random.Generator)
-        variables, self._caller = self._caller.f_locals.items(), None
-        owners = {name: v for name, v in variables if isinstance(v, stateful) or getattr(v, "requires_grad", 0) is True}
-        self._loose = _LooseState({"agent": self.agent} | owners, [getattr(self._buffer, "rows", None)])
-        self._loose.load_state_dict(loose)
-        if self.checkpoint:
-            _set_random_state(self.checkpoint)  # Replaying an episode may have drawn from them.
-            schedulers = any(kind == "dict" and "last_epoch" in state for kind, state in loose.values())
-            if schedulers and self.checkpoint["settings"]["steps"] != self.settings["steps"]:
-                warn("--steps has changed, but a scheduler goes on with the length that it began with.")
+        if self.step and (old := folder / "script.py").exists() and old.read_bytes() != SOURCE:
+            say(f"Warning: the script has changed since step {self.step:,}, and the run goes on with it.")
+            old.replace(folder / f"script_until_{self.step}.py")
+        write_whole(folder / "script.py", SOURCE)
+        write_whole(folder / "args.json", json.dumps(self.settings, indent=2).encode())
+        if args.track:
+            options = {"id": self.settings["wandb_id"], "name": folder.name, "config": self.settings, "resume": "allow"}
+            options |= {"project": args.wandb_project_name, "entity": args.wandb_entity, "sync_tensorboard": True}
+            self.enter_context(importlib.import_module("wandb").init(**options))
+        self.board = self.enter_context(SummaryWriter(str(folder), purge_step=self.step + 1))
+        for name in ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ():
+            if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
+                self.callback(signal.signal, number, signal.signal(number, self.stop_soon))
+        if eval_env:
+            self.enter_context(eval_env)
+        self.clock = self.step, time.time()
+        say(f"{'Resuming' if args.resume else 'Starting'} {folder} at step {self.step:,} on {args.device}")
 
-    def _notice_idle_settings(self) -> None:
-        """A setting that changes in the loop does not reach a copy that was taken at the start."""
-        for name, value in vars(self.agent.args).items():
-            if isinstance(value, int | float) and value != self.settings.get(name, value):
-                source = _SOURCE.decode(errors="replace").partition("# The algorithm ends here")[0]
-                if re.search(rf"def __init__(.*\n {{8}})+.*args\.{name}\b", source):
-                    _warn_once(f"args.{name} has changed, but not what an __init__ made from it; change that as well.")
+    def checkpoints(self) -> list[Path]:
+        paths = (path for path in self.folder.glob("checkpoints/step_*.pt") if path.stem[5:].isdigit())
+        return sorted(paths, key=lambda path: int(path.stem[5:]))
+
+    def restore(self) -> None:
+        if not (saved := next(filter(None, map(read_checkpoint, reversed(self.checkpoints()))), None)):
+            return require(not self.checkpoints(), f"every checkpoint in {self.folder} is damaged; start a new run.")
+        upgrade = shlex.join(["plainrl", "upgrade", str(self.folder)])
+        require(saved["format_version"] == FORMAT_VERSION, f"another version made this run; first run: {upgrade}")
+        for name, then in saved["settings"].items():
+            same = self.settings.get(name) == then or re.fullmatch(MAY_CHANGE, name)
+            require(same, f"{name} was {then}, not {self.settings.get(name)}; restore it, or start a new run.")
+        require(self.args.steps >= saved["step"], f"the run is at step {saved['step']}; give at least as many --steps.")
+        try:
+            for name, part in ({"agent": self.agent} | self.parts).items():
+                part.load_state_dict((saved | saved["parts"])[name])
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise UsageError(f"the agent has changed ({error!r:.300}); resume with the run's own script.py.") from error
+        self.step, self.metrics = saved["step"], saved["metrics"]
+        self.settings["wandb_id"] = saved["settings"].get("wandb_id") or self.settings["wandb_id"]
+        self.rows = {row["step"]: row for row in json.loads(saved["log"])}
+        torch.set_rng_state(saved["rng"])
+        if saved["cuda_rng"] is not None and self.args.device != "cpu":
+            torch.cuda.set_rng_state(saved["cuda_rng"], self.args.device)
+
+    def stop_soon(self, number: int, _: object) -> None:
+        again, self.signal = self.signal and number == signal.SIGINT, number
+        if again:  # A second Ctrl-C does not wait for the step's end.
+            raise Interrupted(number, self.folder)
 
     def steps(self, stride: int = 1) -> Iterator[int]:
-        """Count the steps that are left. After each, write its log row, and stop if a signal came."""
-        self._open()
-        # The checkpoint holds the log up to its step, so writing that afresh leaves no step repeated or missing.
-        for stale in self.folder.glob("events.out.tfevents.*.plainrl"):
-            stale.unlink()
-        self.board = self.cleanup.enter_context(SummaryWriter(self.folder, filename_suffix=".plainrl"))
-        self.columns: list[str] = []
-        self.started, self.lap = time.time() - self.latest().get("seconds", 0.0), (self.step, time.time())
-        if self.step == self.last_step and self.latest().get("step") != self.step:
-            self.log(self.metrics)
-        self._evaluate_if_owed()
-        self.write_rows(self.rows)
-        self.lap = self.step, time.time()
-        self.bar = self.cleanup.enter_context(tqdm(total=self.last_step, initial=self.step, unit="step", disable=None))
-        share_cores = self.cleanup.enter_context(_sharing_cores(torch.get_num_threads()))
-        while self.step < self.last_step:
-            share_cores()
-            if self._env_states is not dict:
-                self._mark(self.step)
-            self.previous_step, self.step = self.step, min(self.step + stride, self.last_step)
+        """Each step that is left. Checkpoints are made between two, so a resumed run repeats the original exactly."""
+        bar = self.enter_context(tqdm(total=self.args.steps, initial=self.step, unit="step", disable=None))
+        while self.step < self.args.steps:
+            self.previous_step, self.step = self.step, min(self.step + stride, self.args.steps)
             yield self.step
-            self._whole = {}
-            self.bar.update(self.step - self.previous_step)
-            if self.rows and self.rows[-1]["step"] == self.step:
-                self.write_rows(self.rows[-1:])
-                self.show_progress(self.rows[-1])
-                self.lap = self.step, time.time()
-            if self.signal:
-                if not (self.folder / "checkpoints" / f"step_{self.step}.pt").exists():
-                    continue  # It came after should_save(): take one more step, and save that.
-                raise Interrupted(self.signal, self.folder)
-        self.bar.close()
+            bar.update(self.step - self.previous_step)
+            if (stop := self.signal) or self.due(self.args.save_freq):
+                self.save()
+            if stop:
+                raise Interrupted(stop, self.folder)
 
-    def due(self, every: int) -> bool:
-        return self.step == self.last_step or (every > 0 and self.step // every > self.previous_step // every)
+    def due(self, *intervals: int) -> bool:
+        return self.step == self.args.steps or any(n and self.step // n > self.previous_step // n for n in intervals)
 
-    def should_save(self) -> bool:
-        return bool(self.signal) or self.due(self.args.save_freq)
-
-    def _owes_evaluation(self) -> bool:
-        judged, every = next((row["step"] for row in self.rows[::-1] if "eval_return" in row), 0), self.args.eval_freq
-        due = self.step == self.last_step or (every > 0 and self.step // every > judged // every)
-        return self.judge is not None and judged < self.step and due
-
-    def _evaluate_if_owed(self) -> None:
-        if self._owes_evaluation():
-            self.evaluate()
+    @contextmanager
+    def saving_on_failure(self, whole_step: int) -> Iterator[None]:
+        """For calls of the environment. No update is under way in them, so the run can be saved as it stands."""
+        try:
+            yield
+        except (Exception, Interrupted) as error:
+            if whole_step:
+                self.step = whole_step
+                self.save()
+            if self.signal or isinstance(error, Interrupted):  # A signal can also break an environment.
+                raise Interrupted(self.signal, self.folder) from error
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            problem = f"the environment failed ({error!r} at {place.filename}:{place.lineno})"
+            raise TrainingError(f"{problem}; mend it, and go on with --resume.") from error
 
     def evaluate(self) -> None:
-        """Call `judge` after a whole step. With --single-env that waits for the episode's end, or for the run's."""
-        if self.judge and (self.step == self.last_step or not getattr(self.args, "single_env", False)):
-            self._mark(self.step)
-            self.judge()
+        if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
+            with self.saving_on_failure(self.step), frozen(self.agent) as agent:
+                scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
+            if scale := self.facts["about"].get("reference_returns"):  # Those of a random policy and of an expert.
+                scores["eval_score"] = 100 * (scores["eval_return"] - scale[0]) / (scale[1] - scale[0])
+            if scores["eval_return"] > self.best():
+                self.export("policy_best.pt2")
+            self.log(scores)
 
-    def log(self, metrics: Mapping[str, Tensor | float]) -> None:
-        """Add metrics to this step's row."""
-        values = {name: float(value) for name, value in metrics.items()}
-        for name, value in values.items():
-            if not math.isfinite(value):
-                raise TrainingError(f"{name} is {value} at step {self.step:,}; lower --lr, or scale the rewards down.")
-        if not self.rows or self.rows[-1]["step"] != self.step:
-            rate = (self.step - self.lap[0]) / max(time.time() - self.lap[1], 1e-9)
-            rate = rate or self.latest().get("steps_per_second", 0.0)
-            self.rows.append({"step": self.step, **values, "steps_per_second": rate})
-            self._notice_idle_settings()
-        self.rows[-1] |= values | {"seconds": time.time() - self.started}
-        if values.get("eval_return", -math.inf) > self.best_return:
-            self.best_return, self.best_is_saved = values["eval_return"], False
-            self.best_policy = self._best.owners["agent"] = snapshot(self.agent.policy)
+    def best(self) -> float:
+        return max((row.get("eval_return", -math.inf) for row in self.rows.values()), default=-math.inf)
 
     def latest(self) -> dict[str, float]:
-        return {name: value for row in self.rows for name, value in row.items()}
+        return {name: value for row in self.rows.values() for name, value in row.items()}
 
-    def write_rows(self, rows: list[dict[str, float]]) -> None:
-        """Append to the logs. The table is written afresh when it gains a column."""
-        new = {name: None for row in [{"step": 0.0}, *rows] for name in row if name not in self.columns}
-        self.columns += new
-        with (self.folder / "training_log.csv").open("w" if new else "a", newline="") as file:
-            table = csv.DictWriter(file, self.columns)
-            if new:
-                table.writeheader()
-            table.writerows(self.rows if new else rows)
-        for row in rows:
-            scalars = {name: value for name, value in row.items() if name != "step"}
-            scalars |= {tag: row[name] * factor for tag, (name, factor) in _CLEANRL_TAGS.items() if name in row}
-            for tag, value in scalars.items():
-                self.board.add_scalar(tag, value, row["step"], walltime=self.started + row["seconds"])
-            if self.tracker:  # It keeps what it got before a resume, but offline it cannot say how far that was.
-                sent = self.folder / f".wandb_{self.tracker.id}"
-                if row["step"] >= max(self.tracker.step, int(sent.read_text()) + 1 if sent.exists() else 0):
-                    self.tracker.log(dict(row), step=row["step"], commit=True)
-                    write_file(sent, str(row["step"]))
-        self.board.flush()
+    def log(self, metrics: Mapping) -> None:
+        """Add to this step's row of the log."""
+        values = {name: float(value) for name, value in metrics.items()}
+        if bad := [name for name, value in values.items() if not math.isfinite(value)]:
+            raise TrainingError(f"{bad[0]} is not finite at step {self.step:,}; lower --lr.")
+        (step, then), self.clock = self.clock, (self.step, time.time())
+        values["seconds"] = self.latest().get("seconds", 0.0) + self.clock[1] - then
+        if self.step not in self.rows:
+            values["steps_per_second"] = (self.step - step) / max(self.clock[1] - then, 1e-9)
+        self.rows.setdefault(self.step, {"step": self.step}).update(values)
+        table = csv.DictWriter(text := io.StringIO(), list(self.latest()))
+        table.writeheader()
+        table.writerows(self.rows.values())
+        write_whole(self.folder / "training_log.csv", text.getvalue().encode())
+        for name, value in values.items():
+            self.board.add_scalar(name, value, self.step)
+            if tag := CLEANRL_TAGS.get(name):
+                self.board.add_scalar(tag, value, self.step)
+        say(f"step {self.step:,}: " + ", ".join(f"{name} {value:.5g}" for name, value in values.items()))
 
-    def show_progress(self, row: dict[str, float]) -> None:
-        shown = ("eval_return", "eval_success", "episodic_return", "held_out_td_error", "held_out_action_error")
-        latest = {name: value for old in self.rows[-100:] for name, value in old.items() if name in shown}
-        scores = [f"{name} {value:.5g}" for name, value in latest.items()]
-        self.bar.set_postfix_str(", ".join(scores))
-        if self.bar.disable:
-            rate = row["steps_per_second"]
-            left = tqdm.format_interval((self.last_step - self.step) / rate)
-            say(", ".join([f"step {self.step:,}/{self.last_step:,}", f"{rate:,.0f} steps/s", f"{left} left", *scores]))
+    def identity(self) -> dict:
+        about = {"format_version": FORMAT_VERSION, "settings": self.settings, "spaces": asdict(self.agent.spaces)}
+        return about | {"probe": probe(self.agent)}
 
-    def _current_facts(self) -> dict[str, Any]:
-        return self.facts | ({} if self.args.compile else {"compiled": False})
-
-    def _export_best(self) -> None:
-        if self.best_return > -math.inf and not self.best_is_saved:
-            try:
-                self.export(self.best_policy, "policy_best.pt2")
-            except TrainingError as error:  # No reason to lose the checkpoint as well.
-                _warn_once(str(error))
-            self.best_is_saved = True
-
-    def save(self, **extra: object) -> None:
-        state = self.agent.state_dict()
-        if any(tensor.isnan().any() for tensor in state.values() if isinstance(tensor, Tensor)):
+    def save(self) -> None:
+        weights = {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()}
+        if any(tensor.isnan().any() for tensor in weights.values()):
             raise TrainingError(f"the weights are not finite at step {self.step:,}; lower --lr.")
-        self._export_best()
-        obs = _probe_obs(self.agent.policy, self.agent.spaces)
-        checkpoint = {
-            "format_version": FORMAT_VERSION,
-            "step": self.step,
-            "settings": self.settings,
-            "facts": self._current_facts(),
-            "onednn": _uses_onednn(),
-            "spaces": asdict(self.agent.spaces),
-            "agent": tree_map_only(Tensor, Tensor.cpu, dict(state)),
-            "loose": self._loose.state_dict(),
-            "probes": {"obs": obs, "policy": _probe(self.agent.policy, obs), "agent": _probe(self.agent, obs)},
-            "best_return": self.best_return,
-            "best_policy": self.best_policy.state_dict(),
-            "best_loose": self._best.state_dict(),
-            "log": json.dumps(self.rows),
-            "metrics": {name: float(value) for name, value in self.metrics.items()},
-        }
-        torch.save(checkpoint | _random_state() | self._env_states() | extra, content := io.BytesIO())
-        with nullcontext() if self._buffer is None else self._buffer.saved(self.folder, self.step):
-            _write_sealed(self.folder / "checkpoints" / f"step_{self.step}.pt", lambda f: f.write(content.getbuffer()))
-        for path in list(_by_step(self.folder).values())[: -self.args.keep_checkpoints or 0]:
-            path.unlink()
-        newest = list(_by_step(self.folder))[-2:]  # Two keep their buffers, in case one of them is damaged.
-        buffers = [path for step, path in _by_step(self.folder, "buffer_*.npy").items() if step not in newest]
-        for path in *buffers, *self.folder.glob("checkpoints/.*.partial"):
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        state = {"agent": weights, "parts": parts, "step": self.step, "facts": self.facts}
+        state |= {"log": json.dumps(list(self.rows.values())), "rng": torch.get_rng_state()}
+        state["metrics"] = {name: float(value) for name, value in self.metrics.items()}
+        state["cuda_rng"] = None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device)
+        torch.save(self.identity() | state, content := io.BytesIO())
+        write_whole(path := self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
+        paths = self.checkpoints()[: self.checkpoints().index(path) + 1]  # Any beyond this one are damaged.
+        for path in paths[: -self.args.keep_checkpoints or 0]:
             path.unlink()
 
-    def _deployed(self, policy: nn.Module) -> nn.Module:
-        """Where tools.convert joined several columns into one action id, the file gives the columns again."""
-        if table := self.facts.get("about", {}).get("action_table"):
-            (policy := snapshot(policy)).register_forward_hook(lambda _, obs, ids: torch.tensor(table)[ids])
-        return policy
-
-    def export(self, policy: nn.Module, name: str) -> None:
-        obs = _probe_obs(policy, self.agent.spaces)
-        try:
-            with _own_randomness(0), redirect_stderr(io.StringIO()):  # A batch of 1 would be baked in.
-                example = (_as_given(policy, obs[:2]),)
-                any_batch = tree_map_only(Tensor, lambda _: {0: torch.export.Dim.DYNAMIC}, example)
-                program = torch.export.export(self._deployed(policy), example, dynamic_shapes=any_batch)
-        except Exception as error:
-            remedy = "Policy.forward may not read a tensor's values, as `if` and .item() do. Mend it, and add --resume"
-            raise TrainingError(f"{name} cannot be exported ({_fault(error)}). {remedy}.") from error
-        for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
-            program.graph.erase_node(node)  # So that pictures may come as bytes or as floats.
+    def export(self, name: str) -> None:
+        """A file that acts on any batch of raw observations, and needs only torch."""
+        with frozen(self.agent) as agent:
+            obs = examples(agent.policy, 2)
+            program = torch.export.export(agent.policy, (obs,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # These, and whole paths, would tell of this machine's folders.
         paths = {key: Path(path).name for key in ("dataset", "run_dir", "run") if (path := self.settings.get(key))}
-        about = {"format_version": FORMAT_VERSION, "settings": self.settings | paths}
-        about |= {"spaces": asdict(self.agent.spaces), "probes": {"obs": obs.tolist(), "policy": _probe(policy, obs)}}
-        about |= self.facts.get("about", {})
+        about = self.facts.get("about", {}) | self.identity() | {"settings": self.settings | paths}
         torch.export.save(program, content := io.BytesIO(), extra_files={"policy.json": json.dumps(about)})
-        write_file(self.folder / name, content.getvalue())
+        write_whole(self.folder / name, content.getvalue())
 
-    def finish(self, obs: Tensor) -> dict[str, Any]:
-        """Export the policy, check the file against the live policy on some observations, and write the summary."""
-        live = snapshot(self.agent.policy)
-        self.export(live, "policy.pt2")
-        self._export_best()
-        actions = []
-        for policy in self._deployed(live), torch.export.load(self.folder / "policy.pt2").module():
-            with _own_randomness(0):
-                actions.append(torch.cat([policy(_as_given(live, rows)).double() for rows in (obs[:7], obs[:1])]))
-        if not torch.allclose(actions[0], actions[1], atol=1e-5):
-            raise TrainingError("policy.pt2 does not give the live policy's actions; do not deploy it.")
-        best = self.best_return if self.best_return > -math.inf else None
-        summary = {"steps": self.step, "eval_return": None, "best_eval_return": best, **self._current_facts()}
-        summary |= summary.pop("about", {}) | self.latest()  # type: ignore[operator]
-        summary |= {"observations": self.agent.spaces.obs_parts, "run_dir": str(self.folder)}
-        write_file(self.folder / "summary.json", json.dumps(summary, indent=2))
-        say("policy.pt2 was reloaded and gives the live policy's actions.")
-        lines = [f"The policy, checkpoints, logs and summary are in {self.folder}"]
-        if best is not None:
-            score = f", normalised score {summary['eval_score']:.1f}" if "eval_score" in summary else ""
-            episodes = self.settings["eval_episodes"]
-            lines.insert(0, f"Return {summary['eval_return']:.2f} over {episodes} episodes{score}; best {best:.2f}")
-        self.cleanup.callback(say, "\n".join(lines))  # After any diagnostics.
+    def finish(self) -> dict:
+        self.evaluate()  # Unless the last step has been evaluated.
+        self.export("policy.pt2")
+        summary: dict = {
+            "steps": self.step,
+            "eval_return": None,
+            "best_eval_return": self.best() if self.eval_env else None,
+        }
+        summary |= {"compiled": self.args.compile, "observations": self.agent.spaces.obs_parts, **self.latest()}
+        summary |= self.facts | self.facts.get("about", {}) | {"run_dir": str(self.folder)}
+        write_whole(self.folder / "summary.json", json.dumps(summary, indent=2).encode())
+        say(f"The policy, checkpoints, logs and summary are in {self.folder}")
         return summary
-
-
-def _config_words(path: str, cls: Any, given: Sequence[str]) -> list[str]:
-    """A TOML file's settings as flags, without those that the command line gives."""
-    try:
-        table = tomllib.loads(Path(path).read_text("utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(
-            f"cannot read --config {path} ({error}); give a TOML file, with lines such as lr = 1e-3."
-        ) from error
-    known, words = {flag(each.name): each.name for each in fields(cls)}, []
-    for key, value in table.items():
-        close = " or ".join(difflib.get_close_matches(key, list(known.values()), 2)) or "a field of Args"
-        require(flag(key) in known, f"{path} has the unknown key {key}; remove it, or write {close}.")
-        value = int(value) if isinstance(value, float) and value.is_integer() else value  # TOML's 1e6 is a float.
-        if isinstance(value, bool):
-            new = [flag(key if value else f"no-{key}")]
-        elif isinstance(value, list):
-            new = [flag(key), *map(str, value)]
-        else:
-            new = [f"{flag(key)}={json.dumps(value, default=str) if isinstance(value, dict) else value}"]
-        words += [] if flag(key) in given or flag(f"no-{key}") in given else new
-    return words
-
-
-def _spellings(info: Any) -> Any:
-    """Teaches tyro JSON, whole numbers such as 1e6, and lists of them such as 256,256."""
-
-    def whole(word: str) -> int:
-        if not re.fullmatch(r"[-+]?(\d[\d_]*|\d+\.?\d*[eE]\+?\d\d?)", word) or Fraction(word).denominator > 1:
-            raise ValueError(f"{word!r} is no whole number; write it as 100000 or 1e5")
-        return int(Fraction(word))
-
-    def several(words: list[str]) -> tuple[int, ...]:
-        if re.search(r",0\d", text := " ".join(words)):
-            raise ValueError(f"{text} may be one number or several; part numbers by spaces")
-        return tuple(map(whole, re.findall(r"[^\s,()\[\]]+", text)))
-
-    def json_object(words: list[str]) -> Any:
-        with suppress(ValueError, RecursionError):
-            return json.loads(words[0])
-        raise ValueError("""it is not JSON; write it as '{"g": 3.0}', with both kinds of quotes""")
-
-    spec = partial(tyro.constructors.PrimitiveConstructorSpec, is_instance=lambda value: value is not None)
-    if info.type is int:
-        return spec(1, "INT", lambda words: whole(words[0]), str_from_instance=lambda value: [str(value)])
-    if get_args(info.type) == (int, ...):
-        return spec("*", "[INT ...]", several, str_from_instance=lambda values: list(map(str, values)))
-    if info.type == dict[str, Any]:
-        return spec(1, "JSON", json_object, str_from_instance=lambda value: [json.dumps(value)])
-    return None
 
 
 # The command line
 
+JSON_FLAG = tyro.constructors.PrimitiveConstructorSpec(
+    1, "JSON", lambda words: json.loads(words[0]), lambda value: True, lambda value: [json.dumps(value)]
+)
 
-def parse_args(cls: Any, description: str | None, aliases: Mapping[str, str]) -> Any:
-    """Parse with tyro, adding --config and other names for some flags, and turning its complaints into one line."""
-    defaults = {flag(each.name): each.default for each in fields(cls)}
-    aliases = {old: new for old, new in aliases.items() if old not in defaults and new in defaults}
-    words: list[str] = []
-    for word in sys.argv[1:]:
-        name, equals, value = word.partition("=")
-        name = aliases.get(name.replace("_", "-"), name.replace("_", "-")) if name.startswith("--") else name
-        words += [name, value] if name == "--config" and equals else [name + equals + value]
-    while "--config" in words and "--config" not in defaults:  # From the last file to the first, which gives way.
-        at = len(words) - 1 - words[::-1].index("--config")
-        path, words[at : at + 2] = os.path.expanduser("".join(words[at + 1 : at + 2])), []
-        words += _config_words(path, cls, [word.partition("=")[0] for word in words])
-    for name, value in re.findall(r"(?i)(--[\w-]+)[ =](true|false|yes|no|[01])(?= |$)", " ".join(words)):
-        remedy = f"write {name}, or --no-{name[2:]} to switch it off"
-        require(not isinstance(defaults.get(name), bool), f"{name} takes no value such as {value}; {remedy}.")
-    words = [re.sub(r"^(--[\w-]+=)?(~.*)", lambda m: (m[1] or "") + os.path.expanduser(m[2]), word) for word in words]
 
-    description = f"{description}\n--config FILE.toml reads settings from a file, and flags override them."
-    if aliases:
-        description += "\n\nAlso accepted: " + ", ".join(f"{old} for {new}" for old, new in aliases.items())
-    (registry := tyro.constructors.ConstructorRegistry()).primitive_rule(_spellings)
-    with redirect_stderr(io.StringIO()) as complaint:
+def as_flags(settings: Mapping) -> Iterator[str]:
+    for name, value in settings.items():
+        value = int(value) if isinstance(value, float) and value.is_integer() else value  # TOML's 1e6 is a float.
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--no-{name}"
+        elif isinstance(value, list):
+            yield from [f"--{name}", *map(str, value)]
+        else:
+            yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+
+
+def parse_args(words: Sequence[str]) -> Args:
+    """Flags override each --config FILE.toml, which override a resumed run's own settings, and those the defaults."""
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    early.add_argument("--config", action="append", default=[])
+    given, words = early.parse_known_args(words)
+    for path in reversed(given.config):
         try:
-            return tyro.cli(cls, args=words, description=description, registry=registry)
-        except SystemExit as stop:
-            if not stop.code:
-                raise
-    raise UsageError(re.sub(r"\x1b\[[0-9;]*m|[\u2500-\u257f]|-{3,}|\B[+|]\B", " ", complaint.getvalue()))
-
-
-def exit_with(code: int, message: str) -> None:
-    _write(sys.stderr, " ".join(message.splitlines()))
-    sys.exit(code)
-
-
-@contextmanager
-def exit_codes() -> Iterator[None]:
-    """Turn each expected way of failing into one line and its exit code."""
-    try:
-        yield
-    except UsageError as error:
-        exit_with(2, "Error: " + " ".join(str(error).split()))
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
-            raise
-        exit_with(1, f"Failed: out of memory ({_fault(error)}); lower the sizes, or give less data.")
-    except (TrainingError, OSError) as error:
-        exit_with(1, f"Failed: {error}")
-    except KeyboardInterrupt:
-        exit_with(128 + signal.SIGINT, "Stopped.")
-    except Interrupted as stop:
-        number, folder = stop.args
-        command = [word for word in sys.orig_argv if word != "--resume"]
-        if not any(re.match("--run[-_]dir", word) for word in command):
-            command += ["--run-dir", str(folder)]
-        exit_with(128 + number, f"Stopped. To go on: {shlex.join([*command, '--resume'])}")
-
-
-train = _tidily(train)
+            words = [*as_flags(tomllib.loads(Path(path).read_text("utf-8-sig"))), *words]
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot read --config {path} ({error}); give TOML, such as lr = 1e-3.") from error
+    args = tyro.cli(Args, args=words, description=f"{__doc__}\n--config FILE.toml reads settings from a file.")
+    if args.resume and args.run_dir:
+        with suppress(OSError, ValueError):  # Then the checkpoint names any setting that is missing.
+            saved = json.loads(Path(args.run_dir, "args.json").read_text())
+            args = tyro.cli(Args, args=[*as_flags({x: saved[x] for x in vars(args) if x in saved}), *words])
+    return args
 
 
 def main() -> None:
-    with exit_codes():
-        train(parse_args(Args, __doc__, ALIASES))
+    try:
+        train(parse_args(sys.argv[1:]))
+    except (UsageError, TrainingError, OSError) as error:
+        say(f"Error: {error}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except Interrupted as stop:
+        command = shlex.join([sys.executable, sys.argv[0], "--resume", "--run-dir", str(stop.args[1])])
+        say(f"Stopped. To go on: {command}")
+        sys.exit(128 + stop.args[0])
 
 
 if __name__ == "__main__":
