@@ -308,3 +308,20 @@ def test_a_cut_off_or_corrupted_table_is_refused(tmp_path, suffix):
     for damaged in b"", whole[:middle], whole[:-9], whole[:middle] + bytes(300) + whole[middle + 300 :]:
         path.write_bytes(damaged)
         assert re.search("cut off|copy it again|not a number", refusal(path))
+
+
+@pytest.mark.parametrize("separator", [",", ";"])
+@pytest.mark.parametrize("title", ["", 'Arm, 5" link\n', '"Two\nlines"\n'])
+@pytest.mark.parametrize(
+    "header",
+    [
+        '"obs_x\n(m)",obs_y,action,reward',
+        '"obs_x\r\n(m)",obs_y,action,"reward\n(pts)"',
+        '"obs_x\n\n(m)","obs_y\n(m)","action\n(Nm)","reward\n(pts)"',
+    ],
+)
+def test_a_line_break_in_a_name_loses_no_column(csv, header, title, separator):
+    text = f"{header}\n0.1,0.2,0.5,1\n0.3,0.4,-0.5,0\n0.5,0.6,0.25,2\n".replace(",", separator)
+    found = run(csv(title + text))
+    np.testing.assert_allclose(found["observations"], [[0.1, 0.2], [0.3, 0.4]])
+    assert found["obs_names"][0] == "obs_x (m)" and found["rewards"].tolist() == [1, 0]

@@ -6,7 +6,7 @@ import gzip
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -115,6 +115,18 @@ def split_cells(lines: Iterable[str], separator: str) -> list[list[str]]:
     return [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines]
 
 
+def records(lines: list[str], separator: str) -> tuple[list[list[str]], dict[int, int]]:
+    """Each line's cells. A row with line breaks in quoted cells stands at its first line, and its span is noted."""
+    rows, spans = split_cells(lines, separator), {}
+    for at, line in enumerate(lines):
+        if rows[at] and line.count('"') % 2:
+            reader = csv.reader(lines[at:], delimiter=separator, skipinitialspace=True, strict=True)
+            with suppress(csv.Error):  # The quote is a stray one.
+                rows[at], spans[at] = next(reader), reader.line_num
+                rows[at + 1 : at + spans[at]] = [[]] * (spans[at] - 1)
+    return rows, spans
+
+
 def open_text(path: Path, options: Options) -> Table:
     csv.field_size_limit(2**31 - 1)
     with open_as_text(path, options) as file:
@@ -183,7 +195,7 @@ def text_header(path: Path, top: list[str], options: Options) -> tuple[list[str]
     lines = [re.sub(r"^#+ *(?![\s,;|])", "", line) for line in top]  # As numpy.savetxt writes its header.
     best = None
     for mark in SEPARATORS:
-        rows = split_cells(lines, mark)
+        rows, spans = records(lines, mark)
         score, header = find_header(rows, options)
         whole = score[0] == len(REQUIRED)
         below = [cells for cells in rows[header + 1 :] if "".join(cells).strip()]
@@ -191,19 +203,16 @@ def text_header(path: Path, top: list[str], options: Options) -> tuple[list[str]
         rank = fits, fits * header, score  # A title may name all the columns too, but it comes earlier.
         # Spaces also part the words of a title, so they count only when they show a whole header.
         if best is None or (rank > best[0] and (mark != " " or (whole and not best[0][0]))):
-            best = rank, header, mark, rows
+            best = rank, header, mark, rows, spans
         if fits and is_data(below[0]):
             break
     assert best is not None
-    (fits, *_), header, separator, rows = best
-    reader = csv.reader(lines[header:], delimiter=separator, skipinitialspace=True)
-    if rows and lines[header].count('"') % 2:  # A line break within a name.
-        rows[header] = next(reader)
+    (fits, *_), header, separator, rows, spans = best
     names = column_names(path, rows, header)
     if not fits and top[header].startswith("#"):  # numpy.savetxt does not part the header by its delimiter.
         widths = {mark: len(split_cells(top[-1:], mark)[0]) for mark in separator + SEPARATORS}
         separator = next((mark for mark in widths if widths[mark] == len(names)), separator)
-    return names, header, max(1, reader.line_num), separator
+    return names, header, spans.get(header, 1), separator
 
 
 def text_columns(path: Path, names: list[str], options: Options) -> Roles:
@@ -240,7 +249,7 @@ def find_header(rows: Sequence[Sequence[str]], options: Options) -> tuple[tuple[
 
 
 def column_names(path: Path, rows: Sequence[Sequence[str]], header: int) -> list[str]:
-    names = [cell.strip() for cell in rows[header]] if rows else []
+    names = [re.sub(r"\s*\n\s*", " ", cell.strip()) for cell in rows[header]] if rows else []
     while names and not names[-1]:
         names.pop()
     require(names, f"{path} has no header; put a row of column names above the data.")
