@@ -94,6 +94,7 @@ def converted(args: Args) -> Dataset:
     ]
     for line in dict.fromkeys(line for *_, lines in built for line in lines[:-1]):
         say(line)
+    joining.share_categories([each for _, each, _ in built], args.exact_labels)
     data, closing = built[0][1], built[0][2][-1]
     if len(built) > 1:
         for name, _, lines in built:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from plainrl.data.dataset import Dataset
-from plainrl.data.names import natural_order, numbered
+from plainrl.data.names import folded, natural_order, numbered
 from plainrl.data.tables.columns import shorten
 from plainrl.errors import require, say, warn
 
@@ -15,7 +15,6 @@ VECTORS = {"obs": ("obs", "next_obs"), "action": ("action",)}
 
 def join_sources(sources: list[tuple[str, Dataset]]) -> Dataset:
     """The first source sets the order of the columns."""
-    share_categories([data for _, data in sources])
     (first_name, first), *others = sources
     for name, data in others:
         for role in VECTORS:
@@ -65,25 +64,35 @@ def align(role: str, first_name: str, first: Dataset, name: str, data: Dataset) 
         first.about[f"{role}_names"] = wanted or own
 
 
-def share_categories(every: list[Dataset]) -> None:
-    """Give each one-hot column the values that it has in any source."""
+def share_categories(every: list[Dataset], exact: bool) -> None:
+    """Give each one-hot column the values that it has in any source, each in one spelling unless they are `exact`."""
     shared: dict[str, set[str]] = {}
     for data in every:
         for column, values in data.about.get("categories", {}).items():
             shared.setdefault(column, set()).update(values)
-    for data in every:
-        for column in data.about.get("categories", {}) if "obs_names" in data.about else ():
-            recode(data, column, sorted(shared[column], key=natural_order))
+    for column, values in shared.items():
+        spellings: dict[str, list[str]] = {}
+        for value in sorted(values):
+            spellings.setdefault(value if exact else folded(value), []).append(value)
+        if alike := [" = ".join(own) for own in spellings.values() if len(own) > 1]:
+            say(f"Taking as one label of {column}: {shorten(alike)} (--exact-labels overrules this).")
+        wanted = sorted((own[0] for own in spellings.values()), key=natural_order)
+        for data in every:
+            if "obs_names" in data.about and data.about.get("categories", {}).get(column, wanted) != wanted:
+                recode(data, column, wanted)
 
 
 def recode(data: Dataset, column: str, wanted: list[str]) -> None:
-    """Give a one-hot column these values, in this order. Any other value becomes all zeros."""
+    """Give a one-hot column these values, in this order. A value that is none of them in any spelling gets zeros."""
     names, values = data.about["obs_names"], data.about["categories"][column]
-    at, known = names.index(f"{column}={values[0]}"), [value in wanted for value in values]
+    at = names.index(f"{column}={values[0]}")
+    places = {folded(value): to for to, value in enumerate(wanted)} | {value: to for to, value in enumerate(wanted)}
     for array in VECTORS["obs"]:
         before, own, after = np.split(getattr(data, array), [at, at + len(values)], axis=1)
         hot = np.zeros((len(own), len(wanted)), np.float32)
-        hot[:, [wanted.index(value) for value in values if value in wanted]] = own[:, known]
+        for value, marks in zip(values, own.T, strict=True):
+            if (to := places.get(value, places.get(folded(value)))) is not None:
+                hot[:, to] += marks
         setattr(data, array, np.hstack([before, hot, after]))
     names[at : at + len(values)] = [f"{column}={value}" for value in wanted]
     data.about["categories"][column] = wanted

@@ -13,6 +13,11 @@ def plain(name: str, keep: str = "") -> str:
     return re.sub(rf"[^\w{keep}]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
 
 
+def folded(label: str) -> str:
+    """What the spellings of a label share: "New  York" and "new york" are one."""
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+
+
 def natural_order(name: str) -> list[str | int]:
     """A sort key that puts episode_2 before episode_10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]

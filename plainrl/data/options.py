@@ -32,6 +32,7 @@ class Options:
     num_envs: int | None = None  # This many environments take turns, a row each. 1 says that none do.
     steps_first: bool = False  # Arrays: they are [steps, episodes, ...], and not [episodes, steps, ...].
     categorical: tuple[str, ...] = ()  # Tables: columns of labels, which join the observation one-hot.
+    exact_labels: bool = False  # Labels that differ only in letter case or spacing are different ones.
     time: str | None = None  # Tables: the clock or step counter, whose breaks can end episodes.
     max_gap: float | None = None  # Tables: a longer pause ends an episode; in the clock's units, or seconds for dates.
     split_on_empty_rows: bool = False  # Tables: an empty row ends an episode.
@@ -58,7 +59,7 @@ class Options:
     def allow_only(self, names: Collection[str], source: object) -> None:
         """Refuse a flag that the source's reader would ignore."""
         everywhere = ("time_limit", "reward_from", "success", "one_step", *["reward"] * (self.reward == "none"))
-        everywhere += ("num_envs",) * (self.num_envs == 1)
+        everywhere += ("exact_labels", *["num_envs"] * (self.num_envs == 1))
         for field in fields(Options):
             applies = field.name in (*names, *everywhere) or getattr(self, field.name) == field.default
             require(applies, f"{flag(field.name)} does not apply to the format of {source}; leave it out.")

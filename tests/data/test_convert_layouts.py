@@ -16,7 +16,6 @@ from tests.helpers.converting import (
 )
 from tests.helpers.recordings import (
     KINDS,
-    TIANSHOU,
     d3rlpy2,
     d3rlpy2_tuple,
     dppo,
@@ -30,9 +29,6 @@ from tests.helpers.recordings import (
     tianshou_vector,
     tianshou_wrapped,
 )
-
-TIANSHOU |= {"terminated": "terminations", "truncated": "truncations"}
-
 
 # Each writer saves the episodes in a folder, and returns the file, what it should convert to, and the flags it needs.
 

@@ -314,3 +314,21 @@ def test_an_unused_clock_that_runs_backwards_is_named(tmp_path, suffix, capsys):
     assert "--time 'Elapsed Time (s)' --sort" in capsys.readouterr().err
     found = run(path, time="Elapsed Time (s)", sort=True, episode_ends="cut")
     assert sorted(found["rewards"]) == sorted(forwards["rewards"]) and "backwards" not in capsys.readouterr().err
+
+
+def test_spellings_of_a_label_are_one_category(tmp_path, capsys):
+    table = pd.DataFrame(
+        {"city": ["oslo", "Oslo", "New  York", "new york", "OSLO "], "action": 0.5, "reward": ROWS[:5]}
+    )
+    flags = {"one_step": True, "categorical": ("city",)}
+    found = run(path := save(table, tmp_path / "log.csv"), **flags)
+    assert (
+        notes(found)["categories"] == {"city": ["New  York", "OSLO"]}
+        and "OSLO = Oslo = oslo" in capsys.readouterr().out
+    )
+    assert found["observations"].tolist() == [[0, 1], [0, 1], [1, 0], [1, 0], [0, 1]]
+    assert run(path, **flags, exact_labels=True)["observations"].sum(0).tolist() == [1] * 5
+    for name, rows in ("a", [0, 2]), ("b", [1, 3]):
+        run(save(table.iloc[rows], path), **flags)
+        (tmp_path / "converted.npz").rename(tmp_path / f"{name}.npz")
+    assert run(tmp_path / "a.npz", more_sources=("b.npz",))["observations"].tolist() == [[0, 1], [1, 0]] * 2

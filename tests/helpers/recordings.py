@@ -88,6 +88,7 @@ def episode_ids(truth):
 
 
 TIANSHOU = {"obs": "observations", "act": "actions", "rew": "rewards", "obs_next": "next_observations"}
+TIANSHOU |= {"terminated": "terminations", "truncated": "truncations"}
 
 
 def ring(truth, size):
