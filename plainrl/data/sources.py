@@ -130,6 +130,7 @@ def layout_of(archive: Archive, options: Options) -> Any:
 
 
 def read_file(path: Path, options: Options) -> Arrays:
+    folders.refuse_rlds(path, [path])
     refuse_pickle(path)
     if format_suffix(path) in TABLE_SUFFIXES:
         return read_tables([path], options)

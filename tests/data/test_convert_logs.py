@@ -332,3 +332,27 @@ def test_spellings_of_a_label_are_one_category(tmp_path, capsys):
         run(save(table.iloc[rows], path), **flags)
         (tmp_path / "converted.npz").rename(tmp_path / f"{name}.npz")
     assert run(tmp_path / "a.npz", more_sources=("b.npz",))["observations"].tolist() == [[0, 1], [1, 0]] * 2
+
+
+def test_json_with_comments_or_indents(tmp_path):
+    steps = [{"obs": [row], "action": 0.5, "reward": row % 2} for row in range(4)]
+    clean, lines = run(path := write_lines(tmp_path / "log.jsonl", steps)), path.read_text().splitlines(keepends=True)
+    for text in (
+        "# Arm 3, Monday\n" + "".join(lines),
+        "// Arm 3\n\n" + json.dumps(steps, indent=2),
+        "".join([*lines[:2], "  # Operator changed\n", *lines[2:]]),
+    ):
+        path.write_text(text)
+        assert_same(run(path, split_on_empty_rows=True), clean)
+    path.write_text(json.dumps({"name": "toy"}, indent=2))
+    assert "has no obs column" in refusal(path)
+    path.write_text('{"obs":' * 5000 + "1" + "}" * 5000)
+    assert "nested too deeply" in refusal(path)
+
+
+def test_rlds_is_named_with_a_way_on(tmp_path):
+    (folder := tmp_path / "toy" / "1.0.0").mkdir(parents=True)
+    (folder / "dataset_info.json").write_text(json.dumps({"name": "toy"}, indent=2))
+    (shard := folder / "toy-train.tfrecord-00000-of-00001").write_bytes(bytes(64))
+    for source in folder, folder.parent, shard:
+        assert "is RLDS" in (message := refusal(source)) and "numpy.savez" in message

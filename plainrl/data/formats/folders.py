@@ -1,5 +1,6 @@
 """Which of a folder's files are the recordings."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -43,6 +44,15 @@ def is_output(path: Path) -> bool:
     return False
 
 
+def refuse_rlds(source: Path, files: Iterable[Path]) -> None:
+    require(
+        not any(re.search(r"\.(tfrecords?|array_record)(-\d+-of-\d+)?$", path.name) for path in files),
+        f"{source} is RLDS, or another of TensorFlow's datasets, which convert does not read. Load it with "
+        "tfds.builder_from_directory(FOLDER).as_dataset(split='train'), save each episode's steps with numpy.savez, "
+        "as observation, action, reward and is_terminal, and convert the folder of those files.",
+    )
+
+
 def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
     """Its tables, its files of arrays, or its episodes' folders, whichever are the most; and never `out`."""
     entries = [path for path in visible(folder) if out is None or path.resolve() != out.resolve()]
@@ -60,6 +70,8 @@ def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
         path.suffix.lower() == ".npy" for path in entries
     ):  # One episode, as a .npy file for each array.
         return [folder]
+    if not found:
+        refuse_rlds(folder, [*entries, *(path for own in inner.values() for path in own)])
     found = found or tables_among(entries)
     require(found, f"{folder} holds no tables or arrays, and is no Minari or LeRobot dataset; name another folder.")
     say(f"Reading {folder}: {shorten([str(path.relative_to(folder)) for path in found])}")

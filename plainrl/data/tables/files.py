@@ -67,7 +67,9 @@ def open_parquet(path: Path, options: Options) -> Table:
 def open_json(path: Path, options: Options) -> Table:
     text = partial(open_as_text, path, options)
     names = json_lines.column_names(path, text)
-    return Table(names, choose_columns(path, names, options), False, json_lines.blocks(path, text, names, BLOCK_ROWS))
+    comments: list[int] = []
+    blocks = json_lines.blocks(path, text, names, BLOCK_ROWS, comments)
+    return Table(names, choose_columns(path, names, options), False, blocks, comments)
 
 
 def open_workbook(path: Path, options: Options) -> Table:

@@ -20,30 +20,45 @@ def column_names(path: Path, text: Callable[[], IO[str]]) -> list[str]:
     return list(names)
 
 
-def blocks(path: Path, text: Callable[[], IO[str]], names: list[str], size: int) -> Iterator[pd.DataFrame]:
-    numbered = ((row, step) for row, step in enumerate(steps(path, text), 1) if step)
-    while block := dict(islice(numbered, size)):
+def blocks(
+    path: Path, text: Callable[[], IO[str]], names: list[str], size: int, comments: list[int]
+) -> Iterator[pd.DataFrame]:
+    """Adds the rows that are comments to `comments`."""
+
+    def numbered() -> Iterator[tuple[int, dict[str, Any]]]:
+        for row, step in enumerate(steps(path, text), 1):
+            if step:
+                yield row, step
+            elif step is None:
+                comments.append(row)
+
+    rows = numbered()
+    while block := dict(islice(rows, size)):
         columns = {at: [step.get(name) for step in block.values()] for at, name in enumerate(names)}
         yield pd.DataFrame(columns, index=list(block))
 
 
 def steps(path: Path, text: Callable[[], IO[str]]) -> Iterator[dict[str, Any] | None]:
-    """Each step's values by column; None for an empty line."""
+    """Each step's values by column: an empty dict for an empty line, and None for a comment."""
     with text() as file:
+        first = True
         for number, line in enumerate(file, 1):
-            where = f"line {number} of {path}"
-            if not line.strip():
-                yield None
+            where, content = f"line {number} of {path}", line.strip()
+            if not content or content.startswith(("#", "//")):
+                yield None if content else {}
                 continue
-            whole_file = number == 1 and line.lstrip().startswith("[")  # One list of all steps.
             try:
-                value = json.loads(line + file.read() if whole_file else line)
-            except (ValueError, RecursionError) as error:
+                whole_file = first and (content.startswith("[") or not content.endswith("}"))  # A list, or indented.
+                value, first = json.loads(line + file.read() if whole_file else line), False
+                for record in value if whole_file and isinstance(value, list) else [value]:
+                    remedy = """write a step as {"obs": [0.5], ...}"""
+                    require(isinstance(record, dict), f"{where} is no object; {remedy}.")
+                    yield from unbatched(record, where)
+            except RecursionError as error:
+                raise UsageError(f"{where} is nested too deeply; flatten it.") from error
+            except ValueError as error:
                 remedy = "write one object per line, or give --encoding if it is not UTF-8"
                 raise UsageError(f"{where} is not JSON (the file may be cut off); {remedy}.") from error
-            for record in value if whole_file else [value]:
-                require(isinstance(record, dict), f"""{where} is no object; write a step as {{"obs": [0.5], ...}}.""")
-                yield from unbatched(record, where)
 
 
 def unbatched(record: dict[str, Any], where: str) -> Iterator[dict[str, Any]]:
