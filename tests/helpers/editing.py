@@ -5,6 +5,7 @@ import sys
 import uuid
 from pathlib import Path
 
+from tests.helpers.stopping import crash_in
 from tests.helpers.support import ROOT, small_options
 
 
@@ -26,23 +27,5 @@ def run(script, **changes):
     return script.train(script.Args(**small_options(script.STOCK, **changes)))
 
 
-class Crash(BaseException):
-    pass
-
-
 def crash(script, stop, monkeypatch, **changes):
-    """Run until `stop`, and die there without saving."""
-    due = script.Run.due
-
-    def due_or_die(self, every):
-        if self.step >= stop:
-            raise Crash
-        return due(self, every)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(script.Run, "due", due_or_die)
-        try:
-            run(script, **changes)
-        except Crash:
-            return
-    raise AssertionError("the run ended before the crash")
+    crash_in(script, stop, monkeypatch, small_options(script.STOCK, **changes))

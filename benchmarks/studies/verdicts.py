@@ -65,7 +65,7 @@ TASKS = {
         {"IQL, absolute": ("iql", "log", {"steps": 3000}), "IQL, relative": ("iql", "log", {"steps": 3000} | RELATIVE)},
     ),
     "arm, holding": Task(
-        "benchmarks.arm:Holding-v0",
+        "benchmarks.studies.arm:Holding-v0",
         300,
         arm.operator,
         {

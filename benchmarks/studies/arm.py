@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 LIMIT, STEP, FOLLOWS, TOLERANCE, PATIENCE = 1.2, 0.06, 0.7, 0.04, 50
-ENV_ID = "benchmarks.arm:Arm-v0"
+ENV_ID = "benchmarks.studies.arm:Arm-v0"
 OBS_NAMES = ["shoulder", "elbow", "wrist", "shoulder_goal", "elbow_goal", "wrist_goal"]
 
 
@@ -46,8 +46,8 @@ class Holding(Arm):
         return super().step(target)[0], -float(np.abs(self.goal - self.angles).sum()), False, False, {}
 
 
-gym.register("Arm-v0", "benchmarks.arm:Arm", max_episode_steps=PATIENCE)
-gym.register("Holding-v0", "benchmarks.arm:Holding", max_episode_steps=300)
+gym.register("Arm-v0", "benchmarks.studies.arm:Arm", max_episode_steps=PATIENCE)
+gym.register("Holding-v0", "benchmarks.studies.arm:Holding", max_episode_steps=300)
 
 
 def operator(obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:

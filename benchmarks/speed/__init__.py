@@ -1,0 +1,1 @@
+"""How fast the scripts train, start, load and act."""

@@ -1,0 +1,1 @@
+"""Small experiments behind single claims of the docs."""
