@@ -112,6 +112,7 @@ def load(archive: Archive, name: str) -> np.ndarray:
 def open_shelf(path: Path) -> Iterator[Shelf]:
     """A file's arrays, or those of all the files in an episode's folder."""
     shelf: Shelf = {}
+    marks: dict[str, tuple[str, Item]] = {}  # Of success, by the file that holds each.
     with ExitStack() as stack:
         for file in sorted(path.iterdir()) if path.is_dir() else [path]:
             own: Shelf = {}
@@ -125,14 +126,27 @@ def open_shelf(path: Path) -> Iterator[Shelf]:
             elif file.suffix.lower() == ".json":
                 with damage_reported(file):
                     notes = json.loads(file.read_text("utf-8-sig"))
-                marks = (
-                    [name for name in notes if bare_name(name) in USUAL["success"]] if isinstance(notes, dict) else []
-                )
-                own = {name: Item.of(notes[name]) for name in marks if name not in shelf}
+                named = filter(marks_success, notes) if isinstance(notes, dict) else ()
+                own = {name: Item.of(notes[name]) for name in named}
+            if name := next(filter(marks_success, own), None):
+                marks[file.name] = name, own.pop(name)
             twice = shorten(sorted(own.keys() & shelf.keys()))
             require(not twice, f"several files in {path} hold {twice}; keep one episode in each folder.")
             shelf |= own
-        yield shelf
+        yield shelf | agreed(path, marks)
+
+
+def marks_success(name: str) -> bool:
+    return bare_name(name) in USUAL["success"]
+
+
+def agreed(folder: Path, marks: dict[str, tuple[str, Item]]) -> Shelf:
+    """An episode's mark of success, provided that all its files say the same."""
+    numeric = {file: item for file, (_, item) in marks.items() if item.dtype.kind in "biuf"}
+    if len(numeric) > 1:
+        problem = f"{' and '.join(numeric)} in {folder} disagree on whether the episode succeeded"
+        require(len({item.load().any() for item in numeric.values()}) == 1, f"{problem}; mend the wrong one.")
+    return dict(sorted(marks.values(), key=lambda mark: (mark[1].dtype.kind in "biuf", len(mark[1].shape))))
 
 
 ARCHIVE_SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf")

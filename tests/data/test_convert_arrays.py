@@ -1,5 +1,6 @@
 """Arrays under any names and in any arrangement give the transitions that were recorded."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -244,3 +245,16 @@ def test_a_decision_per_row():
     found = run(npz(STEPS | {"dones": ends(TRUTH)}), one_step=True)
     flags = {"terminations": IDS >= 0, "truncations": IDS < 0}
     assert_same(found, STEPS | flags | {"next_observations": STEPS["observations"]})
+
+
+@pytest.mark.parametrize("notes", ["about.json", "summary.json"])
+@pytest.mark.parametrize("each_step", [False, True])
+def test_success_in_two_of_an_episodes_files_must_agree(tmp_path, notes, each_step):
+    for number, episode in enumerate(split(TRUTH)):
+        (folder := tmp_path / "eps" / f"ep{number}").mkdir(parents=True)
+        npz(episode | {"success": (number == 1) & (ends(episode) if each_step else True)}, folder / "data.npz")
+        (folder / notes).write_text(json.dumps({"success": number == 1}))
+    found = run(folder.parent, reward_from="success")
+    assert np.flatnonzero(found["rewards"]).tolist() == [np.flatnonzero(ends(TRUTH))[1]]
+    (folder / notes).write_text('{"is_success": true}')
+    assert f"{folder} disagree" in refusal(folder.parent, reward_from="success")
