@@ -326,3 +326,14 @@ def test_resnet18(tmp_path):
     assert not plainrl("export", "run", "--image-encoder", "--out", "seeing.pt2")
     found = torch.export.load("seeing.pt2").module()(*map(torch.from_numpy, inputs.values()))
     np.testing.assert_allclose(found, policy()(obs), atol=1e-4)
+
+
+@pytest.mark.parametrize("where, mark", [("info", "is_depth_map"), ("video_info", "video.is_depth_map")])
+def test_a_lerobot_depth_camera_is_left_out(tmp_path, capsys, where, mark):
+    path = filmed(tmp_path / "arm", "v3.0") / "meta/info.json"
+    info = json.loads(path.read_text())
+    info["features"]["observation.images.depth"] = {"dtype": "video", "shape": [64, 96, 1], where: {mark: True}}
+    path.write_text(json.dumps(info))
+    found = run(tmp_path / "arm", image_encoder=COLOURS)
+    assert [camera["name"] for camera in notes(found)["image_encoder"]["cameras"]] == [TOP]
+    assert "Leaving out: observation.images.depth" in capsys.readouterr().out

@@ -19,7 +19,8 @@ AGAIN = "copy the whole dataset again"
 def camera_item(folder: Path, info: dict[str, Any], name: str, files: list[Path], episode: np.ndarray) -> Item | None:
     """None unless the feature is a grey or RGB camera. `episode` is each row's."""
     feature = info["features"][name]
-    shape, depth = frame_shape(tuple(feature["shape"])), (feature.get("info") or {}).get("video.is_depth_map")
+    shape, notes = frame_shape(tuple(feature["shape"])), (feature.get("video_info") or {}) | (feature.get("info") or {})
+    depth = notes.get("is_depth_map") or notes.get("video.is_depth_map")
     if feature["dtype"] not in ("video", "image") or depth or not shape:
         return None
 
