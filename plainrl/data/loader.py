@@ -16,6 +16,7 @@ from plainrl.data.archive import is_archive, open_archive
 from plainrl.data.dataset import EXTRA_KEYS, KEYS, LIKE_A_FLAG, TEXTS, Arrays, Dataset, as_float32
 from plainrl.data.marks import Headers, marked_starts
 from plainrl.data.minari import read_minari
+from plainrl.data.names import check_count, check_text
 from plainrl.data.pictures import ViewReader
 from plainrl.data.transitions import build_dataset, late_rewards
 from plainrl.envs.spaces import action_limits, leaves, numeric_parts
@@ -77,12 +78,15 @@ def read_arrays(source: Path | str, headers: Headers, file: Any) -> Arrays:
     used = [root for root in used if usual[root] == root or usual[root] not in roots]
     require(len(used) == len({usual[root] for root in used}), f"{source} has one name twice among {used}; rename one.")
     texts = [name for name in TEXTS if name in headers and headers[name][1].kind in "US"]
+    for name in texts:
+        check_text(f"{name} in {source}", headers[name][0], headers[name][1].itemsize)
     if unused := [root for root in roots if root not in (*used, *texts, *marks, "version")]:
         hint = ". bcq_discrete.py obeys a mask with --action-mask." * ("action_mask" in unused)
         say(f"Not using these arrays: {', '.join(unused)}{hint}")
     headers, skipped = ({n: h for n, h in headers.items() if root_of[n] in each} for each in (used, unused))
     for name, (shape, dtype) in headers.items():
         require(dtype.kind in "biuf", f"{name} in {source} holds {dtype} values; save it as an array of numbers.")
+        check_count(math.prod(shape[1:]), f"a row of {name} in {source}")
         like_pictures = len(shape) > 2 + (dtype.itemsize > 1) and math.prod(shape[1:]) >= 25
         if usual[root_of[name]] == chosen["obs"] and like_pictures:
             warn(f"{name} looks like pictures; add --cnn in bcq_discrete.py, or convert with --image-encoder.")

@@ -1,11 +1,26 @@
 """Matching and ordering the names of columns, keys and files."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
+
+from plainrl.errors import require
+
+MOST_NAMES = 1_000_000
+
+
+def check_count(count: int, what: str) -> None:
+    """A small file can declare any number of names or columns."""
+    require(count <= MOST_NAMES, f"{what} has {count:,} values, and {MOST_NAMES:,} is the most; mend or remove it.")
+
+
+def check_text(what: str, shape: tuple[int, ...], item_size: int) -> None:
+    check_count(math.prod(shape), what)
+    require(math.prod(shape) * item_size <= 2**28, f"{what} holds over 256 MB of text; mend or remove it.")
 
 
 def plain(name: str, keep: str = "") -> str:
@@ -56,4 +71,5 @@ def unnumbered(name: str) -> str:
 
 def numbered(name: str, width: int) -> list[str]:
     """A name for each value of a vector."""
+    check_count(width, f"a row of {name}")
     return [name] if width == 1 else [f"{name}_{index}" for index in range(width)]

@@ -15,7 +15,7 @@ import numpy as np
 from plainrl.data.archive import Archive, damage_reported, npy_header, open_archive, refuse_pickle
 from plainrl.data.names import bare_name, matching, natural_order, unnumbered
 from plainrl.data.tables.columns import USUAL, shorten
-from plainrl.errors import require
+from plainrl.errors import check_memory, require
 
 
 @dataclass
@@ -103,6 +103,8 @@ def load(archive: Archive, name: str) -> np.ndarray:
     with damage_reported(archive.path):
         dtype = archive.header(name)[1]
         if dtype.kind in "US" or (dtype.metadata and dtype.metadata.get("vlen") in (str, bytes)):
+            size = math.prod(archive.header(name)[0]) * (64 + 4 * dtype.itemsize)
+            check_memory(size, "cpu", f"loading {name} of {archive.path}", "convert a part of it")
             member = archive.file[name]
             return np.asarray(member.asstr()[()] if hasattr(member, "asstr") else member).astype(str)
         return archive.array(name)

@@ -4,7 +4,7 @@ import math
 import re
 
 from plainrl.data.dataset import KEYS
-from plainrl.data.names import bare_name, plain
+from plainrl.data.names import bare_name, check_count, plain
 from plainrl.data.options import SEEING, WAYS_ON, Options
 from plainrl.data.shelf import Shelf, chosen
 from plainrl.data.tables.columns import USUAL, VECTORS, Roles, patterns, report_unused, shorten
@@ -91,6 +91,9 @@ def choose_arrays(source: object, shelf: Shelf, options: Options) -> tuple[Roles
         left_out |= {name: why for name in later if (why := shelf[name].flaw(leading))}
     roles = {role: [name for name in names if name not in left_out] for role, names in roles.items()}
     require(roles["obs"], f"{source} observes only images or text; choose with --obs from: {listed}. {SEEING}")
+    for name in (name for role in VECTORS for name in roles.get(role, ())):
+        if not (options.image_encoder and shelf[name].flaw(leading)):
+            check_count(math.prod(shelf[name].shape[leading:]), f"a row of {name} in {source}")
     shared = [name for name in roles["action"] if name in roles["obs"]]
     require(not shared, f"--obs and --action both match {shorten(shared)}; narrow the patterns.")
     return roles, leading, left_out

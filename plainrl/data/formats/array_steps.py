@@ -13,7 +13,7 @@ from plainrl.data.copies import copies
 from plainrl.data.dataset import KEYS, as_float32
 from plainrl.data.formats.array_roles import NOTES, announce, by_episode, choose_arrays, find_roles
 from plainrl.data.marks import marked_starts
-from plainrl.data.names import bare_name, numbered
+from plainrl.data.names import bare_name, check_text, numbered
 from plainrl.data.options import Options
 from plainrl.data.shelf import Item, Shelf
 from plainrl.data.tables.columns import USUAL, VECTORS, Roles
@@ -87,6 +87,8 @@ def join(arrays: list[np.ndarray], axis: int) -> np.ndarray:
 
 def read_notes(shelf: Shelf) -> Arrays:
     notes = {bare_name(name): item for name, item in shelf.items() if bare_name(name) in NOTES}
+    for name, item in notes.items():
+        check_text(name, item.shape, item.dtype.itemsize)
     arrays = {name: item.load() for name, item in notes.items() if item.dtype.kind != "O" or item.dtype.metadata}
     arrays |= {name: as_float32(name, arrays[name]) for name in ("state_mean", "state_std") if name in arrays}
     return arrays | late_rewards(shelf)

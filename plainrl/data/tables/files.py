@@ -17,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from plainrl.data.names import format_suffix
+from plainrl.data.names import check_count, format_suffix
 from plainrl.data.options import Options
 from plainrl.data.tables import json_lines, junk
 from plainrl.data.tables.cells import ERROR
@@ -27,6 +27,7 @@ from plainrl.errors import UsageError, require, say, warn
 
 BLOCK_ROWS = 100_000
 HEADER_ROWS = 100  # The header is sought among this many rows, and the decimal mark in as many below it.
+LONGEST_LINE = 20_000_000
 SEPARATORS = ",;\t| "
 SUMMARY = junk.SUMMARY
 
@@ -132,7 +133,11 @@ def records(lines: list[str], separator: str) -> tuple[list[list[str]], dict[int
 def open_text(path: Path, options: Options) -> Table:
     csv.field_size_limit(2**31 - 1)
     with open_as_text(path, options) as file:
-        top = list(islice(file, 2 * HEADER_ROWS))
+        top: list[str] = []
+        for line in islice(iter(partial(file.readline, LONGEST_LINE), ""), 2 * HEADER_ROWS):
+            require(len(line) < LONGEST_LINE, f"{path} has a line of over {LONGEST_LINE:,} characters; mend it.")
+            check_count(max(map(line.count, SEPARATORS)), f"row {len(top) + 1} of {path}")
+            top.append(line)
     names, header, header_lines, separator = text_header(path, top, options)
     roles = text_columns(path, names, options)
     comma = uses_decimal_comma(split_cells(top[header + header_lines :], separator), names, roles, options)
