@@ -112,7 +112,7 @@ class Log:
         support, obs = self.supports[steps]
         with own_randomness(self.seed):
             chosen = actions(policy, obs).flatten(1)
-        names = self.data.about.get("action_names") or [f"action {i}" for i in range(policy.spaces.act_dim)]
+        names = self.data.about.get("action_names") or [f"action {i}" for i in range(policy.act_dim)]
         return support.judge(chosen, names)
 
     def support(self, cond_steps: int, act_steps: int) -> tuple[Support, Tensor]:
@@ -154,4 +154,4 @@ def actions(policy: SavedPolicy, obs: Tensor) -> Tensor:
     """[rows, cond_steps, obs_dim] -> [rows, act_steps, act_dim]. A policy that samples gives one draw for each row."""
     batches = obs.reshape(-1, *policy.obs_shape).split(max(1, 2048 // getattr(policy.module, "candidates", 1)))
     chosen = [policy.module(batch) for batch in tqdm(batches, f"Asking {policy.name}", leave=False, disable=None)]
-    return torch.cat(chosen).float().reshape(len(obs), policy.act_steps, policy.spaces.act_dim)
+    return torch.cat(chosen).float().reshape(len(obs), policy.act_steps, policy.act_dim)

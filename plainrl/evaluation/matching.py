@@ -11,6 +11,7 @@ from plainrl.data.dataset import Dataset
 from plainrl.data.joining import recode
 from plainrl.data.loader import read_file
 from plainrl.data.minari import read_minari
+from plainrl.data.names import folded
 from plainrl.data.transitions import build_dataset
 from plainrl.envs.spaces import numeric_parts
 from plainrl.envs.views import has_view
@@ -33,10 +34,11 @@ def read_log(
     time_limit = time_limit or as_trained(own, source, "time_limit", None) or env_limit
     episode_ends = as_trained(own, source, "episode_ends", "auto") if episode_ends == "auto" else episode_ends
     data = build_dataset(arrays, parts, time_limit, episode_ends)
-    checksum = data.facts()["data_checksum"] if own else None
-    if other := next((each for each in own if each.settings.get("data_checksum") not in (None, checksum)), None):
-        problem = f"{source} does not give the transitions that {other.name} was trained on"
-        warn(f"{problem}. If it is the same data, check --time-limit, --episode-ends and --env-id.")
+    if own and data.returns is not None:  # A script sums shuffled rows otherwise.
+        checksum = data.facts()["data_checksum"]
+        if other := next((each for each in own if each.settings.get("data_checksum") not in (None, checksum)), None):
+            problem = f"{source} does not give the transitions that {other.name} was trained on"
+            warn(f"{problem}. If it is the same data, check --time-limit, --episode-ends and --env-id.")
     adopt_vocabulary(policies[0], data, source)
     adopt_action_table(policies[0], data)
     data.discrete = bool(data.discrete or (spaces.discrete and (data.action % 1 == 0).all()))
@@ -71,7 +73,7 @@ def adopt_vocabulary(policy: SavedPolicy, data: Dataset, source: str) -> None:
         values = data.about.get("categories", {}).get(column, wanted)
         if values != wanted:
             say(f"Reading {column} of {source} by the values that {policy.name} knows.")
-            if new := [value for value in values if value not in wanted]:
+            if new := [value for value in values if folded(value) not in map(folded, wanted)]:
                 warn(f"{policy.name} never saw {column} = {', '.join(new[:12])}, and gets zeros for it in those rows.")
             recode(data, column, wanted)
             data.obs_parts = [{"key": "obs", "size": data.obs.shape[1], "one_hot_start": None}]

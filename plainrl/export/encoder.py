@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from plainrl.data.cameras.encoder import Eye, checksum, load_network, preprocessing, probe, test_frames
 from plainrl.errors import require, say, warn
-from plainrl.export.function import Inputs, example_inputs, pure
+from plainrl.export.function import Inputs, example_inputs, pure, standardizer
 from plainrl.export.models import largest_error, print_signature, to_onnx, to_pt2
 from plainrl.files import check_output, write_file
 from plainrl.randomness import own_randomness
@@ -81,14 +81,15 @@ def checked_eyes(policy: SavedPolicy, name: str) -> list[Eye]:
     network, eyes = load_network(name), []
     remedy = f"give --image-encoder the one that the data was converted with ({note['name']}), or convert again"
     require(checksum(network) == note["checksum"], f"{name} has other weights than at conversion; {remedy}.")
-    std = getattr(getattr(policy.module, "standardize", None), "std", None)
+    std = getattr(standardizer(policy), "std", torch.ones(0)).tolist()
     for camera in note["cameras"]:
         eyes.append(Eye(network, shape := tuple(camera["shape"])))
         (width, features), (start, stop) = probe(eyes[-1], shape, name), camera["columns"]
         same = preprocessing(network) == note["preprocessing"] and width == stop - start
         same = same and np.allclose(features, camera["probe"], 0, 1e-3 * max(camera["probe"]))
         require(same, f"{name} has the same weights as at conversion, and gives other features; {remedy}.")
-        if std is not None and std[start:stop].min() < min(0.1 * camera.get("least_std", 0), 1):
-            problem = f"the policy divides features of {camera['name']} by as little as {std[start:stop].min():.1g}"
+        least = min((value for value in std[start:stop] if value > 0), default=1)  # At 0 a column is ignored.
+        if least < min(0.1 * camera.get("least_std", 0), 1):
+            problem = f"the policy divides features of {camera['name']} by as little as {least:.1g}"
             warn(f"{problem}, so a new sight may swamp it. Train with the converted file's state_mean and state_std.")
     return eyes

@@ -53,6 +53,10 @@ def pure(policy: SavedPolicy) -> nn.Module:
     return NoiseAsInput(module).eval()
 
 
+def standardizer(policy: SavedPolicy) -> nn.Module | None:
+    return next((module for name, module in policy.module.named_modules() if name.endswith("standardize")), None)
+
+
 def sees_pictures(policy: SavedPolicy) -> bool:
     return any("shape" in part for part in policy.spaces.obs_parts)
 
@@ -66,7 +70,7 @@ def example_inputs(policy: SavedPolicy, batch: int) -> Inputs:
     """Random observations, spread like the training data where the policy records how that was."""
     obs, parts = torch.randn(batch, *policy.obs_shape), policy.spaces.obs_parts
     numbers = obs[..., sum(part["size"] for part in parts if "shape" in part) :]  # Pictures come first.
-    scaler: Any = getattr(policy.module, "standardize", None)
+    scaler: Any = standardizer(policy)
     if getattr(getattr(scaler, "std", None), "shape", None) == numbers.shape[-1:]:
         numbers.mul_(scaler.std).add_(scaler.mean)
     if not sees_pictures(policy):

@@ -47,7 +47,7 @@ class TrainedAgent:
     def sample(self, obs: Any, seed: int | None = None) -> np.ndarray:
         """A random action, drawn as the script draws them when it explores."""
         draw = getattr(self.module, "sample", None)
-        if draw is None:
+        if draw is None:  # In formats 1 and 2, BCQ's was a function of the script.
             require(hasattr(self.script, "epsilon_greedy"), "this Agent has no sample(obs); add one, or use act.")
             draw = self.script.epsilon_greedy(self.module)
         if not self.module.spaces.discrete:

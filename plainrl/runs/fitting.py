@@ -95,7 +95,7 @@ def check_fit(policy: SavedPolicy, obs_parts: list[Part], act_dim: int, what: st
     same = ours == theirs or (flat in (ours, theirs) and sum(size for _, size in theirs) == policy.spaces.obs_dim)
     takes, has = (", ".join(f"{key}[{size}]" for key, size in parts) for parts in (ours, theirs))
     require(same, f"{policy.name} observes {takes}{policy.listed('obs_names')} and {what} has {has}; {remedy}.")
-    gives, names = policy.spaces.act_dim, policy.listed("action_names")
+    gives, names = policy.act_dim, policy.listed("action_names")
     if policy.table is not None and act_dim != 1:
         gives, names = policy.table.shape[1], policy.listed("action_columns")
     require(gives == act_dim, f"{policy.name} gives {gives} action values{names} and {what} has {act_dim}; {remedy}.")

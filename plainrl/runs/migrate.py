@@ -1,12 +1,14 @@
-"""From what an earlier release stored to today's format, in memory. Opening a run and upgrading it share this."""
+"""From what formats 1 and 2 stored to today's format, in memory. Opening a run and upgrading it share this."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from plainrl.envs.adapters import todays_id
+from plainrl.envs.views import has_view
 from plainrl.runs.stored import FORMAT_VERSION, Saved
 
 # The checksums of each stock script: as released, with Windows' line ends, and as in the tests' archive.
@@ -19,20 +21,87 @@ RELEASED = {
     "ppo": {"3fddce721c964f22", "12d89fee6c18d74d", "46a4a37ad7f4eedb"},
 }
 
-
-def todays_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    ids = {name: todays_id(settings[name]) for name in ("env_id", "data_env_id") if settings.get(name)}
-    return {"env_kwargs": {}, **settings, **ids}
+# What an old run went by, where it recorded no such setting, or an empty one, and today's default is another.
+PINNED: dict[str, dict[str, Any]] = {
+    "iql": {},
+    "dql": {},
+    "bcq_discrete": {},
+    "td3": {},
+    "ddpg": {},
+    "ppo": {},
+}
 
 
 def migrated(saved: Saved) -> Saved:
+    """A checkpoint, or what a .pt2 file says of its policy. Its weights and its probe need a script, and stay."""
     if saved["format_version"] == FORMAT_VERSION:
         return saved
-    return saved | {"settings": todays_settings(saved["settings"])}
+    new = {key: value for key, value in saved.items() if key not in ("envs", "starts", "plan", "onednn")}
+    new |= {"settings": todays_settings(saved["settings"]), "spaces": todays_spaces(saved["spaces"])}
+    if "agent" in saved:
+        facts = {"about": {}} | {name: value for name, value in saved["facts"].items() if name != "compiled"}
+        new |= {"facts": facts, "metrics": saved.get("metrics", {}), "parts": todays_parts(saved)}
+        for name in unchecked(new["settings"], facts):
+            del new["settings"][name]
+    return new | {"format_version": FORMAT_VERSION}
+
+
+def todays_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a run of any format. Only the old ones recorded `versions`."""
+    if "versions" not in settings:
+        return dict(settings)
+    pinned = PINNED.get(str(settings.get("algorithm")), {})
+    pinned = {name: value for name, value in pinned.items() if settings.get(name, []) == []}
+    ids = {name: todays_id(settings[name]) for name in ("env_id", "data_env_id") if settings.get(name)}
+    return {"env_kwargs": {}, **settings, **pinned, **ids}
+
+
+def unchecked(settings: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
+    """The settings that an old checkpoint cannot hold a resumed run to."""
+    # Today's loaders ask about some logs' ends, where the old ones guessed. The data's checksum checks the answer.
+    names = [name for name, unset in (("time_limit", None), ("episode_ends", "auto")) if settings.get(name, 0) == unset]
+    summed_otherwise = facts.get("episodes", 0) is None or has_view(settings)  # Shuffled rows, pictures or masks.
+    return names + ["data_checksum"] * (summed_otherwise and "data_checksum" in settings)
+
+
+def todays_spaces(spaces: Mapping[str, Any]) -> dict[str, Any]:
+    """A script's Spaces has only the fields that it uses."""
+    new = {name: value for name, value in spaces.items() if value or name not in ("relative", "unseen")}
+    if relative := new.get("relative"):
+        new["relative"] = relative | {"to": [-1 if column is None else column for column in relative["to"]]}
+    return new
 
 
 def todays_weights(weights: Mapping[str, Tensor], fresh: nn.Module) -> dict[str, Tensor]:
-    """Action bounds were stored among the weights. A fresh model has derived them from the spaces."""
-    bounds = re.compile(r"(^|\.)bounds\.")
-    derived = {key: value for key, value in fresh.state_dict().items() if bounds.search(key)}
-    return derived | {key: value for key, value in weights.items() if key in derived or not bounds.search(key)}
+    """A fresh model has the buffers that follow from its spaces and settings, such as the action bounds."""
+    own, buffers = fresh.state_dict(), dict(fresh.named_buffers())
+    new = {key: value for key, value in own.items() if key in buffers and "optimizer" not in key}
+    for key, value in weights.items():
+        if scaler := re.fullmatch(r"(?:policy\.)?(standardize\.\w+)", key):  # It may have moved into the encoders.
+            moved = [name for name in own if name.endswith(f"encoder.{scaler[1]}")]
+            new |= dict.fromkeys([key] if key in own else moved or [key], value)
+        elif not re.search(r"(^|\.)bounds\.", key):
+            new[key] = value
+    return new
+
+
+def todays_parts(saved: Saved) -> dict[str, Any]:
+    """The state beside the agent's. A replay buffer's rows lie in a file of their own, and are not read here."""
+    settings, loose = saved["settings"], saved.get("loose", {})
+    parts = {name.removeprefix("agent."): state for name, (kind, state) in loose.items() if kind == "dict"}
+    if "envs" not in saved:
+        return parts
+    if settings.get("vector") == "native":
+        return parts | {"envs": saved["envs"][0]}
+    envs = [todays_episode(state, saved["spaces"]["obs_parts"]) for state in saved["envs"]]
+    if "num_envs" in settings:
+        return parts | {"envs": {"envs": envs, "finished": []}}
+    return parts | {"env": envs[0], "buffer": {"added": loose.get("buffer.added", ("value", saved["step"]))[1]}}
+
+
+def todays_episode(state: Mapping[str, Any], obs_parts: list[dict[str, Any]]) -> dict[str, Any]:
+    obs, pixels = state["obs"], sum(part["size"] for part in obs_parts if "shape" in part)
+    if obs and len(obs) > sum(part["size"] for part in obs_parts):  # Beside pictures of bytes, a number took four.
+        obs = obs[:pixels] + np.array(obs[pixels:], np.uint8).view(np.float32).tolist()
+    actions = state["actions"][: state.get("length")]
+    return {"episode": state["episode"], "ended": False, "finished": state["finished"], "actions": actions, "obs": obs}

@@ -35,6 +35,10 @@ class SavedPolicy:
         return getattr(self.module, "obs_shape", (self.spaces.obs_dim,))
 
     @property
+    def act_dim(self) -> int:
+        return len(self.spaces.low)
+
+    @property
     def act_steps(self) -> int:
         """How many steps' actions one output holds."""
         return getattr(self.module, "act_steps", 1)
@@ -106,7 +110,7 @@ def latest_policy(run: Path) -> Path:
 def read_policy(name: str, file: Path, script: str | Path | None) -> SavedPolicy:
     if file.suffix == ".pt2":
         stored, weights = read_policy_file(file)
-        _, agent = rebuild(file, stored, weights, script, whole=False)
+        _, agent = rebuild(file, stored, weights, script)
         saved = notes = migrated(stored)
     else:
         require(file.suffix == ".pt", f"{file} is no policy; name a run folder, a .pt2 file or a .pt checkpoint.")

@@ -24,19 +24,22 @@ def has_probe(saved: Saved) -> bool:
     return bool(saved.get("probe") or saved.get("probes", {}).get("policy"))
 
 
-def differing_output(script: ModuleType, agent: Any, saved: Saved, whole: bool, same_text: bool) -> str | None:
-    """The first recorded output that this agent does not give. Unless it is `whole`, only its policy counts.
+def differing_output(script: ModuleType, agent: Any, saved: Saved, same_text: bool) -> str | None:
+    """The first recorded output that this agent does not give. From a .pt2 file it has only its policy's weights.
 
     Only the text that made the run is allowed a flipped row: in any other, that may be all that shows of an edit.
     """
+    if not has_probe(saved):
+        return None
+    whole = "agent" in saved
     with torch.no_grad(), own_randomness(0):
-        if "probes" in saved:
-            obs = torch.as_tensor(saved["probes"]["obs"])
-            recorded, found = saved["probes"].get("agent" if whole else "policy"), layer_outputs(agent, obs, whole)
-            recorded = {name: values for name, values in recorded.items() if name in found or name == "action"}
+        if "probe" in saved:
+            found = script.probe(agent)
+            recorded = saved["probe"] if whole else {"action": saved["probe"]["action"]}
         else:
-            recorded, found = saved["probe"], script.probe(agent)
-            recorded = {name: values for name, values in recorded.items() if whole or name != "values"}
+            found = layer_outputs(agent, torch.as_tensor(saved["probes"]["obs"]), whole)
+            recorded = saved["probes"]["agent" if whole else "policy"]
+            recorded = {name: values for name, values in recorded.items() if name in found}
     return next((name for name in recorded if not agree(recorded[name], found.get(name), FLIPS * same_text)), None)
 
 

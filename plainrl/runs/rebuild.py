@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from plainrl import scripts
@@ -14,7 +15,16 @@ from plainrl.errors import UsageError, fault, flag, warn_once
 from plainrl.randomness import own_randomness
 from plainrl.runs.migrate import RELEASED, migrated, todays_weights
 from plainrl.runs.probes import differing_output, has_probe
-from plainrl.runs.stored import FORMAT_VERSION, Saved, find_checkpoint, kept_script, read_checkpoint, run_folder
+from plainrl.runs.stored import (
+    FORMAT_VERSION,
+    Saved,
+    checkpoints,
+    find_checkpoint,
+    is_intact,
+    kept_script,
+    read_checkpoint,
+    run_folder,
+)
 
 # Settings that are no field of a script's Args: those that every run records, and those that fine-tuning adds.
 NO_FIELDS = {"algorithm", "data_checksum", "script", "script_checksum", "versions", "wandb_id"}
@@ -39,40 +49,68 @@ def open_agent(run: str | Path, script: str | Path | None = None) -> Opened:
     """The agent in a checkpoint, or in a run folder's newest. `script` is the file of the edited copy that made it."""
     file = find_checkpoint(run)
     stored = read_checkpoint(file)
-    module, agent = rebuild(file, stored, stored["agent"], script, whole=True)
+    module, agent = rebuild(file, stored, stored["agent"], script)
     return Opened(file, module, agent, migrated(stored))
 
 
 def rebuild(
-    file: Path, stored: Saved, weights: Mapping[str, Tensor], script: str | Path | None, whole: bool
+    file: Path, stored: Saved, weights: Mapping[str, Tensor], script: str | Path | None
 ) -> tuple[ModuleType, Any]:
-    """The script, and its Agent with these weights. Unless they are `whole`, they are its policy's."""
+    """The script, and its Agent with these weights, which for a .pt2 file are only the policy's."""
     settings = stored["settings"]
     with naming_the_remedy(file, settings):
         module = choose_script(settings, script)
         name, same_text = scripts.label(module), trained_by(module, settings)
-        known = {field.name for field in fields(module.Args)} | NO_FIELDS
-        if not same_text and (unknown := sorted(settings.keys() - known)):
-            raise Mismatch(f"has the setting {flag(unknown[0])}, which {name} lacks")
+        if not same_text:
+            check_settings(module, settings)
         if not has_probe(stored) and settings.get("algorithm") != module.ALGORITHM:
             raise Mismatch(f"was written by {settings.get('algorithm')!r}, and {name} is {module.ALGORITHM!r}")
-        try:
-            agent = restored_agent(module, stored, weights, whole)
-            output = has_probe(stored) and differing_output(module, agent.eval(), stored, whole, same_text)
-        except Exception as error:  # The user's code may fail in any way.
-            cause = str(error).splitlines()[1] if "loading state_dict" in str(error) else fault(error)
-            raise Mismatch(f"does not fit the Agent of {name} ({cause.strip():.300})") from error
+        agent, output = restore_and_probe(module, stored, weights)
+        problem = f"recorded other outputs than {name} gives with its weights ({output})"
         if output and not same_text:
-            raise Mismatch(f"recorded other outputs than {name} gives with its weights ({output})")
+            raise Mismatch(problem)
+        if not same_text and "probe" in stored and agent.spaces.discrete:
+            check_behind_ids(module, file, stored)
     if output:
-        problem = f"{file} recorded other outputs than {name} gives with its weights ({output})"
-        raise Mismatch(f"{problem}; keep whatever changes in training in a parameter or an nn.Buffer, and train again.")
+        raise Mismatch(f"{file} {problem}; keep whatever training changes in a parameter or an nn.Buffer.")
     if not has_probe(stored) and scripts.is_named(module):
         warn_once(f"{run_folder(file)} recorded no outputs, so nothing confirms that {name} rebuilds its networks.")
     if not (same_text or scripts.is_named(module)):
         problem = f"{run_folder(file)} was made by another version of {name}, with the same recorded outputs"
         warn_once(f"{problem}. If an edit shows only on rare inputs, or in sampling, {advice(file, settings)}.")
     return module, agent.train()
+
+
+def check_settings(script: ModuleType, settings: Settings) -> None:
+    if unknown := sorted(settings.keys() - {field.name for field in fields(script.Args)} - NO_FIELDS):
+        raise Mismatch(f"has the setting {flag(unknown[0])}, which {scripts.label(script)} lacks")
+
+
+def restore_and_probe(script: ModuleType, stored: Saved, weights: Mapping[str, Tensor]) -> tuple[Any, str | None]:
+    """The agent, and the first recorded output that it does not give."""
+    try:
+        agent = restored_agent(script, stored, weights).eval()
+        return agent, differing_output(script, agent, stored, trained_by(script, stored["settings"]))
+    except Exception as error:  # The user's code may fail in any way.
+        cause = str(error).splitlines()[1] if "loading state_dict" in str(error) else fault(error)
+        raise Mismatch(f"does not fit the Agent of {scripts.label(script)} ({cause.strip():.300})") from error
+
+
+def check_behind_ids(script: ModuleType, file: Path, stored: Saved) -> None:
+    """An argmax can hide an edit. So the ids must vary, and the values agree, which takes a checkpoint's critics."""
+    problem = f"was made by another script than {scripts.label(script)}, and its action ids cannot show that it fits"
+    if len(np.unique(stored["probe"]["action"], axis=0)) == 1:
+        raise Mismatch(problem)
+    if "agent" in stored:
+        return
+    for path in reversed(checkpoints(run_folder(file)).values()):
+        saved = read_checkpoint(path) if is_intact(path) else None
+        if saved and saved["settings"].get("script_checksum") == stored["settings"].get("script_checksum"):
+            if output := restore_and_probe(script, saved, saved["agent"])[1]:
+                raise Mismatch(f"is of a run that recorded other outputs than {scripts.label(script)} gives ({output})")
+            return
+    if not scripts.is_named(script):
+        raise Mismatch(problem)
 
 
 def choose_script(settings: Settings, script: str | Path | None) -> ModuleType:
@@ -92,16 +130,24 @@ def trained_by(script: ModuleType, settings: Settings) -> bool:
     return not scripts.is_named(script) and (recorded is None or recorded in RELEASED[script.ALGORITHM])
 
 
-def restored_agent(script: ModuleType, stored: Saved, weights: Mapping[str, Tensor], whole: bool) -> Any:
-    saved = migrated(stored)
+def restored_agent(script: ModuleType, stored: Saved, weights: Mapping[str, Tensor]) -> Any:
+    """A script of an old format takes its own files as they are."""
+    saved = stored if is_old(script) else migrated(stored)
     with own_randomness(0):
         agent = script.Agent(make_args(script, saved["settings"] | {"device": "cpu"}), script.Spaces(**saved["spaces"]))
-    model = agent if whole else agent.policy
-    model.load_state_dict(weights if stored["format_version"] == FORMAT_VERSION else todays_weights(weights, model))
-    if hasattr(script, "_LooseState"):  # A script of format 2 also saved what its agent kept outside the state_dict.
+    model = agent if "agent" in stored else agent.policy
+    model.load_state_dict(weights if saved is stored else todays_weights(weights, model))
+    for name in saved.get("parts", {}).keys() & vars(agent):  # Such as torch's own optimisers.
+        getattr(agent, name).load_state_dict(saved["parts"][name])
+    if hasattr(script, "_LooseState"):  # Format 2 also saved the numbers that an agent kept outside its state_dict.
         loose = {name: value for name, value in stored.get("loose", {}).items() if name.startswith("agent.")}
         script._LooseState({"agent": agent}).load_state_dict(loose)
     return agent
+
+
+def is_old(script: ModuleType) -> bool:
+    """Whether it is a copy from the time of format 1 or 2."""
+    return getattr(script, "FORMAT_VERSION", FORMAT_VERSION) < FORMAT_VERSION
 
 
 def make_args(script: ModuleType, settings: Settings) -> Any:

@@ -118,7 +118,7 @@ def save_run(folder, algorithm, env_id, prepare=None, pt2=False, facts=None, **o
             prepare(agent.policy)
     settings = {"algorithm": script.ALGORITHM, **asdict(args), "script_checksum": scripts.checksum_of(script)}
     saved = {"format_version": FORMAT_VERSION, "settings": json.loads(json.dumps(settings))}
-    saved |= {"spaces": asdict(agent.spaces), "probe": script.probe(agent) if hasattr(script, "probe") else {}}
+    saved |= {"spaces": asdict(agent.spaces), "probe": script.probe(agent)}
     Path(folder, "checkpoints").mkdir(parents=True)
     Path(folder, "args.json").write_text(json.dumps(settings))
     Path(folder, "script.py").write_bytes(Path(script.__file__).read_bytes())
