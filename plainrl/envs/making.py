@@ -12,7 +12,6 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from plainrl.envs import adapters
-from plainrl.envs.adapters import todays_id
 from plainrl.envs.batches import OneOfBatch, make_batch
 from plainrl.envs.flat import FlatEnv
 from plainrl.envs.masks import MaskInInfo
@@ -24,7 +23,7 @@ def find_spec(env_id: str | EnvSpec) -> str | EnvSpec:
     """Import the module of module:Name-v0. An id that is not registered as it stands is left for Gymnasium to judge."""
     if isinstance(env_id, EnvSpec):
         return env_id
-    module, _, name = todays_id(env_id).rpartition(":")
+    module, _, name = env_id.rpartition(":")
     if module in adapters.MODULES:
         return adapters.spec(module, name)
     if module:

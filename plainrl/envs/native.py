@@ -24,6 +24,8 @@ class NativeEnvs:
         self.action_type = actions.dtype, (self.count, *(actions.shape or ()))
         self.choices = Spaces([], *action_limits(actions), not isinstance(actions, gym.spaces.Box)).choices
         self.parts = parts_seen(leaves(batch.single_observation_space), settings, sum(self.choices))
+        in_bytes = all(part.get("dtype") in ("bool", "uint8") for part in self.parts if part["key"] != "action_mask")
+        self.dtype = np.uint8 if in_bytes else np.float32
         self.mode = AutoresetMode(batch.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         if "autoreset_mode" not in batch.metadata:
             warn("taking it that the batch resets on the step after an end; if not, set metadata['autoreset_mode'].")
@@ -44,10 +46,10 @@ class NativeEnvs:
 
     def rows(self, members: Mapping[str, Any], fresh: np.ndarray | None = None) -> np.ndarray:
         """A stack of frames goes on from the last rows, except where `fresh`; by default, everywhere is."""
-        rows = stacked_rows(members, self.parts, self.count)
+        rows = stacked_rows(members, self.parts, self.count, None, self.dtype)
         if fresh is None or "frames" not in self.parts[0]:
             return rows
-        return np.where(fresh[:, None], rows, stacked_rows(members, self.parts, self.count, self.obs))
+        return np.where(fresh[:, None], rows, stacked_rows(members, self.parts, self.count, self.obs, self.dtype))
 
     def start(self) -> None:
         self.returns, self.lengths = np.zeros(self.count), np.zeros(self.count, int)
@@ -106,7 +108,7 @@ class NativeEnvs:
             missing = steps - np.sum(real, axis=0).min()
         kept = np.argsort(~np.array(real), axis=0, kind="stable")[:steps], np.arange(self.count)
         columns = tuple(np.array(column)[kept] for column in zip(*rows, strict=True))
-        if not all(np.isfinite(column).all() for column in columns):
+        if not all(np.isfinite(column).all() for column in columns if column.dtype.kind == "f"):
             raise TrainingError("the environment's observation or reward is not finite; mend it.")
         return columns
 

@@ -70,13 +70,18 @@ def parts_seen(members: Mapping[str, gym.Space], settings: Settings, choices: in
     return parts
 
 
-def stacked_rows(members: Mapping[str, Any], parts: list[Part], count: int, before: Any = None) -> np.ndarray:
+def stacked_rows(
+    members: Mapping[str, Any], parts: list[Part], count: int, before: Any, dtype: Any = np.float32
+) -> np.ndarray:
     """flatten_obs, with each part's frames oldest first. A stack goes on from the rows `before`, if any."""
     columns, start = [], 0
     for part in parts:
         frames = part.get("frames", 1)
         size = part["size"] // frames
-        frame = flatten_obs(members, part.get("joins") or [part | {"size": size}], count)
+        if dtype == np.uint8:  # Pictures of bytes, and perhaps a mask.
+            frame = np.asarray(members[part["key"]], dtype).reshape(count, size)
+        else:
+            frame = flatten_obs(members, part.get("joins") or [part | {"size": size}], count)
         columns += [frame] * frames if before is None else [before[:, start + size : start + part["size"]], frame]
         start += part["size"]
     return np.concatenate(columns, axis=1)

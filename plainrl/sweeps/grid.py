@@ -1,18 +1,16 @@
 """The words of a sweep's command: its grid, and the script's flags in all their spellings."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from types import ModuleType
 
-from plainrl.errors import flag, require
-from plainrl.sweeps.jobs import _read_config
+from plainrl.errors import UsageError, flag, require
+from plainrl.flags import find_config
+from plainrl.sweeps.jobs import config_settings
 
 OWN_FLAGS = {
     "--seed": "use --seeds before the --",
@@ -22,19 +20,18 @@ OWN_FLAGS = {
 }
 
 
-def usual_name(name: str, script: ModuleType | None) -> str:
+def usual_name(name: str, aliases: Mapping[str, str]) -> str:
     """One spelling for all of a flag's."""
-    aliases = script.ALIASES if script else {}
     return aliases.get(flag(name), flag(name))[2:].removeprefix("no-")
 
 
-def by_flag(words: Sequence[str], script: ModuleType | None) -> dict[str, list[str]]:
+def by_flag(words: Sequence[str], aliases: Mapping[str, str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     values: list[str] = []
     for word in words:
         if word.startswith("--"):
             name, *rest = word[2:].split("=", 1)
-            values = found[usual_name(name, script)] = ["no"] if re.match("no[-_]", name) else rest
+            values = found[usual_name(name, aliases)] = ["no"] if re.match("no[-_]", name) else rest
         else:
             values.append(word)
     return found
@@ -51,31 +48,31 @@ def meaning(values: Sequence[str] | None) -> object:
     return [os.path.expanduser(value) for value in values]
 
 
-def _is_open(value: str) -> bool:
+def is_open(value: str) -> bool:
     return value.startswith(("[", "(", "{")) and sum(map(value.count, "[({")) > sum(map(value.count, "])}"))
 
 
-def _grid_values(text: str) -> list[str]:
+def grid_values(text: str) -> list[str]:
     """Split at the commas, except inside a value in brackets, such as [64,64] or a JSON object."""
     values: list[str] = []
     for piece in text.split(","):
-        if values and _is_open(values[-1]):
+        if values and is_open(values[-1]):
             values[-1] += f",{piece}"
         else:
             values.append(piece.lstrip())
     return [value.rstrip() for value in values]
 
 
-def read_grid(entries: Sequence[str], fixed: Sequence[str], script: ModuleType | None) -> dict[str, list[str]]:
+def read_grid(entries: Sequence[str], fixed: Sequence[str], aliases: Mapping[str, str]) -> dict[str, list[str]]:
     """The values of each varied flag, in the order of their names, which is that of the folders' names."""
-    taken = set(by_flag(fixed, script)) - {"config"}  # A varied file may add to a fixed one.
+    taken = set(by_flag(fixed, aliases)) - {"config"}  # A varied file may add to a fixed one.
     grid: dict[str, list[str]] = {}
     for entry in entries:
         key, _, text = entry.partition("=")
-        key, values = key.lstrip("-").replace("_", "-"), _grid_values(text)
-        readable = re.fullmatch(r"[\w-]+", key) and all(values) and not _is_open(values[-1])
+        key, values = key.lstrip("-").replace("_", "-"), grid_values(text)
+        readable = re.fullmatch(r"[\w-]+", key) and all(values) and not is_open(values[-1])
         require(readable, f"cannot read --grid {entry}; write it as tau=0.7,0.9.")
-        name = usual_name(key, script)
+        name = usual_name(key, aliases)
         require(name not in taken, f"{flag(name)} is given twice; give it once, in --grid.")
         remedy = "give each once, and put a list in brackets, as in [64,64],[256,256]"
         require(len(set(values)) == len(values), f"--grid {entry} repeats a value; {remedy}.")
@@ -104,8 +101,9 @@ def name_part(key: str, value: str) -> str:
 def configs(flags: Sequence[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """The path and the settings of each --config file."""
     words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
-    for path in (os.path.expanduser(value) for name, value in itertools.pairwise(words) if name == "--config"):
+    for name in (value for word, value in itertools.pairwise(words) if word == "--config"):
         try:
-            yield os.path.abspath(path), _read_config(path)
-        except (OSError, ValueError, RecursionError) as error:  # A user's script may read some other format.
-            require(not path.endswith(".toml"), f"cannot read --config {path} ({error}); give a TOML file.")
+            yield str(find_config(name).absolute()), config_settings(name)
+        except UsageError:
+            if name.endswith(".toml"):  # Another program may read some other format.
+                raise

@@ -1,7 +1,5 @@
 """Find the run folders under a folder, and group those that differ only in their seed."""
 
-from __future__ import annotations
-
 import csv
 import json
 import os
@@ -14,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from iql import MAY_CHANGE_ON_RESUME
-from plainrl.scripts import SCRIPTS
+from plainrl import scripts
+from plainrl.runs.migrate import todays_settings
+from plainrl.training.arguments import MAY_CHANGE_ON_RESUME
 
 # Runs that differ in these are still seeds of one experiment, unless one seed was run with several values.
 INCIDENTAL = ("device", "threads", "compile", "workers", "eval_episodes", "run")
-_DEEPEST = 32  # Levels of nesting in an args.json.
+DEEPEST = 32  # Levels of nesting in an args.json.
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Record:
         left_out = {"seed", "data_seed", "env_id", "env_kwargs", "dataset", *INCIDENTAL}
         if not self.settings.get("dataset"):
             left_out.add("data_checksum")  # Random data comes from the seed.
-        left_out |= set(filter(MAY_CHANGE_ON_RESUME.fullmatch, self.settings)) - {"steps", "script", "eval_epsilon"}
+        left_out |= MAY_CHANGE_ON_RESUME - {"steps", "script", "eval_epsilon"}
         recipe = {name: value for name, value in self.settings.items() if name in also or name not in left_out}
         if "script_checksum" in also:
             recipe.setdefault("script_checksum", "unknown")
@@ -52,31 +51,32 @@ class Record:
         return recipe
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     with suppress(RecursionError):
         level = [content := json.loads(path.read_text())]
-        for _ in range(_DEEPEST):
+        for _ in range(DEEPEST):
             holders = [
                 node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
             ]
             if not (level := [member for holder in holders for member in holder]):
                 return content
-    raise ValueError(f"{path.name} is nested more than {_DEEPEST} deep")
+    raise ValueError(f"{path.name} is nested more than {DEEPEST} deep")
 
 
-def _defaults(algorithm: str) -> dict[str, Any]:
+def defaults(algorithm: str) -> dict[str, Any]:
     """As args.json would hold them. A run from before a flag existed counts as having its default."""
-    flags = fields(SCRIPTS[algorithm].Args) if algorithm in SCRIPTS else ()
+    flags = fields(scripts.load(algorithm).Args) if algorithm in scripts.NAMES else ()
     found = {each.name: each.default if each.default_factory is MISSING else each.default_factory() for each in flags}
     return json.loads(json.dumps(found, default=str))
 
 
 def read_run(folder: Path) -> Record:
-    settings, kinds = _read_json(folder / "args.json"), {"algorithm": str, "seed": int, "steps": int}
+    settings, kinds = read_json(folder / "args.json"), {"algorithm": str, "seed": int, "steps": int}
     if not isinstance(settings, dict) or not all(isinstance(settings.get(name), kind) for name, kind in kinds.items()):
         raise ValueError("args.json is not a PlainRL run's")
     finetuning = {"single_env": False, "data_env_kwargs": {}} if "run" in settings else {}  # Its own newer settings.
-    settings = _defaults(settings["algorithm"]) | finetuning | settings
+    settings = defaults(settings["algorithm"]) | finetuning | todays_settings(settings)
+    settings.setdefault("script", f"{settings['algorithm']}.py")  # A script that ran by itself does not record it.
     log_file = folder / "training_log.csv"
     text = log_file.read_text() if log_file.exists() else "step\n"
     header, *rows = csv.reader(text.splitlines()[: None if text.endswith("\n") else -1])  # A live run may be writing.
@@ -87,7 +87,7 @@ def read_run(folder: Path) -> Record:
     log = dict(zip(header, np.array([[float(cell or "nan") for cell in row] for row in rows]).T, strict=True))
     # A summary from before the run was extended does not count.
     summary = folder / "summary.json"
-    result = _read_json(summary) if summary.exists() else {}
+    result = read_json(summary) if summary.exists() else {}
     steps = result.get("steps") if isinstance(result, dict) else None
     stopped_early = settings.get("stop_return") is not None
     return Record(folder, settings, log, steps == log["step"][-1] and (steps == settings["steps"] or stopped_early))
@@ -131,10 +131,10 @@ def compared_settings(records: list[Record]) -> set[str]:
     for record in records:
         twin = first.setdefault(json.dumps(record.recipe(["seed", "script_checksum"]), sort_keys=True), record)
         compared |= {name for name in INCIDENTAL if twin.settings.get(name) != record.settings.get(name)}
-    return compared | ({"data_checksum"} if _given_data(records) else set())
+    return compared | ({"data_checksum"} if given_data(records) else set())
 
 
-def _given_data(records: list[Record]) -> bool:
+def given_data(records: list[Record]) -> bool:
     """Whether data came as train(data=...), which args.json does not say. Random data is never that of two seeds."""
     seeds: dict[str, set[str]] = {}
     for settings in (record.settings for record in records if record.settings.get("data_checksum")):
@@ -142,13 +142,13 @@ def _given_data(records: list[Record]) -> bool:
     return any(len(each) > 1 for each in seeds.values())
 
 
-def _script_versions(records: list[Record]) -> tuple[set[Path], list[str]]:
+def script_versions(records: list[Record]) -> tuple[set[Path], list[str]]:
     """The runs whose script's name stands for several versions of it, and notes on those whose version is unclear."""
-    scripts: dict[tuple[str, str], list[Record]] = {}
+    by_script: dict[tuple[str, str], list[Record]] = {}
     for record in records:
-        scripts.setdefault((record.settings["algorithm"], str(record.settings.get("script"))), []).append(record)
+        by_script.setdefault((record.settings["algorithm"], str(record.settings.get("script"))), []).append(record)
     several, notes = set(), []
-    for (_, name), runs in scripts.items():
+    for (_, name), runs in by_script.items():
         versions = [str(checksum) for run in runs if (checksum := run.settings.get("script_checksum"))]
         if len(set(versions)) > 1:
             several |= {run.folder for run in runs}
@@ -172,7 +172,7 @@ def group_runs(records: list[Record]) -> tuple[dict[str, dict[str, list[Record]]
     for task in sorted({record.task for record in records}):
         members = [record for record in records if record.task == task]
         compared = compared_settings(members)
-        several, remarks = _script_versions(members)
+        several, remarks = script_versions(members)
         notes += [remark for remark in remarks if remark not in notes]
         own = {
             run.folder: run.recipe(compared | {"script_checksum"} if run.folder in several else compared)

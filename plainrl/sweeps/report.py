@@ -1,187 +1,188 @@
 """Compare the runs under a folder: learning curves, and final scores with intervals over seeds.
 
-    python -m tools.report runs/tau
+    plainrl report runs/tau
+    plainrl report runs/tau --x-axis step --smooth 5 --format svg --labels '{"iql, tau=0.9": "Ours"}'
 
-Writes report.html, which needs no other file, report.png and report.md into that folder.
+Writes report.html, which needs no other file, report.png, report.md and a figure of each plot into that folder.
 """
 
-from __future__ import annotations
-
-import base64
-import html
-import io
-import os
+import hashlib
 import re
-import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tyro
 
-from plainrl.errors import exit_codes, optional_package, require, say, warn
-from plainrl.files import write_file
-from plainrl.flags import parse_args
+from plainrl.envs.views import has_view
+from plainrl.errors import check_range, optional_package, require, say, warn
+from plainrl.files import at_home, write_file
+from plainrl.flags import command, parse_args
+from plainrl.sweeps.pages import Section, as_html, as_markdown
 from plainrl.sweeps.records import Record, find_runs, group_runs
 
-COLUMNS = ["Runs", "Seeds", "Interquartile mean", "95% interval", "Mean", "By seed", "Steps", "Minutes"]
-METHOD = (
-    "Thin lines are seeds, and thick ones their interquartile mean. Scores are each finished run's last, not its best. "
-    "The interval is a percentile bootstrap of the interquartile mean over seeds. With under four seeds that is the "
-    "plain mean, and with under about ten the interval is too narrow. Minutes are the median wall time."
-)
-STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1080px; margin: 2em auto;
-  padding: 0 1em; overflow-wrap: break-word; }
-h2 { font-size: 1.15em; margin-top: 2em; }
-img { width: 100%; }
-div { overflow-x: auto; }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
-th, td { padding: 0.35em 0.7em; text-align: right; border-bottom: 1px solid #ddd; }
-th:first-child, td:first-child { text-align: left; }
-"""
+SCORES = ["Interquartile mean", "95% interval", "Mean", "By seed"]
+NO_MEASURE = "Losses and held-out errors do not say which policy is better: a better one has to differ from the log."
 
 
 @dataclass
 class Args:
     folder: tyro.conf.Positional[Path]  # Holds run folders, at any depth.
-    metric: str | None = None  # A column of training_log.csv; by default eval_return, else held_out_action_error.
-
-
-@dataclass
-class Section:
-    """One task's part of the report."""
-
-    task: str
-    metric: str
-    curves: dict[str, list[Any]]
-    rows: list[list[str]]
-
-    @property
-    def panels(self) -> list[Any]:
-        return [(self.curves, x, self.task, self.metric) for x in ("step", "seconds")]
+    metric: str | None = None  # A column of training_log.csv; by default eval_return.
+    x_axis: tuple[Literal["step", "seconds"], ...] = ("step", "seconds")  # Each task gets a plot by each of these.
+    smooth: int = 1  # Draw each curve as the mean of this many points around each. Scores stay as they are.
+    format: tuple[Literal["pdf", "svg"], ...] = ("pdf",)  # Of the figures, which show a 95% band over the seeds.
+    # Your words for the groups, tasks, metric and axes, as in '{"iql, tau=0.9": "Ours", "eval_return": "Return"}'.
+    labels: dict[str, Any] = field(default_factory=dict)
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def score_row(name: str, runs: list[Record], metric: str) -> list[str]:
+def has_logged(run: Record, metric: str) -> bool:
+    return bool(np.isfinite(run.log.get(metric, np.nan)).any())
+
+
+def score_cells(runs: list[Record], metric: str) -> list[str]:
     from plainrl.sweeps.curves import interquartile_mean, interval
 
-    finished = [run for run in runs if run.finished and np.isfinite(run.log.get(metric, np.nan)).any()]
-    count = str(len(runs)) if len(finished) == len(runs) else f"{len(finished)} of {len(runs)}"
-    if not finished:
-        return [name, count, *["-"] * (len(COLUMNS) - 2)]
-    scores = [float(run.log[metric][np.isfinite(run.log[metric])][-1]) for run in finished]
-    bounds, steps = interval(scores), sorted({int(run.log["step"][-1]) for run in finished})
+    scores = [float(run.log[metric][np.isfinite(run.log[metric])][-1]) for run in runs]
+    bounds = interval(scores)
     return [
-        name,
-        count,
         number(interquartile_mean(scores)),
         " to ".join(map(number, bounds)) if bounds else "-",
         number(float(np.mean(scores))),
-        "; ".join(f"{run.settings['seed']}: {number(score)}" for run, score in zip(finished, scores, strict=True)),
-        " to ".join(f"{step:,}" for step in sorted({steps[0], steps[-1]})),
+        "; ".join(f"{run.settings['seed']}: {number(score)}" for run, score in zip(runs, scores, strict=True)),
+    ]
+
+
+def table_row(name: str, runs: list[Record], metric: str, scored: bool) -> list[str]:
+    finished = [run for run in runs if run.finished and has_logged(run, metric)]
+    count = str(len(runs)) if len(finished) == len(runs) else f"{len(finished)} of {len(runs)}"
+    if not finished:
+        return [name, count, *["-"] * (2 + len(SCORES) * scored)]
+    steps = [int(run.log["step"][-1]) for run in finished]
+    return [
+        name,
+        count,
+        *(score_cells(finished, metric) if scored else []),
+        " to ".join(f"{step:,}" for step in sorted({min(steps), max(steps)})),
         f"{np.median([run.log['seconds'][-1] for run in finished]) / 60:.1f}",
     ]
 
 
-def make_section(task: str, groups: dict[str, list[Record]], wanted: str | None, notes: list[str]) -> Section | None:
-    from plainrl.sweeps.curves import Curve
+def why_no_scores(runs: list[Record]) -> str:
+    dataset = str(runs[0].settings.get("dataset") or "")
+    finished = [run.folder for run in runs if run.finished]
+    remedy = "Judge them with plainrl evaluate, in an environment or from their log."
+    if dataset and Path(dataset).exists() and finished and not any(has_view(run.settings) for run in runs):
+        remedy = f"To judge them from their log: {command('evaluate', *finished, '--dataset', dataset)}"
+    return f"These runs had no environment, so they have no scores. {NO_MEASURE} {remedy}"
 
-    columns = {name for runs in groups.values() for run in runs for name in run.log}
-    metric = wanted or ("held_out_action_error" if "held_out_action_error" in columns else "eval_return")
-    section = Section(task, metric, {}, [])
+
+def make_section(task: str, groups: dict[str, list[Record]], args: Args, notes: list[str]) -> Section | None:
+    from plainrl.sweeps.curves import Curve, smoothed
+
+    everyone = [run for runs in groups.values() for run in runs]
+    scored = bool(args.metric) or any(has_logged(run, "eval_return") for run in everyone)
+    metric = args.metric or ("eval_return" if scored else "held_out_action_error")
+    section = Section(task, metric, {}, ["Runs", "Seeds", *SCORES * scored, "Steps", "Minutes"], [])
+    if re.search("loss|error", metric):
+        section.remark = NO_MEASURE if scored else why_no_scores(everyone)
     for name, runs in groups.items():
         for run in runs:
-            logged = np.isfinite(run.log.get(metric, np.empty(0)))
-            if not logged.any():
-                notes.append(f"{run.folder} has no curve or score: it has logged no {metric}.")
+            if not has_logged(run, metric):
+                notes.append(f"{run.folder} has no curve or score: it has logged no {args.metric or 'evaluation'}.")
                 continue
             if not run.finished:
                 notes.append(f"{run.folder} has not finished: it has a curve, but no score.")
-            curve = Curve(*(run.log[column][logged] for column in ("step", "seconds", metric)))
-            section.curves.setdefault(name, []).append(curve)
-        section.rows.append(score_row(name, runs, metric))
+            curve = Curve(*(run.log[column][np.isfinite(run.log[metric])] for column in ("step", "seconds", metric)))
+            section.curves.setdefault(name, []).append(smoothed(curve, args.smooth) if args.smooth > 1 else curve)
+        section.rows.append(table_row(name, runs, metric, scored))
     return section if section.curves else None
 
 
-def png(sections: list[Section]) -> bytes:
-    from plainrl.sweeps.curves import figure
-
-    content = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The headings and tables still show such names.
-        figure([panel for section in sections for panel in section.panels]).savefig(content, format="png", dpi=130)
-    return content.getvalue()
-
-
-def as_html(title: str, sections: list[Section], notes: list[str]) -> str:
-    def tag(name: str, *texts: str) -> str:
-        return "".join(f"<{name}>{html.escape(text)}</{name}>" for text in texts)
-
-    parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"{tag('title', title)}<style>{STYLE}</style>{tag('h1', title)}{tag('p', METHOD)}",
-    ]
+def relabel(sections: list[Section], labels: Mapping[str, Any]) -> None:
+    """Give the groups the user's names. A label that fits nothing is a slip, and one used twice would hide a group."""
+    known = [name for each in sections for name in (each.task, each.metric, *(row[0] for row in each.rows))]
+    known = list(dict.fromkeys([*known, "step", "seconds"]))
+    for name, label in labels.items():
+        require(name in known, f"--labels has {name!r}; the names are {', '.join(map(repr, known))}.")
+        require(isinstance(label, str), f"--labels gives {name!r} no text; put its label in quotes.")
     for section in sections:
-        rows = "".join(f"<tr>{tag('td', *row)}</tr>" for row in section.rows)
-        image = base64.b64encode(png([section])).decode()
-        parts += [
-            tag("h2", f"{section.task}: {section.metric}"),
-            f'<img alt="Learning curves by step and by wall time" src="data:image/png;base64,{image}">',
-            f"<div><table><tr>{tag('th', *COLUMNS)}</tr>{rows}</table></div>",
-        ]
-    return "\n".join([*parts, f"<h2>Notes</h2><ul>{tag('li', *notes)}</ul>" if notes else "", "</html>\n"])
+        section.rows = [[labels.get(name) or name, *cells] for name, *cells in section.rows]
+        distinct = len({row[0] for row in section.rows}) == len(section.rows)
+        require(distinct, f"--labels gives two groups of {section.task} one name; give each its own.")
+        section.curves = {labels.get(name) or name: curves for name, curves in section.curves.items()}
 
 
-def as_markdown(title: str, sections: list[Section], notes: list[str]) -> str:
-    def plain(text: str) -> str:
-        return re.sub(r"[\\`*\[\]<>|&#~$]|\b_|_\b", lambda match: "\\" + match[0], " ".join(text.split()))
+def file_word(text: str) -> str:
+    """Safe in a file name. A text that had to change gets a checksum, so that no two share a file."""
+    plain = re.sub(r"[^\w.+-]+", "-", text, flags=re.ASCII).strip("-")[:60]
+    return text if plain == text else f"{plain}-{hashlib.sha256(ascii(text).encode()).hexdigest()[:6]}"
 
-    lines = [f"# {plain(title)}", "", METHOD, "", "![Learning curves by step and by wall time](report.png)"]
+
+def contents(args: Args, sections: list[Section], notes: list[str]) -> dict[str, bytes | str]:
+    """Each file of the report, by its name."""
+    from plainrl.sweeps.curves import Panel, picture
+
+    def panels(section: Section) -> list[Panel]:
+        title, metric = (args.labels.get(name, name) for name in (section.task, section.metric))
+        return [Panel(section.curves, x, title, metric, args.labels.get(x)) for x in args.x_axis]
+
+    title, columns = f"Runs in {args.folder.resolve().name}", len(args.x_axis)
+    pngs = [picture(panels(section), columns, "png") for section in sections]
+    whole = pngs[0] if len(pngs) == 1 else picture([p for each in sections for p in panels(each)], columns, "png")
+    files: dict[str, bytes | str] = {
+        "report.html": as_html(title, sections, pngs, notes),
+        "report.png": whole,
+        "report.md": as_markdown(title, sections, notes),
+    }
     for section in sections:
-        lines += ["", f"## {plain(f'{section.task}: {section.metric}')}", ""]
-        lines += [f"| {' | '.join(map(plain, row))} |" for row in [COLUMNS, ["---"] * len(COLUMNS), *section.rows]]
-    if notes:
-        lines += ["", "## Notes", "", *(f"- {plain(note)}" for note in notes)]
-    return "\n".join(lines) + "\n"
+        for panel in panels(section):
+            for kind in args.format:
+                name = f"report_{file_word(section.task)}_{file_word(section.metric)}_by_{panel.x}.{kind}"
+                files[name] = picture([panel._replace(band=True)], 1, kind)
+    return files
 
 
 def report(args: Args) -> list[Section]:
+    """Write the report, print its scores, and return each task's part."""
     for package in "matplotlib", "scipy":
         optional_package(package, "matplotlib scipy")
-    args = replace(args, folder=Path(os.path.expanduser(args.folder)))
+    args = at_home(args, "folder")
+    check_range(args, "[1, inf)", "smooth")
+    require(args.x_axis, "--x-axis names no axis; give step, seconds or both.")
     require(args.folder.is_dir(), f"{args.folder} is not a folder; name the one that holds the runs.")
     records, notes = find_runs(args.folder)
     require(records, f"{args.folder} holds no run with a log. {' '.join(notes[:1])} Name the --out of a sweep.")
     tasks, repeats = group_runs(records)
     notes += repeats
-    sections = [found for task, groups in tasks.items() if (found := make_section(task, groups, args.metric, notes))]
-    logged = ", ".join(sorted({name for record in records for name in record.log} - {"step"}))
+    sections = [found for task, groups in tasks.items() if (found := make_section(task, groups, args, notes))]
+    logged = ", ".join(sorted({name for run in records for name in run.log if has_logged(run, name)} - {"step"}))
     require(sections, f"no run has logged {args.metric or 'an evaluation'}; give --metric one of: {logged}.")
+    relabel(sections, args.labels)
+    if args.smooth > 1:
+        notes.append(f"The curves are means over {args.smooth // 2 * 2 + 1} points. The scores are not smoothed.")
 
-    title = f"Runs in {args.folder.resolve().name}"
-    files = {"png": png(sections), "html": as_html(title, sections, notes), "md": as_markdown(title, sections, notes)}
-    for suffix, content in files.items():
-        write_file(args.folder / f"report.{suffix}", content)  # type: ignore[arg-type]
+    files = contents(args, sections, notes)
+    for name, content in files.items():
+        write_file(args.folder / name, content)
     for section in sections:
         say(f"{section.task}: {section.metric}")
-        for name, count, middle, bounds, *_ in section.rows:
-            say(f"  {name}: {middle} (interval {bounds}; seeds: {count})")
+        for name, count, *cells in section.rows:
+            score = f"{cells[0]} (interval {cells[1]}; " if SCORES[0] in section.columns else "no score ("
+            say(f"  {name}: {score}seeds: {count})")
+        if section.remark:
+            say(f"  {section.remark}")
     for note in notes:
         warn(note)
-    say(f"Wrote {args.folder / 'report.html'}, report.png and report.md")
+    say(f"Wrote in {args.folder}: {', '.join(files)}")
     return sections
 
 
-def main() -> None:
-    with exit_codes():
-        report(parse_args(Args, __doc__))
-
-
-if __name__ == "__main__":
-    main()
+def main(words: Sequence[str]) -> None:
+    report(parse_args(Args, __doc__, words))

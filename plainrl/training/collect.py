@@ -119,7 +119,7 @@ def play_episode(act: Callable[[Tensor], Tensor], env: FlatEnv | ChunkedEnv, see
 def reach(relative: dict[str, Any], env: FlatEnv, recorder: Recorder) -> np.ndarray:
     """The lowest and highest targets that a policy with --relative-to may set from the present position."""
     obs = env.flatten(recorder.observations[-1])
-    position = np.array([0.0 if column is None else obs[column] for column in relative["to"]])
+    position = np.where(np.less(relative["to"], 0), 0.0, obs[relative["to"]])
     bounds = (position + np.array([relative["low"][0], relative["high"][0]])).clip(env.spaces.low, env.spaces.high)
     return bounds.reshape(2, *env.action_space.shape or ())
 

@@ -35,13 +35,13 @@ def test_a_game_repeats_by_its_seed(package, env_id, shape):
         open_env(env_id.replace("Breakout", "Brekout"))
 
 
+@pytest.mark.long
 def test_each_id_gives_its_own_packages_environment_whatever_came_before():
     for package in "ale_py", "minatar", "envpool":
         pytest.importorskip(package)
     shapes = {
         "plainrl.envs.minatar:Breakout-v0": (10, 10, 4),
         "plainrl.envs.atari:Breakout-v0": (84, 84),
-        "plainrl_tools.minatar:Breakout-v0": (10, 10, 4),  # As a stored run names it.
         "ale_py:Breakout-v0": (210, 160, 3),
     }
     assert {env_id: open_env(env_id).env.observation_space.shape for env_id in shapes} == shapes

@@ -49,13 +49,14 @@ def refusal(capsys, *words):
 def random_log(obs_dim=3, discrete=False, rows=120, episode=20, seed=0):
     rng = np.random.default_rng(seed)
     obs = np.tanh(rng.normal(size=(rows + 1, obs_dim))).astype("f")
+    ends = np.arange(rows) % episode == episode - 1
     return {
         "observations": obs[:-1],
         "actions": rng.integers(2, size=rows) if discrete else rng.uniform(-1, 1, (rows, 1)).astype("f"),
         "rewards": rng.normal(size=rows).astype("f"),
-        "next_observations": obs[1:],
+        "next_observations": np.where(ends[:, None], -obs[1:], obs[1:]),
         "terminations": np.zeros(rows, bool),
-        "truncations": np.arange(rows) % episode == episode - 1,
+        "truncations": ends,
     }
 
 
@@ -96,8 +97,10 @@ def finish(process, code=0):
 
 
 def wait_for(condition, process):
+    deadline = time.monotonic() + 300
     while not condition():
         assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline, process.kill()
         time.sleep(0.01)
 
 

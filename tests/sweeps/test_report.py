@@ -4,34 +4,40 @@ import base64
 import io
 import json
 import re
-import sys
+import shlex
 import zipfile
 from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from plainrl.sweeps import report
-from plainrl.sweeps.curves import Curve, interquartile_mean, interval, middle_curve
-from tests.helpers.support import ROOT, module, small_run
+from plainrl.sweeps.curves import Curve, band, interquartile_mean, interval, middle_curve, smoothed
+from tests.helpers.commands import ROOT, plainrl, tiny_run
 
 
-def write_run(name, scores, finished=True, **settings):
+def write_run(name, scores, finished=True, metric="eval_return", seconds=30, **settings):
     folder, steps = Path("out", name), 10 * len(scores)
     folder.mkdir(parents=True)
     defaults = {"algorithm": "iql", "env_id": "Pendulum-v1", "seed": 1, "steps": steps, "tau": 0.7, "run_dir": name}
     (folder / "args.json").write_text(json.dumps(defaults | settings))
-    rows = [f"{10 * row},1,{30 * row},{score}\n" for row, score in enumerate(scores, 1)]
-    (folder / "training_log.csv").write_text("step,q_loss,seconds,eval_return\n" + "".join(rows))
+    rows = [f"{10 * row},1,{seconds * row},{score}\n" for row, score in enumerate(scores, 1)]
+    (folder / "training_log.csv").write_text(f"step,q_loss,seconds,{metric}\n" + "".join(rows))
     if finished:
         (folder / "summary.json").write_text(json.dumps({"steps": steps}))
     return folder
 
 
 def sections(**options):
-    return report.report(report.Args(Path("out"), **options))
+    return report.report(report.Args(Path("out"), **{"x_axis": ("step",), "format": ()} | options))
+
+
+def svg_texts(pattern):
+    (file,) = Path("out").glob(pattern)
+    return [node.text for node in ElementTree.parse(file).iter("{http://www.w3.org/2000/svg}text")]
 
 
 def test_the_interquartile_mean_drops_a_quarter_at_each_end():
@@ -131,39 +137,101 @@ def test_the_page_needs_no_other_file_and_names_stay_text():
     assert r"\<script\>alert(1)\</script\> \| \$\\frac{\$ \[x\](y)" in Path("out/report.md").read_text()
 
 
-def test_real_runs_with_and_without_an_environment():
-    with_env = small_run("iql", run_dir="out/a")
-    without = small_run("iql", run_dir="out/b", env_id=None)
-    stopped = small_run("ppo", run_dir="out/c")
-    found = {section.metric: float(section.rows[0][2].replace(",", "")) for section in sections()[1:]}
-    assert found["eval_return"] == pytest.approx(with_env["eval_return"], rel=1e-3)
-    assert found["held_out_action_error"] == pytest.approx(without["held_out_action_error"], rel=1e-3)
-    assert f"| ppo | 1 | {stopped['eval_return']:.4g} |" in Path("out/report.md").read_text()
+@pytest.mark.long
+def test_real_runs_are_scored_and_those_without_an_environment_get_a_command_that_judges_them(capsys):
+    with_env = tiny_run("iql", run_dir="out/a")
+    tiny_run("iql", run_dir="out/b", env_id=None)
+    scored, unscored = sections()
+    assert float(scored.rows[0][2].replace(",", "")) == pytest.approx(with_env["eval_return"], rel=1e-3)
+    words = shlex.split(unscored.remark.partition("from their log: ")[2])
+    assert plainrl(*words[words.index("evaluate") :], "--fqe.steps", 5) == 0
+
+
+def test_runs_are_not_scored_by_an_error_that_says_nothing_of_their_quality(capsys):
+    for index, tau in enumerate([0.7, 0.9]):
+        write_run(str(index), [0.5, 0.123 + index], metric="held_out_action_error", env_id=None, dataset="a", tau=tau)
+    (section,) = sections()
+    assert section.rows == [["iql, tau=0.7", "1", "20", "1.0"], ["iql, tau=0.9", "1", "20", "1.0"]]
+    for text in capsys.readouterr().out, Path("out/report.md").read_text(), Path("out/report.html").read_text():
+        assert "0.123" not in text and "plainrl evaluate" in text
+    (section,) = sections(metric="held_out_action_error")
+    assert section.rows[0][2] == "0.123" and "do not say which policy is better" in section.remark
+
+
+def test_returns_come_before_held_out_errors_where_a_task_has_both():
+    write_run("a", [0.1], metric="held_out_action_error", env_id=None, dataset="me/arm-v0")
+    write_run("b", [7], env_id=None, dataset="me/arm-v0", seed=2)
+    (section,) = sections()
+    assert (section.metric, section.rows[0][:3]) == ("eval_return", ["iql", "1 of 2", "7"])
+
+
+def test_the_band_is_the_tables_interval_at_each_step():
+    steps = np.array([10, 20])
+    curves = [Curve(steps, steps, np.array(values)) for values in ([0.0, 1.0], [0.0, 1.0], [3.0, 1.0])]
+    assert [part.tolist() for part in band(curves, "step")] == [[10, 20], [0, 1], [3, 1]]
+
+
+def test_smoothing_neither_lags_nor_moves_the_ends():
+    steps = np.arange(5.0)
+    assert smoothed(Curve(steps, steps, steps), 99).value.tolist() == steps.tolist()
+    assert smoothed(Curve(steps, steps, np.array([0, 0, 3, 0, 6])), 3).value.tolist() == [0, 1, 1, 3, 6]
+
+
+def test_each_plot_is_a_figure_with_a_band_and_the_users_words():
+    for seed in 1, 2:
+        write_run(str(seed), [0, 9, 0, seed], seed=seed)
+    labels = {"iql": "Ours $1 <b>", "eval_return": "Return", "step": "Updates", "Pendulum-v1": "Swing-up"}
+    words = "--format", "svg", "pdf", "--x-axis", "step", "--smooth", 3, "--labels", json.dumps(labels)
+    assert plainrl("report", "out", *words) == 0
+    figure = Path("out/report_Pendulum-v1_eval_return_by_step.svg")
+    assert set(labels.values()) <= set(svg_texts(figure.name)) and 'id="band"' in figure.read_text()
+    assert "9" not in svg_texts(figure.name) and "| 2 | 1.5 | 1 to 2 |" in Path("out/report.md").read_text()
+    content = figure.with_suffix(".pdf").read_bytes()
+    assert content.startswith(b"%PDF") and b"/Type3" not in content and not list(Path("out").glob("*seconds*"))
+
+
+@pytest.mark.parametrize("seconds, unit, tick", [(0.5, "s", "0.2"), (3000, "min", "20"), (36_000, "h", "10.0")])
+def test_the_time_axis_has_plain_numbers_and_a_fitting_unit(seconds, unit, tick):
+    write_run("a", [1000, 2000], seconds=seconds)
+    sections(x_axis=("seconds",), format=("svg",))
+    assert {f"wall time ({unit})", tick} <= set(svg_texts("*.svg"))
+
+
+def test_tasks_whose_names_are_no_file_names_get_a_figure_each():
+    for index, dataset in enumerate(["../a b", "../a/b"]):
+        write_run(str(index), [1], dataset=dataset)
+    sections(format=("svg",))
+    assert len(list(Path("out").glob("report_*.svg"))) == len(list(Path().rglob("*.svg"))) == 2
 
 
 @pytest.mark.parametrize(
-    "words, named", [("nowhere", "not a folder"), ("out/a/empty", "holds no run"), ("out --metric los", "q_loss")]
+    "words, named",
+    [
+        ("nowhere", "not a folder"),
+        ("out/a/empty", "holds no run"),
+        ("out --metric los", "q_loss"),
+        ("out --smooth 0", "--smooth"),
+        ("out --x-axis", "--x-axis"),
+        ("out --format jpg", "pdf"),
+        ('out --labels {"ilq":"A"}', "the names are 'Pendulum-v1', 'eval_return', 'dql', 'iql'"),
+        ('out --labels {"iql":1}', "no text"),
+        ('out --labels {"iql":"dql"}', "two groups"),
+    ],
 )
-def test_bad_input_exits_2_and_writes_nothing(words, named, monkeypatch, capsys):
+def test_bad_input_exits_2_and_writes_nothing(words, named, capsys):
     (write_run("a", [1]) / "empty").mkdir()
-    monkeypatch.setattr(sys, "argv", ["report", *words.split()])
-    with pytest.raises(SystemExit) as stop:
-        report.main()
-    assert stop.value.code == 2 and named in capsys.readouterr().err and not list(Path().rglob("report.*"))
+    write_run("b", [1], algorithm="dql")
+    assert plainrl("report", *words.split()) == 2
+    assert named in capsys.readouterr().err and not list(Path().rglob("report*"))
 
 
-@pytest.mark.parametrize("name", ["iql", "td3"])
-def test_a_released_run_groups_with_a_new_one_at_the_new_flags_defaults(name):
-    with zipfile.ZipFile(ROOT / "tests" / "released" / "format_1.zip") as archive:
-        archive.extractall("out", [member for member in archive.namelist() if member.startswith(f"{name}/")])
-    old = json.loads(Path("out", name, "run", "args.json").read_text())
-    script = module(name)
-    flags = {key: value for key, value in old.items() if key in script.Args.__dataclass_fields__}
-    flags |= {"dataset": f"out/{name}/data.npz"} if old.get("dataset") else {}
-    Path("out", name, "run", "args.json").write_text(json.dumps(old | flags))
-    script.train(script.Args(**flags | {"seed": old["seed"] + 1, "run_dir": "out/new", "keep_checkpoints": 1}))
-    ((row,),) = [section.rows for section in sections()]
-    assert row[:2] == [name, "2"] and "record no checksum" in Path("out/report.md").read_text()
+@pytest.mark.parametrize("version", [1, 2])
+def test_released_runs_are_reported_as_they_are(version):
+    with zipfile.ZipFile(ROOT / "tests" / "upgrade" / "released" / f"format_{version}.zip") as archive:
+        archive.extractall("out", [member for member in archive.namelist() if member.startswith("td3/")])
+    (section,) = sections()
+    wanted = json.loads(Path("out/td3/run/summary.json").read_text())["eval_return"]
+    assert float(section.rows[0][2].replace(",", "")) == pytest.approx(wanted, rel=1e-3)
 
 
 def test_a_new_flag_off_its_default_parts_a_run_from_the_released_ones():
@@ -209,10 +277,8 @@ def test_absurd_nesting_is_one_line(file, depth, monkeypatch, capsys):
     path = write_run("a", [1]) / file
     path.write_text(path.read_text()[:-1] + f', "x": {"[" * depth}{"]" * depth}}}')
     monkeypatch.setenv("HOME", str(Path.cwd()))
-    monkeypatch.setattr(sys, "argv", ["report", "~/out"])
-    with pytest.raises(SystemExit) as stop:
-        report.main()
+    assert plainrl("report", "~/out") == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert stop.value.code == 2 and f"{file} is nested more than 32 deep" in line
+    assert f"{file} is nested more than 32 deep" in line
     write_run("b", [1])
     assert len(sections()[0].rows) == 1

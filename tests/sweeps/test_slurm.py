@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.support import same_weights, small_run
-from tests.helpers.sweep_support import finish, run_names, script_words, start_sweep
-from tests.scripts.test_resume import wait_for
+from tests.helpers.commands import finish, run_names, same_weights, script_words, start, tiny_run, wait_for
 
 pytestmark = [
     pytest.mark.slurm,
@@ -26,7 +24,7 @@ def slurm(*words):
 def start_slow_run(*words):
     """A run that crawls while the file `slow` exists. Returns once it is under way."""
     Path("slow").touch()
-    process = start_sweep("--out", "out", "--seeds", 1, "--slurm", *words, *script_words("td3", **SLOW))
+    process = start("sweep", "--out", "out", "--seeds", 1, "--slurm", *words, *script_words("td3", **SLOW))
     log = Path("out/td3_seed=1/training_log.csv")
     wait_for(lambda: log.exists() and log.stat().st_size > 50, process)
     return process
@@ -36,7 +34,7 @@ def check_it_saves_and_goes_on(process):
     wait_for(lambda: any(Path("out").glob("*/checkpoints/step_*.pt")), process)
     Path("slow").unlink()
     finish(process)
-    small_run("td3", run_dir="whole", seed=1, **SLOW)
+    tiny_run("td3", run_dir="whole", seed=1, **SLOW)
     assert same_weights("out/td3_seed=1", "whole")
     resumed = re.search(r"Resuming \S+ at step (\d+)", Path("out/logs/td3_seed=1.log").read_text())
     assert 0 < int(resumed[1]) < SLOW["steps"]
@@ -77,8 +75,8 @@ def test_a_second_sweep_watches_the_queued_job_and_submits_no_other():
     submitted = Path("out/logs/td3_seed=1.slurm").read_text()
     first.send_signal(signal.SIGINT)
     finish(first, 130)
-    assert "queued with other flags" in finish(start_sweep(*first.args[3:], "--steps", 400), 2)[1]
-    second = start_sweep(*first.args[3:])
+    assert "queued with other flags" in finish(start(*first.args[2:], "--steps", 400), 2)[1]
+    second = start(*first.args[2:])
     assert "1 runs" in second.stdout.readline() and f"scancel {submitted.split('_')[0]}" in second.stdout.readline()
     assert len(slurm("squeue", "--noheader").splitlines()) == 1
     Path("slow").unlink()
@@ -88,7 +86,7 @@ def test_a_second_sweep_watches_the_queued_job_and_submits_no_other():
 def test_arrays_run_every_combination_and_the_one_that_fails_is_reported():
     """The cluster takes arrays of two."""
     words = "--out", "out dir", "--seeds", 1, "--grid", "tau=0.7,7,0.9", "--slurm", "--slurm-options", "comment=a b"
-    _, errors = finish(start_sweep(*words, "--jobs", 1, *script_words("iql")), 1)
+    _, errors = finish(start("sweep", *words, "--jobs", 1, *script_words("iql")), 1)
     assert run_names("out dir") == ["iql_tau=0.7_seed=1", "iql_tau=0.9_seed=1"]
     assert "iql_tau=7_seed=1: Error: --tau is 7.0" in errors
     assert Path(re.search(r"Slurm's: (.*)", errors)[1]).exists()
@@ -97,5 +95,5 @@ def test_arrays_run_every_combination_and_the_one_that_fails_is_reported():
 
 def test_a_refused_submission_is_named():
     words = "--out", "out", "--slurm", "--slurm-options", "partition=nowhere", *script_words("ppo")
-    _, errors = finish(start_sweep(*words), 2)
+    _, errors = finish(start("sweep", *words), 2)
     assert "invalid partition" in errors.splitlines()[-1]

@@ -3,9 +3,11 @@
 import os
 import re
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from submitit.helpers import DelayedSubmission
 
 from plainrl.errors import UsageError
 from plainrl.sweeps import slurm, sweep
@@ -30,18 +32,27 @@ def commands(in_empty_folder, monkeypatch):
     for name in "queued", "state", "mine.py":
         Path(name).touch()
     monkeypatch.setenv("PATH", str(Path("bin").resolve()), prepend=os.pathsep)
-    monkeypatch.setattr("time.sleep", lambda _: None)
     for name in "SBATCH_CLUSTERS", "SLURM_CLUSTERS":
         monkeypatch.delenv(name, raising=False)
 
 
+class StopsWatching(BaseException):
+    pass
+
+
 def hand_over(*options, seeds=(1, 2), **more):
-    """The runs, and those that the first look at the queue takes for ended."""
-    args = sweep.Args(Path("out"), seeds, slurm=True, slurm_options=[list(options)], **more)
-    jobs = sweep.plan(args, ["mine.py"])
-    sweep.check_slurm(args)
-    Path("out/logs").mkdir(parents=True, exist_ok=True)
-    return jobs, next(sweep.run_on_slurm(jobs, args))[1]
+    """Submit the runs, and stop after one look at the queue. Says whether the sweep would have watched on."""
+
+    def sleep(seconds):
+        if seconds >= 5 and next(waits):
+            raise StopsWatching
+
+    waits, args = iter([False, True]), sweep.Args(Path("out"), seeds, slurm=True, slurm_options=[list(options)], **more)
+    with pytest.MonkeyPatch.context() as patch, suppress(StopsWatching):
+        patch.setattr("time.sleep", sleep)
+        sweep.sweep(args, ["mine.py"])
+        return False
+    return True
 
 
 def sent(option):
@@ -52,9 +63,9 @@ def sent(option):
 def test_jobs_on_another_cluster_are_watched_there_and_submitted_once(options, monkeypatch, capsys):
     if not options:
         monkeypatch.setenv("SBATCH_CLUSTERS", "far")
-    assert hand_over(*options)[1] == [] and "scancel --clusters=far 1\n" in capsys.readouterr().out
+    assert hand_over(*options) and "scancel --clusters=far 1\n" in capsys.readouterr().out
     monkeypatch.delenv("SBATCH_CLUSTERS", raising=False)
-    assert hand_over()[1] == [] and len(sent("array")) == 1
+    assert hand_over() and len(sent("array")) == 1
 
 
 @pytest.mark.parametrize("clusters", ["a,b", "all"])
@@ -66,8 +77,8 @@ def test_several_clusters_are_refused(clusters):
 
 @pytest.mark.parametrize("at_once, waits", [(None, []), (1, ["afterany:1", "afterany:2"])])
 def test_more_runs_than_an_array_takes_go_as_several_within_the_limit_on_jobs(at_once, waits):
-    jobs, ended = hand_over("clusters=far", seeds=(1, 2, 3, 4, 5), jobs=at_once)
-    assert [job.read("slurm") for job in jobs] == ["1_0", "1_1", "2_0", "2_1", "3"] and not ended
+    assert hand_over("clusters=far", seeds=(1, 2, 3, 4, 5), jobs=at_once)
+    assert [file.read_text() for file in sorted(Path("out/logs").glob("*.slurm"))] == ["1_0", "1_1", "2_0", "2_1", "3"]
     assert sent("array") == [f"0-1%{at_once or 2}"] * 2 and sent("dependency") == waits
 
 
@@ -84,7 +95,8 @@ def test_srun_gets_the_cpus_that_sbatch_does(options, cpus):
 def test_sigterm_alone_requeues_a_preempted_job_and_no_cancelled_one(state, requeued, monkeypatch):
     Path("state").write_text(state)
     Path("mine.py").write_text("raise SystemExit(143)")
-    Path("out/logs").mkdir(parents=True)
+    hand_over(seeds=(1,))
+    (submitted,) = Path("out/logs/slurm").glob("*_submitted.pkl")
     monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr(slurm, "wait_until", lambda *_, **__: None)
@@ -92,7 +104,7 @@ def test_sigterm_alone_requeues_a_preempted_job_and_no_cancelled_one(state, requ
     before = signal.signal(signal.SIGUSR2, lambda *_: calls.append("requeue"))  # Where submitit puts its own.
     try:
         with pytest.raises(RuntimeError, match="exited with 143"):
-            slurm.Task(sweep.plan(sweep.Args(Path("out"), (1,)), ["mine.py"])[0])()
+            DelayedSubmission.load(submitted).result()  # As submitit does on the node.
     finally:
         signal.signal(signal.SIGUSR2, before)
     assert calls == ["requeue"] * requeued

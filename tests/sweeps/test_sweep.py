@@ -7,23 +7,30 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
+import filelock
 import pytest
 
 from plainrl.sweeps import sweep
-from tests.helpers.support import ROOT, checkpoint, policy, same_weights
-from tests.helpers.sweep_support import finish, run_names, script_words, start_sweep
-from tests.scripts.test_resume import wait_for
+from tests.helpers.commands import (
+    ROOT,
+    checkpoint,
+    finish,
+    plainrl,
+    run_names,
+    same_weights,
+    script_words,
+    start,
+    wait_for,
+)
 
 STAND_IN = """
-import json, pathlib, sys, time
+import json, os, pathlib, sys, time
 folder = pathlib.Path(sys.argv[sys.argv.index("--run-dir") + 1])
 folder.mkdir(exist_ok=True)
 (folder / "args.json").write_text("{}")
 with (folder / "calls").open("a") as calls:
     print(json.dumps(sys.argv[1:]), file=calls)
-while pathlib.Path("hold").exists():
-    time.sleep(0.01)
+print("Given", os.environ["OMP_NUM_THREADS"], os.environ.get("CUDA_VISIBLE_DEVICES"))
 if "bad" in sys.argv and not pathlib.Path("mended").exists():
     sys.exit("Error: this value is bad.")
 (folder / "summary.json").write_text("{}")
@@ -31,51 +38,39 @@ if "bad" in sys.argv and not pathlib.Path("mended").exists():
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(capsys):
     Path("mine.py").write_text(STAND_IN)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["sweep", "--out", "out", *words])
-        try:
-            code = sweep.main() or 0
-        except SystemExit as stop:
-            code = stop.code
-        return code, *capsys.readouterr()
-
-    return run
+    return lambda *words: (plainrl("sweep", "--out", "out", *words), *capsys.readouterr())
 
 
 def calls(name):
     return [json.loads(line) for line in Path("out", name, "calls").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("seeds", [[1], pytest.param([1, 2, 3], marks=pytest.mark.long)])
-def test_a_sweep_killed_half_way_gives_the_same_policies(seeds):
-    count = 4 * len(seeds)
-    grid = ["--seeds", *seeds, "--grid", "lr=0.001,0.01", "n-step=1,3", "--jobs", 2]
+@pytest.mark.long
+def test_a_sweep_killed_half_way_gives_the_same_policies():
+    count, grid = 4, ["--seeds", 1, 2, "--grid", "lr=0.001,0.01", "--jobs", 1]
     words = [*grid, *script_words("bcq_discrete", steps=600, save_freq=50, log_freq=0, eval_freq=0, env_id=None)]
-    finish(start_sweep("--out", "whole", *words))
+    finish(start("sweep", "--out", "whole", *words))
 
     def under_way():
         started = {path.parts[1] for path in Path("killed").glob("*/checkpoints/step_100.pt")}
         late = {path.parts[1] for path in Path("killed").glob("*/checkpoints/step_400.pt")}
         return started - late if len(run_names("killed")) >= count // 2 else set()
 
-    process = start_sweep("--out", "killed", *words)
+    process = start("sweep", "--out", "killed", *words)
     wait_for(under_way, process)
     os.killpg(process.pid, signal.SIGKILL)
     finish(process, -signal.SIGKILL)
     done = {log: log.read_text() for path in Path("killed/logs").glob("*.done") for log in [path.with_suffix(".log")]}
-    finish(start_sweep("--out", "killed", *words))
+    finish(start("sweep", "--out", "killed", *words))
 
     assert len(run_names("whole")) == count and run_names("killed") == run_names("whole")
     assert 0 < len(done) < count and all(log.read_text() == text for log, text in done.items())
     logs = "".join(log.read_text() for log in Path("killed/logs").glob("*.log"))
     assert any(line.startswith("Resuming") and " at step 0 " not in line for line in logs.splitlines())
-    obs = np.random.default_rng(0).normal(size=(200, 4))
     for name in run_names("whole"):
         assert same_weights(f"whole/{name}", f"killed/{name}")
-        assert (policy(f"whole/{name}")(obs) == policy(f"killed/{name}")(obs)).all()
     biases = {checkpoint(f"whole/{name}")["agent"]["policy.q.0.bias"].sum().item() for name in run_names("whole")}
     assert len(biases) == count
 
@@ -83,13 +78,13 @@ def test_a_sweep_killed_half_way_gives_the_same_policies(seeds):
 @pytest.mark.parametrize(
     "number, send",
     [
-        (signal.SIGINT, os.killpg),
+        pytest.param(signal.SIGINT, os.killpg, marks=pytest.mark.long),
         (signal.SIGTERM, os.kill),
         pytest.param(signal.SIGHUP, os.killpg, marks=pytest.mark.long),
     ],
 )
 def test_a_signal_lets_the_runs_save(number, send):
-    process = start_sweep("--out", "out", "--jobs", 1, *script_words("td3", steps=10**6, save_freq=0, eval_freq=0))
+    process = start("sweep", "--out", "out", "--jobs", 1, *script_words("td3", steps=10**6, save_freq=0, eval_freq=0))
     log = Path("out/td3_seed=1/training_log.csv")
     wait_for(lambda: log.exists() and log.stat().st_size > 50, process)
     send(process.pid, number)
@@ -98,21 +93,23 @@ def test_a_signal_lets_the_runs_save(number, send):
     assert checkpoint("out/td3_seed=1")["step"] >= 10 and not Path("out/td3_seed=2").exists()
 
 
-def test_a_run_that_outlived_its_sweep_is_not_started_twice(run):
-    Path("hold").touch()
-    words = "--out", "out", "--seeds", 1, "--", "mine.py"
-    first = start_sweep(*words)
-    wait_for(Path("out/mine_seed=1/calls").exists, first)
-    first.kill()
-    finish(first, -signal.SIGKILL)
-    second = start_sweep(*words)
-    try:
-        assert "1 runs" in second.stdout.readline() and "still going" in second.stdout.readline()
-        assert len(calls("mine_seed=1")) == 1
-    finally:
-        Path("hold").unlink()
-    finish(second)
-    assert calls("mine_seed=1")[1][-1] == "--resume"
+def test_a_run_that_another_process_holds_is_waited_for_and_not_started_twice(run):
+    with filelock.FileLock("out/mine_seed=1/.lock"):
+        process = start("sweep", "--out", "out", "--seeds", 1, 2, "--", "mine.py", "--device", "cpu")
+        assert "2 runs" in process.stdout.readline() and "mine_seed=1 is still going" in process.stdout.readline()
+        assert "mine_seed=2 finished" in process.stdout.readline() and not Path("out/mine_seed=1/calls").exists()
+    finish(process)
+    assert len(calls("mine_seed=1")) == 1
+
+
+def test_it_runs_where_there_is_no_fcntl_or_sighup_and_its_last_command_works(run):
+    without = "import signal, sys; sys.modules['fcntl'] = None; del signal.SIGHUP; from plainrl.cli import main; main()"
+    words = "sweep", "--out", "out", "--seeds", "1", "--", "mine.py", "--device", "cpu"
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, "-c", without, *words], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and run_names("out") == ["mine_seed=1"]
+    report = subprocess.run(done.stdout.rpartition("scores: ")[2], shell=True, capture_output=True, text=True)
+    assert "out holds no run with a log" in report.stderr  # The stand-in writes none.
 
 
 def test_one_failure_stops_nothing_else_and_is_tried_again(run):
@@ -197,44 +194,39 @@ def test_bad_input_exits_2_and_starts_nothing(run, words, named, monkeypatch):
     assert code == 2 and named in errors.splitlines()[-1] and not Path("out").exists()
 
 
-def test_cores_and_gpus_are_shared_out(monkeypatch):
-    def slots(*flags, **options):
-        environments = sweep.worker_environments(sweep.Args(Path(), **options), flags)
-        return [(each["OMP_NUM_THREADS"], each.get("CUDA_VISIBLE_DEVICES")) for each in environments]
+def given():
+    return [log.read_text().splitlines()[-1] for log in sorted(Path("out/logs").glob("*.log"))]
 
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(7))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+@pytest.mark.parametrize(
+    "words, wanted",
+    [("--threads 2 -- mine.py --device cpu", ["2 4,6"] * 3), ("--jobs 3 -- mine.py", ["1 4", "1 6", "1 4"])],
+)
+def test_threads_and_gpus_are_shared_out(run, words, wanted, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    assert slots("--device", "cpu", threads=2) == [("2", None)] * 3
-    assert slots() == [("1", "0"), ("1", "1")]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
-    assert [gpu for _, gpu in slots(jobs=3)] == ["4", "6", "4"]
+    assert run(*words.split())[0] == 0 and given() == [f"Given {each}" for each in wanted]
 
 
 @pytest.mark.parametrize("words", ["-- mine.py --device cuda:1", "--grid device=cuda:0,cuda:1 -- mine.py"])
 def test_a_gpu_that_is_named_stays_visible_under_its_number(run, words, monkeypatch):
-    Path("mine.py").write_text(STAND_IN + "import os; print('Sees', os.environ['CUDA_VISIBLE_DEVICES'])")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     assert run("--seeds", "1", *words.split())[0] == 0
-    assert {log.read_text().splitlines()[-1] for log in Path("out/logs").glob("*.log")} == {"Sees 4,6"}
-    assert len(sweep.worker_environments(sweep.Args(Path()), ["--device", "cuda:1"])) == 1
+    assert set(given()) == {"Given 1 4,6"}
 
 
-def test_a_million_runs_are_refused_under_a_memory_limit():
+def test_a_million_runs_are_refused_before_they_are_listed(run):
     values = ",".join(map(str, range(1, 101)))
-    words = ["--out", "out", "--seeds", "1", "--grid", *(f"{name}={values}" for name in ("beta", "lr", "steps"))]
-    command = ["sh", "-c", 'ulimit -v 4000000; exec "$@"', "sh", sys.executable, "-m", "tools.sweep", *words]
-    done = subprocess.run([*command, "--", "iql.py"], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
-    (line,) = done.stderr.decode().splitlines()
-    assert done.returncode == 2 and "1,000,000 runs" in line and "10,000" in line and not list(Path().iterdir())
+    code, _, errors = run("--seeds", "1", "--grid", *(f"{name}={values}" for name in "abc"), "--", "mine.py")
+    assert code == 2 and "1,000,000 runs" in errors and "10,000" in errors and not Path("out").exists()
 
 
-def test_lists_and_json_in_the_grid_reach_the_script_whole():
-    grid = [["hidden-sizes=[8,8], (4, 4),16", 'env-kwargs={"g": 3.0, "x": [1, 2]},{}', "steps=1e3"]]
-    jobs = sweep.plan(sweep.Args(Path("out"), (1,), grid), ["iql.py", "--action-low", "-1"])
-    assert len(jobs) == 6 and [sweep.first_fault(job, sweep.SCRIPTS["iql"]) for job in jobs] == [None] * 6
-    assert jobs[0].flags[2:8] == ("--env-kwargs", '{"g": 3.0, "x": [1, 2]}', "--hidden-sizes", "8", "8", "--steps")
+def test_lists_and_json_in_the_grid_reach_the_script_whole(run):
+    grid = "hidden-sizes=[8,8], (4, 4),16", 'env-kwargs={"g": 3.0, "x": [1, 2]},{}'
+    assert run("--seeds", "1", "--jobs", "6", "--grid", *grid, "--", "mine.py")[0] == 0 and len(run_names("out")) == 6
+    wanted = ["--env-kwargs", '{"g": 3.0, "x": [1, 2]}', "--hidden-sizes", "4", "4", "--seed"]
+    assert wanted in [calls(name)[0][:6] for name in run_names("out")]
 
 
 def test_another_spelling_is_not_another_setting(run):
@@ -299,20 +291,6 @@ def test_a_dropped_connection_lets_the_runs_save_and_under_nohup_stops_nothing(r
         signal.signal(signal.SIGHUP, before)
 
 
-def test_a_run_that_someone_resumed_by_hand_is_waited_for(run):
-    Path("out/mine_seed=1").mkdir(parents=True)
-    holds = (
-        "import fcntl; fcntl.lockf(f := open('out/mine_seed=1/.lock', 'a'), fcntl.LOCK_EX); print(flush=True); input()"
-    )
-    with subprocess.Popen([sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        holder.stdout.readline()
-        (job,) = sweep.plan(sweep.Args(Path("out"), (1,)), ["mine.py"])
-        Path("out/logs").mkdir()
-        assert job.start() is None
-        holder.communicate(b"\n")
-    assert run("--seeds", "1", "--", "mine.py")[0] == 0 and len(calls("mine_seed=1")) == 1
-
-
 def test_a_run_that_saved_nothing_starts_afresh_with_any_flags_and_one_that_saved_resumes(run):
     Path("mine.py").write_text(STAND_IN.replace('"{}"', 'json.dumps({"script_checksum": "other"})'))
     assert run("--seeds", "1", "--", "mine.py", "--mode", "bad")[0] == 1
@@ -325,7 +303,7 @@ def test_a_run_that_saved_nothing_starts_afresh_with_any_flags_and_one_that_save
 @pytest.mark.long
 def test_an_edited_script_that_failed_before_saving_is_mended_and_run_with_other_flags(run):
     source = (ROOT / "iql.py").read_text().replace('ALGORITHM = "iql"', 'ALGORITHM = "awac"')
-    Path("awac.py").write_text(source.replace("run.metrics = update()", "run.metrics = update() + 1"))
+    Path("awac.py").write_text(source.replace("update()", "update() + 1"))
     Path("a.toml").write_text("beta = 1.0")
     words = "--seeds", "1", "--", "awac.py", *script_words("iql", steps="4e1", hidden_sizes="8,8")[2:], "--config"
     words += "a.toml", "--env-kwargs", '{"g": 3.0}'

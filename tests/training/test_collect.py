@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import arm
+from benchmarks.studies import arm
 from plainrl.data.loader import load_dataset
 from plainrl.envs.making import open_env
 from plainrl.envs.recorded import spec_in
