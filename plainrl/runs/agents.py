@@ -120,9 +120,10 @@ class TrainedAgent:
 
 
 def pictured_rows(obs: Any, parts: list[dict[str, Any]]) -> tuple[Tensor, bool]:
-    """As policy.pt2 takes them: a picture, or a dict of members. One flat row will also do."""
+    """As policy.pt2 takes them: a picture, or a dict of members. Flat rows will also do."""
     names = [part["key"].removeprefix("obs/") for part in parts]
-    if not isinstance(obs, Mapping) and np.shape(obs) == (size := sum(part["size"] for part in parts),):
+    size = sum(part["size"] for part in parts)
+    if not isinstance(obs, Mapping) and size in np.shape(obs)[-1:] and np.ndim(obs) <= 2:
         return batch_of(obs, (size,), "observation", None)
     given = {key[1:]: value for key, value in leaves(obs, "").items()} if isinstance(obs, Mapping) else {names[0]: obs}
     require(given.keys() >= set(names), f"the observation must be a dict of {', '.join(names)}; give all of those.")

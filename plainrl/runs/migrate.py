@@ -96,6 +96,8 @@ def todays_parts(saved: Saved) -> dict[str, Any]:
     envs = [todays_episode(state, saved["spaces"]["obs_parts"]) for state in saved["envs"]]
     if "num_envs" in settings:
         return parts | {"envs": {"envs": envs, "finished": []}}
+    if "starts" in saved:  # A run of fine-tuning.
+        parts["episodes"] = {"starts": saved["starts"], "plan": saved["plan"]}
     return parts | {"env": envs[0], "buffer": {"added": loose.get("buffer.added", ("value", saved["step"]))[1]}}
 
 

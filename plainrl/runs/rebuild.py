@@ -27,7 +27,7 @@ from plainrl.runs.stored import (
 )
 
 # Settings that are no field of a script's Args: those that every run records, and those that fine-tuning adds.
-NO_FIELDS = {"algorithm", "data_checksum", "script", "script_checksum", "versions", "wandb_id"}
+NO_FIELDS = {"algorithm", "data_checksum", "script", "script_checksum", "script_libraries", "versions", "wandb_id"}
 NO_FIELDS |= {"run", "critic_warmup", "updates_per_step", "online_share", "exploration_std", "single_env"}
 NO_FIELDS |= {"data_seed", "data_env_id", "data_env_kwargs"}
 

@@ -1,19 +1,15 @@
-import importlib
 import math
 import re
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
 import torch
-from tests.helpers.policy_fixtures import save_run
-from tests.helpers.support import ROOT
-from tests.helpers.support import bandit
-from tests.helpers.support import learn
-from tests.helpers.support import set_output
 
-import iql
-from plainrl.runs import agents
+import plainrl
+from tests.helpers.commands import ROOT
+from tests.helpers.policy_fixtures import bandit, save_run, train
 
 COUNTER, IDS = "PolicyTestCounter-v0", "PolicyTestCounterIds-v0"
 
@@ -33,7 +29,7 @@ COUNTER, IDS = "PolicyTestCounter-v0", "PolicyTestCounterIds-v0"
 def test_every_script_acts_samples_and_values_one_observation_or_many(name, env_id, options, action_shape):
     policy = save_run("run", name, env_id, **options)
     before = torch.get_rng_state()
-    agent = agents.load("run")
+    agent = plainrl.load("run")
     assert torch.equal(before, torch.get_rng_state()) and agent.action_shape == action_shape
     obs = np.random.default_rng(0).normal(size=(5, *agent.obs_shape))
     torch.manual_seed(3)
@@ -48,7 +44,7 @@ def test_every_script_acts_samples_and_values_one_observation_or_many(name, env_
 
     assert agent.state_value(obs).shape == (5,) and agent.state_value(obs[0]).shape == ()
     if name == "ppo":
-        with pytest.raises(iql.UsageError, match="state_value"):
+        with pytest.raises(plainrl.UsageError, match="state_value"):
             agent.q_value(obs, actions)
         return
     values = agent.q_value(obs, actions)
@@ -64,30 +60,33 @@ def test_every_script_acts_samples_and_values_one_observation_or_many(name, env_
 def test_values_are_in_raw_reward_units(name, options):
     ids = np.arange(200) % 2
     actions = ids if name == "bcq_discrete" else 100.0 + 50 * ids[:, None]
-    learn(name, bandit(actions, 100.0 + 200 * ids), steps=200, reward_shift=-1.0, lr=0.01, **options)
-    agent = agents.load("run")
+    np.savez("data.npz", **bandit(actions, 100.0 + 200 * ids))
+    sizes = {"steps": 200, "hidden_sizes": (32, 32), "batch_size": 64, "save_freq": 0, "log_freq": 0}
+    train(name, env_id=None, reward_shift=-1.0, lr=0.01, **sizes, **options)
+    agent = plainrl.load("run")
     assert agent.q_value([0.0], actions[:2], steps_left=1) == pytest.approx([100, 300], abs=3)
-    with pytest.raises(iql.UsageError, match="steps_left"):
+    with pytest.raises(plainrl.UsageError, match="steps_left"):
         agent.q_value([0.0], actions[0])
 
 
 def test_the_shift_is_taken_out_once_for_each_step_that_is_left():
     save_run("run", "iql", COUNTER, facts={"reward_multiplier": 4.0}, reward_shift=-1.0, gamma=0.5)
-    agent = agents.load("run/checkpoints/step_1.pt")
-    set_output(agent.module.value[-1], 6.0)
+    agent = plainrl.load("run/checkpoints/step_1.pt")
+    agent.module.value[-1].weight.zero_()
+    agent.module.value[-1].bias.fill_(6.0)
     assert agent.state_value([[0]] * 3, steps_left=[1, 2, math.inf]).tolist() == [7 / 4, 7.5 / 4, 8 / 4]
 
 
 def test_an_observation_may_be_the_environments_dict():
     save_run("run", "td3", "PolicyTestCounterNested-v0")
-    agent = agents.load("run")
+    agent = plainrl.load("run")
     assert agent.act({"odd": 1, "count": [3]}).tolist() == agent.act([3, 0, 1]).tolist()
 
 
 def test_what_has_no_answer_is_refused():
     save_run("run", "td3", IDS, facts={"about": {"obs_names": ["count"]}})
     save_run("cloned", "iql", COUNTER, facts={"about": {"no_rewards": True}})
-    agent = agents.load("run")
+    agent = plainrl.load("run")
     for call, cause in [
         (lambda: agent.act([1, 2]), r"shape \(1,\) \(count\)"),
         (lambda: agent.act(["one"]), "no array of numbers"),
@@ -95,10 +94,10 @@ def test_what_has_no_answer_is_refused():
         (lambda: agent.q_value([0], 2), "no id from"),
         (lambda: agent.q_value([0], 0.5), "no id from"),
         (lambda: agent.q_value([[0], [1]], [0, 0, 0]), "2 observations and 3 actions"),
-        (lambda: agents.load("cloned").state_value([0]), "no rewards"),
-        (lambda: agents.load("absent"), "does not exist"),
+        (lambda: plainrl.load("cloned").state_value([0]), "no rewards"),
+        (lambda: plainrl.load("absent"), "does not exist"),
     ]:
-        with pytest.raises(iql.UsageError, match=cause):
+        with pytest.raises(plainrl.UsageError, match=cause):
             call()
 
 
@@ -113,4 +112,4 @@ def test_the_examples_of_the_docs_run_and_the_names_there_exist():
     assert len(rows) > 5
     for modules, listed in rows:
         for module in re.findall(r"`([\w.]+)`", modules):
-            assert all(hasattr(importlib.import_module(module), name) for name in re.findall(r"`(\w+)", listed))
+            assert all(hasattr(resolve_name(module), name) for name in re.findall(r"`(\w+)", listed)), module
