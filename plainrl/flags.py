@@ -114,8 +114,10 @@ def spellings(info: Any) -> Any:
         return spec(1, "INT", lambda words: whole_number(words[0]), str_from_instance=lambda value: [str(value)])
     if get_args(info.type) == (int, ...):
         return spec("*", "[INT ...]", whole_numbers, str_from_instance=lambda values: list(map(str, values)))
-    if info.type == dict[str, Any]:
-        return spec(1, "JSON", json_object, str_from_instance=lambda value: [json.dumps(value)])
+    if info.type in (dict[str, Any], dict[str, Any] | None):
+        return spec(
+            1, "JSON", json_object, is_instance=lambda _: True, str_from_instance=lambda value: [json.dumps(value)]
+        )
     return None
 
 

@@ -2,16 +2,17 @@
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from plainrl.envs.spaces import Part
-from plainrl.errors import UsageError, warn
+from plainrl.envs.spaces import Part, action_limits
+from plainrl.errors import UsageError, require, warn
 
 Arrays = dict[str, np.ndarray]
 
@@ -52,7 +53,7 @@ class Dataset:
     about: dict[str, Any] = field(default_factory=dict)  # The columns' names and convert's notes, for the policy.
     masks: tuple[np.ndarray, np.ndarray] | None = None  # The legal actions, and those after the step.
     success: np.ndarray | None = None  # For convert: whether each row's episode is marked as a success.
-    question: str = ""  # For convert: what it must ask about the ends, if they are to have rewards.
+    question: str = ""  # What must be asked about the ends, if they are to have rewards.
 
     def facts(self) -> dict[str, Any]:
         digest = hashlib.sha256()
@@ -85,9 +86,22 @@ def named_arrays(data: Dataset, **more_notes: Any) -> Arrays:
     return arrays | ({"plainrl": np.array(json.dumps(notes))} if notes else {})
 
 
-def as_mapping(data: Dataset) -> Arrays:
-    """What a script's train(data=) takes."""
-    return named_arrays(data, obs_parts=data.obs_parts, reference_returns=[*map(float, data.reference_returns)])
+def as_mapping(data: Dataset, settings: Mapping[str, Any] | None = None) -> Arrays:
+    """What the train(data=) of a script with these settings takes. It uses `spaces` where it has no environment."""
+    size, settings = data.action.shape[1], settings or {}
+    low, high = action_limits(data.action_space) if data.action_space else ([-math.inf] * size, [math.inf] * size)
+    if "num_actions" in settings:  # The script takes ids.
+        problem = "bcq_discrete needs one id per step. Save one-hots as their argmax; for continuous actions use iql"
+        require(size == 1 and not isinstance(data.action_space, gym.spaces.Box), f"{problem}.")
+        if data.action_space is None:
+            first, last = min(0, int(data.action.min())), int(data.action.max())
+            count = settings["num_actions"] or (data.masks[0].shape[1] if data.masks else last - first + 1)
+            require(settings["num_actions"] or count <= 10_000, f"the action ids reach {last}; number them from 0.")
+            low, high = [first], [first + count - 1]
+    spaces = {"obs_parts": data.obs_parts, "low": low, "high": high}
+    notes: dict[str, Any] = {"spaces": spaces | {"discrete": data.discrete or "num_actions" in settings}}
+    notes |= {"reference_returns": [*map(float, data.reference_returns)]} if data.reference_returns else {}
+    return named_arrays(replace(data, about={k: v for k, v in data.about.items() if k != "ends_assumed"}), **notes)
 
 
 def as_float32(name: str, array: Any) -> np.ndarray:

@@ -32,7 +32,8 @@ def load_dataset(
 ) -> Dataset:
     """Load a file, a Minari dataset or a dict of arrays, and print what it holds.
 
-    `settings` are a script's, or some of them. `env` has the spaces.obs_parts, time_limit and action_space to fit.
+    `settings` are a script's or a stored run's, or some of them.
+    `env` has the spaces.obs_parts, time_limit and action_space to fit.
     """
     settings, recorded = settings or {}, None
     parts = env.spaces.obs_parts if env else None
@@ -47,7 +48,9 @@ def load_dataset(
         arrays = read_mapping(arrays, read) if view else arrays
         parts = parts or numeric_parts(recorded.observation_space)
     limit = settings.get("time_limit") or (env.time_limit if env else None)
-    data = build_dataset(arrays, view.stored if view else parts, limit, settings.get("episode_ends", "auto"))
+    ask = not (settings.get("resume") or "data_checksum" in settings)
+    data = build_dataset(arrays, view.stored if view else parts, limit, settings.get("episode_ends", "auto"), ask)
+    require(not (ask and data.question) or data.about.get("no_rewards"), data.question)
     if (acts := env or recorded) is not None:
         data.action_space, data.discrete = acts.action_space, not isinstance(acts.action_space, gym.spaces.Box)
         found, wanted = data.action.shape[1], len(action_limits(acts.action_space)[0])

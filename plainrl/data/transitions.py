@@ -15,11 +15,14 @@ from plainrl.envs.spaces import Part, flatten_obs
 from plainrl.errors import require, say, warn
 
 
-def build_dataset(arrays: Arrays, parts: list[Part] | None, time_limit: int | None, episode_ends: str) -> Dataset:
+def build_dataset(
+    arrays: Arrays, parts: list[Part] | None, time_limit: int | None, episode_ends: str, ask: bool = True
+) -> Dataset:
     """Check arrays named as in KEYS, make transitions of them, and print what they hold. Takes them out of `arrays`.
 
     A reader may add `success`, `rewards_lag`, `in_order` where each environment's rows are known to lie together,
     and `stopped` for a format whose episodes end when the recording does.
+    Without `ask`, doubtful data is read as it was for a stored run, which must get the same transitions again.
     """
     about, columns = read_notes(arrays), checked_columns(arrays)
     rows = len(next(iter(columns["obs"].values())))
@@ -31,9 +34,12 @@ def build_dataset(arrays: Arrays, parts: list[Part] | None, time_limit: int | No
 
     assumed, overruled = bool(about.pop("ends_assumed", False)), bool(time_limit) or episode_ends != "auto"
     ends = find_ends(flags, obs, next_obs, time_limit, episode_ends)
-    if next_obs is None and "in_order" not in arrays:
+    if next_obs is None and "in_order" not in arrays and ask:
         refuse_turns(obs, ends.end)
     question = "" if "stopped" in arrays else ends.question
+    if question and not ask:
+        longest = int(np.diff(episode_starts(ends.end), append=rows).max())
+        ends, question, overruled = find_ends(flags, obs, next_obs, longest, episode_ends), "", True
     require(not question or about.get("no_rewards"), question)
     if assumed and time_limit and episode_ends == "auto" and ends.ordered:
         apply_limit(ends, time_limit)
@@ -50,7 +56,7 @@ def build_dataset(arrays: Arrays, parts: list[Part] | None, time_limit: int | No
             keep, reward, terminated = ~end, np.roll(reward, -1), np.roll(terminated, -1)
         require(keep.any(), "no row has a successor, so there are no transitions; add next_observations.")
         guessed = ("stopped" in arrays or not ends.marks_cuts) and not (overruled or terminated.any())
-        check_dropped_rewards(reward, keep, guessed)
+        check_dropped_rewards(reward, keep, guessed and ask)
         next_obs = obs[(np.arange(rows) + ~end)[keep]]
     elif assumed and (lone := flags.get("terminated", False) & ~terminated & (obs == next_obs).all(1)).any():
         keep, next_obs = ~lone, next_obs[~lone]  # As terminals they needed no successor, and have none.

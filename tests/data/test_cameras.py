@@ -251,6 +251,7 @@ def trained(tmp_path, script, network=TINY, obs=("top", "q", "wrist"), **options
     return {"top": raw["top"][:40], "wrist": raw["wrist"][:40], "obs": raw["q"][:40].astype("f")}, found["observations"]
 
 
+@pytest.mark.long
 def test_the_exported_files_give_the_policys_actions_from_raw_frames(tmp_path, capsys):
     inputs, obs = trained(tmp_path, "iql")
     wanted = policy()(obs)
@@ -280,7 +281,7 @@ def test_a_feature_that_barely_stirs_is_not_magnified(tmp_path, without_export, 
     quiet = (obs.std(0) > 0) & (obs.std(0) < 1e-4)
     assert quiet.any()
     woken = torch.from_numpy(obs + np.float32(0.2) * (obs.std(0) < 1e-4))
-    assert trained_agent(script).policy.standardize(woken).abs().max() < 10
+    assert getattr(own := trained_agent(script).policy, "encoder", own).standardize(woken).abs().max() < 10
 
 
 @pytest.mark.long

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import arm
+from benchmarks.studies import arm
 from plainrl.data import describe
 from plainrl.flags import program
 from tests.helpers.converting import plainrl
@@ -73,7 +73,7 @@ def follow(command, folder="run"):
     return checkpoint(folder)
 
 
-def test_an_arm_s_log_is_summed_up_and_its_commands_train_on_steps():
+def test_an_arm_s_log_is_summed_up_and_its_command_trains():
     log = arm.record(30)
     found = page(log)
     assert found.texts["b"][:3] == [f"{len(log['rewards']):,}", "30", str(log["terminations"].sum())]
@@ -82,7 +82,7 @@ def test_an_arm_s_log_is_summed_up_and_its_commands_train_on_steps():
     assert [words_of(each) for each in found.texts["pre"]] == [
         [[name, "--dataset", "data.npz"]] for name in ("iql", "dql")
     ]
-    assert follow(found.texts["pre"][0])["spaces"]["relative"]["to"] == [0, 1, 2]
+    assert follow(found.texts["pre"][0])["facts"]["episodes"] == 30
 
 
 def test_a_table_is_described_and_its_command_converts_and_trains():

@@ -67,6 +67,12 @@ def test_the_loader_asks_too():
             load_dataset(dict(table.items()) | marks)
 
 
+def test_a_stored_run_gets_its_data_as_it_was_read_then():
+    table, _, step, _ = steps()
+    arrays = dict(table.items()) | {"episode_starts": step == 0}
+    assert load_dataset(arrays, {"resume": True}).facts() == load_dataset(arrays, {"time_limit": 20}).facts()
+
+
 def test_a_reward_function_needs_the_answer_unless_it_gives_terminals(monkeypatch):
     Path("scores.py").write_text("plain = lambda o, a, n: n[:, 0]\nending = lambda o, a, n: (n[:, 0], n[:, 0] == 26)")
     monkeypatch.syspath_prepend(".")

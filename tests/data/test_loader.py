@@ -88,9 +88,11 @@ def test_old_d3rlpy_files_log_the_outcome_one_row_late():
     assert data.terminated.tolist() == [False, True, False, False] and data.truncated.tolist()[-1]
 
 
-def test_terminals_at_a_fixed_interval_are_reported_and_can_be_overruled(capsys):
+def test_terminals_at_a_fixed_interval_are_asked_about(capsys):
     arrays = log([4, 4, 4], terminals=[0, 1, 2])
-    assert load(arrays).terminated.sum() == 3
+    with pytest.raises(UsageError, match="--time-limit 4 .* --episode-ends terminal"):
+        load(arrays)
+    assert load(arrays, resume=True).terminated.sum() == 3
     printed = capsys.readouterr()
     assert "assuming that all flagged ends are terminals" in printed.out and "fixed interval of 4" in printed.err
     assert load(arrays, time_limit=4).terminated.sum() == load(arrays, episode_ends="cut").terminated.sum() == 0
@@ -264,7 +266,9 @@ def test_what_a_script_is_handed_loads_as_the_same_data():
     names = {"obs_names": ["a", "b", "c"], "state_mean": np.zeros(3), "state_std": np.ones(3)}
     data = load(random_arrays() | names | {"plainrl": '{"no_rewards": true}'})
     assert load_dataset(handed := as_mapping(data)).facts() == data.facts()
-    assert json.loads(str(handed["plainrl"]))["obs_parts"] == [{"key": "obs", "size": 3, "one_hot_start": None}]
+    assert json.loads(str(handed["plainrl"]))["spaces"]["obs_parts"] == [
+        {"key": "obs", "size": 3, "one_hot_start": None}
+    ]
 
 
 @pytest.mark.parametrize(
@@ -279,7 +283,7 @@ def test_what_a_script_is_handed_loads_as_the_same_data():
 )
 def test_real_datasets(real_data, path, transitions, episodes, terminals, mean_return, checksum):
     """The checksums are those that runs of format 2 recorded, and need in order to resume."""
-    data = load_dataset(real_data / path)
+    data = load_dataset(real_data / path, {"resume": True})
     assert (len(data.obs), len(data.returns), data.terminated.sum()) == (transitions, episodes, terminals)
     assert data.returns.mean() == pytest.approx(mean_return, abs=0.06)
     assert data.facts()["data_checksum"] == checksum

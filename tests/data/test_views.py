@@ -1,11 +1,14 @@
-"""The loader under --cnn, --obs-keys, --frame-stack and --action-mask."""
+"""What the loader hands to a script, also under --cnn, --obs-keys, --frame-stack and --action-mask."""
 
 import numpy as np
 import pytest
 
+import bcq_discrete
+import iql
 from plainrl import UsageError
 from plainrl.data.dataset import as_mapping
 from tests.helpers.logs import load, log
+from tests.helpers.support import TINY, checkpoint
 
 FRAMES = np.random.default_rng(0).integers(256, size=(13, 6, 8, 3), dtype=np.uint8)
 FLAT = FRAMES.reshape(13, -1)
@@ -52,3 +55,22 @@ def test_masks_are_handed_over_beside_the_observations():
     np.testing.assert_array_equal(handed["next_action_mask"][:-1], masks[[1, 2, 3, 5, 6]])
     with pytest.raises(UsageError, match="forbids the logged action in row 0"):
         load(arrays | {"actions": np.ones(7)}, action_mask=True)
+
+
+@pytest.mark.parametrize("view", [{}, {"cnn": True, "frame_stack": 2}, {"cnn": True, "action_mask": True}])
+def test_bcq_trains_on_what_it_is_handed(view, without_export):
+    arrays = filmed(terminations=[0, 2], truncations=[1]) | {
+        "actions": np.arange(12) % 2,
+        "action_mask": np.ones((12, 3)),
+    }
+    arrays |= {"observations/top": arrays.pop("observations"), "observations/angle": np.linspace(0, 1, 12)}
+    args = bcq_discrete.Args(**TINY, **view, steps=2, run_dir="run")
+    summary = bcq_discrete.train(args, as_mapping(data := load(arrays, **view), vars(args)))
+    assert (summary["transitions"], summary["episodes"], summary["observations"]) == (11, 3, data.obs_parts)
+    assert checkpoint()["spaces"]["high"] == [2 if "action_mask" in view else 1]
+
+
+def test_iql_gets_the_same_data_as_the_loader_has(without_export):
+    data = load(log([4, 3, 5], dones_float=[0, 1, 2]) | {"masks": np.arange(12) != 3, "rewards": np.arange(12)})
+    summary = iql.train(iql.Args(**TINY, steps=2, run_dir="run"), as_mapping(data))
+    assert summary.items() >= data.facts().items()

@@ -21,6 +21,7 @@ class Args:
     steps: int = 1
     hidden_sizes: tuple[int, ...] = ()
     env_kwargs: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] | None = None
     out: str = ""
     compile: bool = True
 
@@ -60,8 +61,8 @@ def test_a_printed_command_works_as_printed(folder, monkeypatch):
 def test_spellings_and_configs(monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
     Path("mine.toml").write_text('steps = 1e3\ncompile = false\nenv_kwargs = {g = 3.0}\nout = "a"')
-    found = parse_args(Args, "", ["--hidden_sizes", "256,256", "--config", "mine.toml", "--out=~/b"])
-    assert found == Args(1000, (256, 256), {"g": 3.0}, "/home/me/b", False)
+    found = parse_args(Args, "", ["--hidden_sizes", "256,256", "--config", "mine.toml", "--out=~/b", "--options", "{}"])
+    assert found == Args(1000, (256, 256), {"g": 3.0}, {}, "/home/me/b", False)
 
 
 @pytest.mark.parametrize("name", ["iql_paper_antmaze", "iql_paper_antmaze.toml", "configs/iql_paper_antmaze.toml"])
