@@ -1,8 +1,8 @@
 """Convert a dataset or a table of logs to the NPZ file that the offline scripts train on.
 
-Reads whatever the scripts read; LeRobot, RLlib, Isaac Lab, robomimic, Tianshou, d3rlpy 2.x, imitation, DPPO and
-OGBench data; any named arrays; and CSV, TSV, JSON-lines, xlsx and Parquet tables. A folder may hold a file for each
-episode, and several sources are joined. Nothing is ever unpickled.
+Reads whatever the scripts read; LeRobot, Zarr, RLlib, Isaac Lab, robomimic, Tianshou, d3rlpy 2.x, imitation, DPPO
+and OGBench data; any named arrays; and CSV, TSV, JSON-lines, xlsx and Parquet tables. A folder may hold a file for
+each episode, and several sources are joined. Nothing is ever unpickled.
 
     plainrl convert buffer.hdf5 data.npz
     plainrl convert logs.csv robot.npz --obs 'pos_*' 'vel_*' --action 'target_*' --reward score

@@ -20,6 +20,7 @@ from plainrl.data.formats import (
     ogbench,
     robomimic,
     tianshou,
+    zarr_store,
 )
 from plainrl.data.formats.episodes import success_in
 from plainrl.data.minari import read_minari
@@ -51,7 +52,9 @@ def read_sources(
         yield sources[0], arrays, None
         return
     for source, path in zip(sources, paths, strict=True):
-        if path.is_file():
+        if zarr_store.matches(path):
+            yield source, zarr_store.read(path, options), None
+        elif path.is_file():
             yield source, read_file(path, options), None
         elif lerobot.matches(path):
             yield source, lerobot.read(path, options), None
@@ -69,7 +72,9 @@ def read_sources(
 
 def needs_converting(path: Path) -> bool:
     """Whether only convert reads this source, and not the loader."""
-    return not is_minari(path) if path.is_dir() else path.is_file() and format_suffix(path) in TABLE_SUFFIXES
+    if path.is_dir():
+        return not is_minari(path)
+    return path.is_file() and (format_suffix(path) in TABLE_SUFFIXES or zarr_store.matches(path))
 
 
 def is_minari(folder: Path) -> bool:
@@ -109,6 +114,8 @@ def read_together(paths: list[Path], options: Options) -> Arrays | None:
 
 
 def is_episode(path: Path, options: Options) -> bool:
+    if zarr_store.matches(path):
+        return False
     if path.is_dir():
         own = folders.visible(path)
         archives = [file for file in own if file.suffix.lower() in folders.ARCHIVE_SUFFIXES]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from plainrl.data.formats import zarr_store
 from plainrl.data.names import format_suffix, natural_order, unnumbered
 from plainrl.data.shelf import ARCHIVE_SUFFIXES, open_shelf
 from plainrl.data.tables.columns import shorten
@@ -54,9 +55,10 @@ def refuse_rlds(source: Path, files: Iterable[Path]) -> None:
 
 
 def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
-    """Its tables, its files of arrays, or its episodes' folders, whichever are the most; and never `out`."""
+    """Its tables, files of arrays, Zarr stores or episodes' folders, whichever are the most; and never `out`."""
     entries = [path for path in visible(folder) if out is None or path.resolve() != out.resolve()]
     archives = [path for path in entries if path.is_file() and path.suffix.lower() in ARCHIVE_SUFFIXES]
+    stores = [path for path in entries if path.is_dir() or path.suffix.lower() == ".zip"]
     inner = {path: visible(path) for path in entries if path.is_dir()}
     episodes = [path for path, own in inner.items() if has_arrays(own)]
     tables, nested = tables_among(entries, 2), [path for own in inner.values() for path in tables_among(own, 2)]
@@ -65,7 +67,7 @@ def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
         lone = [path for path in archives if path.suffix == ".npz" and series[unnumbered(path.name)] == 1]
         outputs = {path for path in lone if is_output(path)}
         archives = [path for path in archives if path not in outputs]
-    found = max(tables, archives, episodes, [] if tables else nested, key=len)
+    found = max(tables, archives, episodes, [*filter(zarr_store.matches, stores)], [] if tables else nested, key=len)
     if not found and any(
         path.suffix.lower() == ".npy" for path in entries
     ):  # One episode, as a .npy file for each array.
