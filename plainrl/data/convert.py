@@ -24,7 +24,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from plainrl.data import joining, rewards
+from plainrl.data import joining, keeping, rewards
 from plainrl.data.archive import Arrays
 from plainrl.data.cameras import feature_scales
 from plainrl.data.dataset import KEYS, Dataset, episode_starts, summary
@@ -101,7 +101,6 @@ def converted(args: Args) -> Dataset:
             say(f"{name}: {lines[-1].removeprefix('Data: ').partition(', mean return')[0]}")
         feature_scales.require_one_encoder([(name, each) for name, each, _ in built])
         data = joining.join_sources([(name, each) for name, each, _ in built])
-    feature_scales.set_scales(data)
     if data.discrete and len(odd := np.argwhere(data.action % 1 != 0)):
         raise UsageError(f"action {data.action[tuple(odd[0])]:g} is no whole number; use --action-type continuous.")
 
@@ -109,16 +108,19 @@ def converted(args: Args) -> Dataset:
         action = data.action.astype(np.int64) if data.discrete else data.action
         action = action[:, 0] if data.discrete and action.shape[1] == 1 else action
         rewards.reward_function(data, function, str(args.reward_from), action)
-    elif args.reward_from or args.success:
+    elif args.makes_rewards:
         rewards.reward_success(data)
-    if made := bool(args.reward_from or args.success):
+    if args.makes_rewards:
         del data.about["no_rewards"]
         data.about.pop("ends_assumed", None)  # No time limit may undo the new terminals.
         if data.returns is not None:
             data.returns = np.add.reduceat(data.reward, episode_starts(data.terminated | data.truncated), dtype=float)
+    if args.keep is not None:
+        keeping.keep_episodes(data, args.keep)
+    feature_scales.set_scales(data)
     if data.discrete and data.action.shape[1] > 1:
         joining.join_actions(data)
-    say(summary(data) if made or len(built) > 1 else closing)
+    say(summary(data) if args.makes_rewards or args.keep or len(built) > 1 else closing)
     mean = data.reward.sum(dtype=float) / max(1, (data.terminated | data.truncated).sum())
     if data.returns is not None and abs(mean - data.returns.mean()) > 0.05:
         say(f"Without the rewards of the dropped rows, the output has a mean return of {mean:,.1f}.")
@@ -129,6 +131,11 @@ def converted(args: Args) -> Dataset:
 
 def check_args(args: Args, sources: Sequence[str]) -> None:
     check_range(args, "(0, inf)", "time_limit", "max_gap", "num_envs")
+    if args.keep is not None and args.keep != "success":
+        keeping.share_of(args.keep)
+        require(
+            args.reward != "none", f"--keep {args.keep} needs the rewards; convert with it first, then without them."
+        )
     inputs = [Path(path) for path in (*sources, args.rewards_file, args.normalization) if path]
     is_input = args.out.exists() and any(path.exists() and path.samefile(args.out) for path in inputs)
     require(not is_input, f"{args.out} is also an input, which would be lost; choose another OUT.")
@@ -137,7 +144,7 @@ def check_args(args: Args, sources: Sequence[str]) -> None:
     places = {Path(source).resolve() for source in sources}
     require(len(places) == len(sources), "a source is named twice, and would be read twice; name each once.")
     given = [flag(name) for name in ("reward", "reward_from", "rewards_file") if getattr(args, name)]
-    given += ["--success"] if args.success and args.reward_from != "success" else []
+    given += ["--success"] if args.success and "success" not in (args.reward_from, args.keep) else []
     require(len(given) <= 1, f"{' and '.join(given)} each say where the rewards come from; give one of them.")
     for name in ("terminated", "truncated", "done", "episode", "time", "sort", "max_gap") if args.one_step else ():
         require(not getattr(args, name), f"--one-step makes every row an episode; leave out {flag(name)}.")
@@ -198,7 +205,7 @@ def step_limit(env_id: str) -> int | None:
 def gathered(words: Sequence[str]) -> list[str]:
     """The words with `--obs a --obs b` as `--obs a b`, where the parser would keep only the last."""
     lists = [flag(field.name) for field in fields(Options) if field.default == ()]
-    columns = [flag(name) for name in ("reward", "terminated", "truncated", "done", "time", "success", "sheet")]
+    columns = [flag(name) for name in ("reward", "terminated", "truncated", "done", "time", "success", "sheet", "keep")]
     groups: list[list[str]] = [[]]
     current = groups[0]
     for word in words:

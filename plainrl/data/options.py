@@ -22,7 +22,8 @@ class Options:
     action: tuple[str, ...] = ()  # The action's, likewise.
     reward: str | None = None  # The reward's column or array. "none" converts without rewards, for cloning.
     reward_from: str | None = None  # Make the rewards: "success", or module:function(obs, action, next_obs).
-    success: str | None = None  # What marks a successful episode, or "all". Implies --reward-from success.
+    success: str | None = None  # What marks a successful episode, or "all". Alone, it implies --reward-from success.
+    keep: str | None = None  # Keep only the good episodes: "success", or the best share by return, such as 0.3.
     next_obs: tuple[str, ...] = ()  # The next observation's. "none" ignores these, or any column below.
     terminated: str | None = None  # The flag for a true end of the task.
     truncated: str | None = None  # The flag for a cut-off, such as a time limit.
@@ -49,17 +50,21 @@ class Options:
     image_encoder: str | None = None
 
     @property
+    def makes_rewards(self) -> bool:
+        return bool(self.reward_from or (self.success and self.keep != "success"))
+
+    @property
     def reads_rewards(self) -> bool:
-        return self.reward != "none" and not (self.reward_from or self.success)
+        return self.reward != "none" and not self.makes_rewards
 
     @property
     def reads_success(self) -> bool:
-        return self.success != "all" and bool(self.success or self.reward_from == "success")
+        return self.success != "all" and bool(self.success or "success" in (self.reward_from, self.keep))
 
     def allow_only(self, names: Collection[str], source: object) -> None:
         """Refuse a flag that the source's reader would ignore."""
         everywhere = ("time_limit", "reward_from", "success", "one_step", *["reward"] * (self.reward == "none"))
-        everywhere += ("exact_labels", *["num_envs"] * (self.num_envs == 1))
+        everywhere += ("keep", "exact_labels", *["num_envs"] * (self.num_envs == 1))
         for field in fields(Options):
             applies = field.name in (*names, *everywhere) or getattr(self, field.name) == field.default
             require(applies, f"{flag(field.name)} does not apply to the format of {source}; leave it out.")

@@ -26,7 +26,7 @@ from tests.helpers.converting import (
     write_hdf5,
 )
 from tests.helpers.converting import without_final_observations as trimmed
-from tests.helpers.recordings import JOINTS, frame, lerobot, npz, save, write_episodes
+from tests.helpers.recordings import JOINTS, episode_ids, frame, lerobot, npz, save, write_episodes
 
 TRUTH = random_episodes(0)
 STOPPED = trimmed(all_cut(TRUTH))
@@ -270,3 +270,48 @@ def test_bcq_balances_the_pole_from_bonsais_random_steps(tmp_path, scoring):
     fallen = "(abs(next_obs[:, 2]) > 0.21) | (abs(next_obs[:, 0]) > 2.4)"
     run(real_data("bonsai-cartpole"), tmp_path, reward_from=scoring(f"1 - abs(next_obs[:, 2]) / 0.21, {fallen}"))
     assert bcq_return(2_000, gamma=0.9, target_update_freq=100) >= 80
+
+
+def only(truth, numbers):
+    return {name: np.concatenate([split(truth)[number][name] for number in sorted(numbers)]) for name in truth}
+
+
+@pytest.mark.parametrize("share, count", [("0.3", 2), (0.5, 4), ("75%", 6), ("0.001", 1), ("1", 8)])
+def test_keep_the_best_share_by_return(share, count):
+    best = np.argsort([-episode["rewards"].sum() for episode in split(TRUTH)])[:count]
+    assert_same(run(npz(TRUTH), keep=share), only(TRUTH, best))
+
+
+@pytest.mark.parametrize("kind", ["arrays", "table", "lerobot", "two sources"])
+def test_keep_the_successes_with_their_own_rewards(tmp_path, kind):
+    won = ends(TRUTH) & (episode_ids(TRUTH) % 2 == 0)
+    flags, truth = {"keep": "success"}, TRUTH
+    if kind == "table":
+        table = frame(TRUTH, "terminations", "truncations").assign(good=won)
+        source, flags, truth = save(table, tmp_path / "log.csv"), flags | {"success": "good"}, trimmed(TRUTH)
+    elif kind == "lerobot":
+        source, truth = lerobot(tmp_path / "arm"), STOPPED
+    else:
+        source = npz(TRUTH | {"success": won})
+    wanted = only(truth, [0, 2, 4, 6])
+    if kind == "two sources":
+        flags["more_sources"] = (npz(TRUTH | {"success": ends(TRUTH) & (episode_ids(TRUTH) == 1)}, "b.npz"),)
+        wanted = {name: np.concatenate([values, split(TRUTH)[1][name]]) for name, values in wanted.items()}
+    assert_same(run(source, **flags), wanted)
+    assert notes(cloned := run(source, reward="none", **flags)) == {"no_rewards": True}
+    np.testing.assert_array_equal(cloned["actions"], wanted["actions"])
+    assert run(source, reward_from="success", **flags)["rewards"].sum() == ends(wanted).sum()
+
+
+@pytest.mark.parametrize(
+    "change, flags, cause",
+    [
+        *(({}, {"keep": word}, "such as 0.3") for word in ("30", "0", "nan", "best", "")),
+        ({}, {"keep": "success"}, "does not mark success"),
+        ({"success": ends(TRUTH) * 0}, {"keep": "success"}, "no episode is marked"),
+        ({}, {"keep": "0.3", "reward": "none"}, "needs the rewards"),
+        ({"rewards": ends(TRUTH) * 1.0}, {"keep": "0.3"}, "all have 1"),
+    ],
+)
+def test_keep_is_refused_where_it_has_nothing_to_go_by(change, flags, cause):
+    assert cause in refusal(npz(TRUTH | change), **flags)
