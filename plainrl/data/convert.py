@@ -45,7 +45,6 @@ class Args(Options):
     source: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE")]
     out: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="OUT")]  # The .npz file to write.
     overwrite: bool = False  # Replace OUT if it exists.
-    env_id: str | None = None  # The environment, or module:Name-v0, whose step limit cut the episodes off.
     episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
     action_type: Literal["auto", "discrete", "continuous"] = "auto"  # auto takes one column of integers as ids.
     more_sources: tuple[str, ...] = ()  # These are joined to the first.

@@ -17,6 +17,7 @@ SEEING = "To learn from cameras, add --image-encoder resnet18.a1_in1k."
 @dataclass(kw_only=True)
 class Options:
     time_limit: int | None = None  # Steps after which logged episodes were cut off. Else the environment's limit.
+    env_id: str | None = None  # The environment, or module:Name-v0: for its step limit, and RLlib's action bounds.
 
     obs: tuple[str, ...] = ()  # The observation's columns or arrays, in order; * and ? are wildcards.
     action: tuple[str, ...] = ()  # The action's, likewise.
@@ -44,7 +45,9 @@ class Options:
 
     rewards_file: Path | None = None  # OGBench, DPPO, imitation: an NPZ or HDF5 file with `rewards`.
     normalization: Path | None = None  # DPPO: the file with the scaling. Else normalization.npz beside the source.
-    unscaled: bool = False  # DPPO: the file is in raw units already.
+    unscaled: bool = False  # DPPO, RLlib: the file is in raw units already.
+    action_low: tuple[float, ...] = ()  # RLlib: the action that it recorded as -1; one value, or one per dimension.
+    action_high: tuple[float, ...] = ()  # RLlib: the action that it recorded as 1.
     split: str | None = None  # robomimic: read only the demos that mask/SPLIT lists.
     # Turn cameras' frames into features with a frozen network: timm's, such as resnet18.a1_in1k, or module:function.
     image_encoder: str | None = None
@@ -64,7 +67,7 @@ class Options:
     def allow_only(self, names: Collection[str], source: object) -> None:
         """Refuse a flag that the source's reader would ignore."""
         everywhere = ("time_limit", "reward_from", "success", "one_step", *["reward"] * (self.reward == "none"))
-        everywhere += ("keep", "exact_labels", *["num_envs"] * (self.num_envs == 1))
+        everywhere += ("env_id", "keep", "exact_labels", *["num_envs"] * (self.num_envs == 1))
         for field in fields(Options):
             applies = field.name in (*names, *everywhere) or getattr(self, field.name) == field.default
             require(applies, f"{flag(field.name)} does not apply to the format of {source}; leave it out.")

@@ -169,5 +169,5 @@ def read_tables(paths: list[Path], options: Options) -> Arrays:
         optional_package(package, "pandas pyarrow")
     from plainrl.data.tables import table
 
-    options.allow_only(table.FLAGS, paths[0])
+    options.allow_only((*table.FLAGS, *table.RLLIB_FLAGS), paths[0])
     return table.read(paths, options)

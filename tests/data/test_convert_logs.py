@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import numpy as np
 import openpyxl
@@ -356,3 +357,41 @@ def test_rlds_is_named_with_a_way_on(tmp_path):
     (shard := folder / "toy-train.tfrecord-00000-of-00001").write_bytes(bytes(64))
     for source in folder, folder.parent, shard:
         assert "is RLDS" in (message := refusal(source)) and "numpy.savez" in message
+
+
+def rllib_output(folder, split_writes=False):
+    """Two workers' writes as RLlib makes them by default: two folders down, and each with all the earlier rows."""
+    names = {"obs": "observations", "new_obs": "next_observations", "actions": "actions", "rewards": "rewards"}
+    names |= {"terminateds": "terminations", "truncateds": "truncations"}
+    table = pd.DataFrame({key: TRUTH[name].tolist() for key, name in names.items()})
+    table = table.assign(eps_id=[f"{number}f3a" for number in episode_ids(TRUTH)], agent_id=None, action_logp=-1.0)
+    for worker, own in table.groupby(episode_ids(TRUTH) > 3):
+        for write, rows in enumerate([5, 10, 15, len(own)], 1):
+            (run := folder / "pendulumenv" / f"run-00000{worker + 1}-0000{write}").mkdir(parents=True)
+            for block, part in enumerate([own[: rows // 2], own[rows // 2 : rows]] if split_writes else [own[:rows]]):
+                part.to_parquet(run / f"{write}_00000{block}_000000.parquet")
+    return folder
+
+
+@pytest.mark.parametrize("split_writes", [False, True])
+def test_rllibs_default_output_gives_each_step_once(tmp_path, split_writes):
+    folder = rllib_output(tmp_path / "output", split_writes)
+    for source in folder, folder / "pendulumenv":
+        assert_same(run(source, tmp_path, unscaled=True), TRUTH)
+
+
+def test_rllibs_actions_are_put_into_the_users_units(tmp_path):
+    folder = rllib_output(tmp_path / "output")
+    assert re.search("--action-low.*--env-id.*--unscaled", refusal(folder))
+    unit = TRUTH["actions"].clip(-1, 1)
+    np.testing.assert_allclose(run(folder, env_id="Pendulum-v1")["actions"], 2 * unit, atol=1e-6)
+    assert not command(folder, "out.npz", "--action-low", "-1", "0", "--action-high", "3")
+    np.testing.assert_allclose(np.load("out.npz")["actions"], [1, 1.5] + [2, 1.5] * unit, atol=1e-6)
+    assert "give one bound of each, or 2" in refusal(folder, action_low=(0, 0, 0), action_high=(1,))
+    assert "does not apply" in refusal(save(frame(TRUTH, *FLAGS), tmp_path / "log.csv"), unscaled=True)
+
+
+def test_rllibs_packed_episodes_are_refused_with_the_settings_to_record_with(tmp_path):
+    (folder := tmp_path / "output" / "cartpoleenv" / "run-000001-00001").mkdir(parents=True)
+    pd.DataFrame({"item": [b"\xde\x00\x12\xa3id_"]}).to_parquet(folder / "0_000000_000000.parquet")
+    assert "output_write_episodes=False, output_compress_columns=[]" in refusal(tmp_path / "output")

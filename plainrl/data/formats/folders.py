@@ -72,6 +72,10 @@ def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
         path.suffix.lower() == ".npy" for path in entries
     ):  # One episode, as a .npy file for each array.
         return [folder]
+    if not found and len(inner) == 1 and not tables_among(entries, 3):  # RLlib writes OUTPUT/ENV/RUN/*.parquet.
+        ((only, own),) = inner.items()
+        if any(path.is_dir() and not path.is_symlink() for path in own):
+            return [only]
     if not found:
         refuse_rlds(folder, [*entries, *(path for own in inner.values() for path in own)])
     found = found or tables_among(entries)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from plainrl.data.tables.clock import readings
+from plainrl.data.tables.rllib import RECORD_WITH
 from plainrl.errors import UsageError
 
 MISSING = ("", "nan", "-nan", "na", "n/a", "#n/a", "none", "null")
@@ -54,7 +55,7 @@ class Column:
         first = next(iter(self.cells.dropna()), None)
         if any(isinstance(first, type(start)) and first.startswith(start) for start in PICKLES):  # type: ignore
             problem = f"column {self.name} of {self.path} is packed as pickles, which can run any code and are never"
-            raise UsageError(f"{problem} loaded; in RLlib, record with output_compress_columns=[].")
+            raise UsageError(f"{problem} loaded; in RLlib, record with {RECORD_WITH}.")
         if isinstance(first, np.ndarray | list):
             values = self.lists()
         elif isinstance(first, str) and VECTOR.fullmatch(first.strip().lower()):

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from plainrl.data.names import check_count, format_suffix
 from plainrl.data.options import Options
-from plainrl.data.tables import json_lines, junk
+from plainrl.data.tables import json_lines, junk, rllib
 from plainrl.data.tables.cells import ERROR
 from plainrl.data.tables.columns import REQUIRED, VECTORS, Roles, categorical_columns, choose_columns, likeness, shorten
 from plainrl.data.tables.workbook import read_sheets
@@ -62,6 +62,7 @@ def open_parquet(path: Path, options: Options) -> Table:
                 row += len(block)
 
     names = pq.read_schema(path).empty_table().flatten().column_names
+    rllib.refuse_packed_episodes(path, names)
     return Table(names, choose_columns(path, names, options), options.decimal == "comma", blocks())
 
 

@@ -15,6 +15,7 @@ from plainrl.data.archive import Arrays, damage_reported, first_bytes
 from plainrl.data.copies import copies
 from plainrl.data.names import natural_order, numbered, plain
 from plainrl.data.options import Options
+from plainrl.data.tables import rllib
 from plainrl.data.tables.cells import Column
 from plainrl.data.tables.columns import VECTORS, Roles, categorical_columns, report_unused, shorten, without_next
 from plainrl.data.tables.files import Table, open_tables
@@ -100,6 +101,9 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
             rows.labels[role] += [name] * len(own)
             rows.names[role] += own
         rows.values[role] = np.hstack(parts)
+    if len(labels) > 1 and rows.labels.get("episode") == ["eps_id"]:
+        steps = np.hstack([rows.values[role] for role in ("episode", "obs", "action")])
+        rows = rows.take(~rllib.repeated_rows(labels, rows.file, steps))
     return without_copies(rows) if len(labels) > 1 else rows
 
 
@@ -166,8 +170,9 @@ def warn_if_flattened(names: list[str], samples: list[np.ndarray]) -> None:
 
 def without_copies(rows: Rows) -> Rows:
     steps = np.split(np.hstack([rows.values["obs"], rows.values["action"]]), np.flatnonzero(np.diff(rows.file)) + 1)
-    twice = copies(rows.paths, steps, unique=rows.labels.get("episode") == ["eps_id"])
-    return rows.take(~np.isin(rows.file, twice)) if twice else rows
+    files = np.unique(rows.file)
+    twice = copies([rows.paths[file] for file in files], steps, unique=rows.labels.get("episode") == ["eps_id"])
+    return rows.take(~np.isin(rows.file, files[twice])) if twice else rows
 
 
 def announce(table: Table, options: Options | None = None) -> None:

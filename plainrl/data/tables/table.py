@@ -12,12 +12,14 @@ from plainrl.data.archive import Arrays
 from plainrl.data.dataset import KEYS
 from plainrl.data.names import bare_name
 from plainrl.data.options import Options
+from plainrl.data.tables import rllib
 from plainrl.data.tables.clock import one_reading
 from plainrl.data.tables.columns import COUNTERS, USUAL
 from plainrl.data.tables.rows import Rows, load_rows
 from plainrl.data.turns import by_turn, gathering
 from plainrl.errors import UsageError, require, say, warn
 
+RLLIB_FLAGS = ("unscaled", "action_low", "action_high")
 FLAGS = (*USUAL, "max_gap", "split_on_empty_rows", "sort", "decimal", "encoding", "sheet", "categorical", "num_envs")
 END_FLAGS = {"terminated": 1, "truncated": 1, "done": 1, "end": 1, "bootstrap": 0}  # The value that marks an end.
 PAUSE = 10  # Unless --max-gap is given, a pause is a gap this many times the usual one.
@@ -29,12 +31,14 @@ def read(paths: list[Path], options: Options) -> Arrays:
     check_widths(rows)
     fill_blanks(rows)
     rows.refuse_holes("obs", "episode")
+    from_rllib = rows.labels.get("episode") == ["eps_id"]
+    if not from_rllib:
+        options.allow_only(FLAGS, paths[0])
     if options.one_step:
         return role_arrays(rows)
     refuse_lone_words(rows)
     rows, in_turns = by_environment(rows, options)
     read_clock(rows, options)
-    from_rllib = rows.labels.get("episode") == ["eps_id"]
     if options.sort:
         rows = sort_rows(rows, options)
     elif from_rllib:  # Its ids are unique, and the episodes of several environments take turns.
@@ -51,6 +55,8 @@ def read(paths: list[Path], options: Options) -> Arrays:
         rows.values["truncated"][np.roll(breaks, -1)] = 1
     rows, start = fold_final_rows(rows, start | breaks)
     arrays = role_arrays(rows)
+    if from_rllib:
+        arrays["actions"] = rllib.raw_actions(arrays["actions"], options)
     if from_rllib and flags == {"done"} and not options.time_limit:
         arrays |= rllib_time_limit(start, arrays["terminals"][:, 0] == 1)
     if start[1:].any():
