@@ -67,15 +67,17 @@ CLEANRL_TAGS = {"steps_per_second": "charts/SPS", "q_loss": "losses/q_loss", "im
 class Args:
     unlikely_action_threshold: float = 0.3  # 0 allows every action (Double DQN); 1 only the likeliest (cloning).
     imitation_logits_penalty: float = 0.01  # Weight of the squared logits in the loss.
-    # Rewards summed before bootstrapping: 3, or 1 when the rows are shuffled.
+    calibrate: bool = True  # Trust the behaviour model only as far as it predicts rows that it was not trained on.
+    # Rewards summed before bootstrapping: 10, or 1 when the rows are shuffled.
     n_step: Annotated[int | None, arg(aliases=["--estimation-step"])] = None
     target_update_freq: int = 320  # Updates between copies of Q to its target.
     gamma: Annotated[float, arg(aliases=["--discount-factor"])] = 0.99  # Discount per step.
     lr: Annotated[float, arg(aliases=["--learning-rate"])] = 3e-4  # Adam's learning rate.
+    anneal_lr: bool = True  # Lower it linearly to 0, so that the last policy settles.
     batch_size: int = 64  # Transitions per update.
     hidden_sizes: tuple[int, ...] = (64, 64)  # Widths of the hidden layers of both networks.
-    reward_scale: float = 1.0  # Train on reward * scale + shift. Reported returns stay raw.
-    reward_shift: float = 0.0  # See --reward-scale.
+    reward_scale: float | None = None  # Train on reward * scale + shift. By default 1 / the rewards' deviation.
+    reward_shift: float | None = None  # With a shift, the scale is 1 unless it is given.
 
     # An .npz or HDF5 file, or a Minari id or folder. Without one, random steps are used.
     dataset: Annotated[str | None, arg(aliases=["--load-buffer-name"])] = None
@@ -145,6 +147,7 @@ class Batch(NamedTuple):
     reward: Tensor  # [batch], the discounted sum
     next_obs: Tensor  # [batch, obs_dim], after the last of the steps
     discount: Tensor  # [batch], of what follows
+    calibrates: Tensor  # [batch], true for a fixed, scattered tenth of the log
 
 
 def look_ahead(log: Log, rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
@@ -177,7 +180,8 @@ def join_frames(history: Tensor, parts: list[dict]) -> Tensor:
 def batches(log: Log, rows: Tensor, args: Args, spaces: Spaces) -> Batch:
     reward, ends, discount = n_step_return(log, rows, args.n_step or 1, args.gamma)
     obs, next_obs = (join_frames(each, spaces.obs_parts) for each in histories(log, rows, ends, args.frame_stack))
-    return Batch(obs, log.action[rows, 0].long() - int(spaces.low[0]), reward, next_obs, discount)
+    action = log.action[rows, 0].long() - int(spaces.low[0])
+    return Batch(obs, action, reward, next_obs, discount, calibrates=rows * 6180 % 10007 > 9000)
 
 
 class Standardizer(nn.Module):
@@ -261,8 +265,13 @@ class Policy(nn.Module):
         self.threshold, self.encoder = args.unlikely_action_threshold, Encoder(spaces)
         self.q = mlp(self.encoder.size, args.hidden_sizes, self.count)
         self.behavior = mlp(self.encoder.size, args.hidden_sizes, self.count)  # The logits of p(a | s).
+        self.doubt = nn.Parameter(torch.tensor(0.0)) if args.calibrate else None
         unseen = torch.tensor(spaces.unseen).long() - self.first_id  # Nothing is known of an id that was never logged.
         self.unknown = nn.Buffer(torch.zeros(self.count).index_fill(0, unseen, -1e30), persistent=False)
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        """Flattens p where it has learnt the log by heart. The factor 10 lets the doubt keep up with the networks."""
+        return logits if self.doubt is None else logits * (-10 * self.doubt).exp()
 
     def barred(self, obs: Tensor) -> Tensor:
         """To add to a score of each action: far below 0 for one that was never logged, and lower yet if illegal."""
@@ -271,7 +280,7 @@ class Policy(nn.Module):
     def choose(self, obs: Tensor) -> Tensor:
         """Equation 1, as an index. The likeliest action has ratio 1, so one is always allowed."""
         features, barred = self.encoder(obs), self.barred(obs)
-        logits = self.behavior(features) + barred
+        logits = self.calibrated(self.behavior(features)) + barred
         ratio = (logits - logits.amax(-1, keepdim=True)).exp()
         return (self.q(features) + barred).masked_fill(ratio < self.threshold, -math.inf).argmax(-1)
 
@@ -291,16 +300,23 @@ class Agent(nn.Module):
         self.optimizer = Adam(self.policy.parameters(), args.lr)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        policy = self.policy
+        args, policy = self.args, self.policy
         features = policy.encoder(batch.obs)
 
-        # (3) Q learns what the logged action is worth, and p how likely it was.
-        q, logits = policy.q(features).gather(1, batch.action[:, None]).squeeze(1), policy.behavior(features)
-        q_loss = nn.functional.huber_loss(q, self.target(batch))
-        imitation_loss, logit_size = nn.functional.cross_entropy(logits, batch.action), logits.square().mean()
-        loss = q_loss + imitation_loss + self.args.imitation_logits_penalty * logit_size
-        self.optimizer.minimize(loss)
+        # (3) p learns how likely the logged action was. The rows that calibrate it train only the doubt.
+        judged = logits = policy.behavior(features)
+        if not (cloning := args.unlikely_action_threshold == 1) and args.calibrate:
+            judged = torch.where(batch.calibrates[:, None], policy.calibrated(logits.detach()), logits)
+        imitation_loss, logit_size = nn.functional.cross_entropy(judged, batch.action), logits.square().mean()
+        loss = imitation_loss + args.imitation_logits_penalty * logit_size
+        if cloning:  # Only the likeliest action is allowed, so there is no need for Q.
+            self.optimizer.minimize(loss)
+            return means(loss=loss, imitation_loss=imitation_loss, logit_size=logit_size)
 
+        # (3) Q learns what it was worth.
+        q = policy.q(features).gather(1, batch.action[:, None]).squeeze(1)
+        q_loss = nn.functional.huber_loss(q, self.target(batch))
+        self.optimizer.minimize(loss := loss + q_loss)
         return means(loss=loss, q_loss=q_loss, imitation_loss=imitation_loss, logit_size=logit_size, q_mean=q)
 
     @torch.no_grad()
@@ -312,8 +328,8 @@ class Agent(nn.Module):
     def errors(self, batch: Batch) -> dict[str, Tensor]:
         """On transitions kept out of training, these show overfitting where there is no simulator."""
         td_error = self.q_value(batch.obs, batch.action + self.policy.first_id) - self.target(batch)
-        differs = self.policy.choose(batch.obs) != batch.action
-        return means(held_out_td_error=td_error.square(), held_out_action_error=differs.float())
+        errors = means(held_out_action_error=(self.policy.choose(batch.obs) != batch.action).float())
+        return errors | (means(held_out_td_error=td_error.square()) if self.args.unlikely_action_threshold < 1 else {})
 
     # For using a trained agent. These take raw observations and action ids.
 
@@ -327,6 +343,12 @@ class Agent(nn.Module):
         return torch.where(noise[:, 0] < self.args.eval_epsilon, any_action, self.policy(obs))
 
 
+def reward_scale(reward: Tensor) -> float:
+    """Frees learning of the rewards' units. The floors are for nearly constant rewards, and for very sparse ones."""
+    unit = float(max(reward.std(correction=0), reward.mean().abs() / 5, reward.abs().max() / 100))
+    return 1 / unit if unit else 1.0
+
+
 def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] | None = None) -> dict:
     """Train, write the run folder and return its summary. `data` holds arrays by name; `env` makes an environment."""
     if args.dataset is None and data is None:
@@ -334,12 +356,13 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
     check_range(args, "[0, 1]", "gamma", "unlikely_action_threshold", "eval_epsilon")
     check_range(args, "[0, inf)", "imitation_logits_penalty")
     check_range(args, "(0, inf)", "lr", "batch_size", "hidden_sizes", "target_update_freq", "reward_scale")
+    check_range(args, "(-inf, inf)", "reward_shift")
     check_range(args, "[1, 100000]", "n_step", "frame_stack", "num_actions")
     args = set_up(replace(args, steps=args.steps or 100_000))
 
     log, spaces, statistics, facts, eval_env = load_data(args, data, env)
     require(eval_env or args.stop_return is None, "--stop-return needs evaluations; give an --env-id, or drop it.")
-    args = replace(args, n_step=args.n_step or (3 if facts["episodes"] else 1))
+    args = replace(args, n_step=args.n_step or (10 if facts["episodes"] else 1))
     one_step = args.n_step == args.frame_stack == 1
     require(one_step or facts["episodes"], "--n-step and --frame-stack need rows in time order; use 1.")
     if facts["about"].get("no_rewards"):
@@ -350,16 +373,19 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
         mean, std = (join_frames(each.expand(1, args.frame_stack, -1), numbers)[0] for each in statistics.values())
         agent.policy.encoder.adapt(mean, std)
         agent.target_encoder.adapt(mean, std)
-    scale = args.reward_scale
-    log = log._replace(reward=(log.reward.double() * scale + args.reward_shift).float())
+    scale = args.reward_scale or (reward_scale(log.reward) if args.reward_shift is None else 1.0)
+    log = log._replace(reward=(log.reward.double() * scale + (args.reward_shift or 0)).float())
     rows, held_out = split_rows(log, args.device, hold_out=eval_env is None)
     check_batch, log = batches(log, held_out, args, spaces), Log(*(column.to(args.device) for column in log))
+    steps = torch.tensor(args.steps, device=args.device)
 
     def learn() -> dict[str, Tensor]:
+        if args.anneal_lr:
+            agent.optimizer.lr.copy_(args.lr * (1 - agent.optimizer.count / steps))
         chosen = rows[torch.randint(len(rows), (args.batch_size,), device=args.device)]
         return agent.update(batches(log, chosen, args, spaces))
 
-    update = compiled(learn, args, static=[rows, *log])
+    update = compiled(learn, args, static=[steps, rows, *log])
     with Run(args, agent, eval_env, facts | {"reward_multiplier": scale}) as run:
         for step in run.steps():
             run.metrics = update()
@@ -448,7 +474,7 @@ class Adam(nn.Module):
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step down the gradient of the loss, for this optimiser's parameters alone."""
-        grads = torch.autograd.grad(loss, self.weights)
+        grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         with torch.no_grad():
             if self.max_grad_norm > 0:
                 norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
@@ -716,7 +742,6 @@ def find_ends(args: Args, arrays: dict[str, np.ndarray], env: FlatEnv | None) ->
     terminated = arrays.get("terminated", terminated).ravel() > 0
     end = terminated | truncated | done
     marks_cuts = {"terminated", "truncated"} <= set(arrays) or (end & ~terminated).any()
-    require(marks_cuts or end.any(), f"the data marks no episode's end; {WIDER}.")
     if "next_obs" in arrays:  # An episode also ends where the following row is not what came next.
         slack, blocks = 0.05 * obs[:: 1 + len(obs) // 1000].std(0), np.array_split(rows[:-1], 1 + obs.size // 10**7)
         end[:-1] |= ~np.concatenate([np.isclose(arrays["next_obs"][i], obs[i + 1], 1e-6, slack).all(1) for i in blocks])
@@ -724,6 +749,8 @@ def find_ends(args: Args, arrays: dict[str, np.ndarray], env: FlatEnv | None) ->
     if not marks_cuts and (limit := args.time_limit or (env and env.spec and env.spec.max_episode_steps)):
         terminated &= age % limit > 0
         end |= (age % limit == 0) & ("next_obs" not in arrays)
+    has_flags = {"terminated", "truncated", "done"} & set(arrays)
+    require(has_flags and (marks_cuts or end.any()), f"the data marks no episode's end; {WIDER}.")
     if args.episode_ends != "auto":
         terminated = end & (args.episode_ends == "terminal")
     elif not marks_cuts and age.max() > 1 and (age[terminated] == age.max()).sum() >= max(2, end.sum() / 10):
@@ -736,16 +763,18 @@ def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Space
     arrays = read_arrays(data)
     about = json.loads(str(np.asarray(data.get("plainrl", "{}"))))  # The notes of `plainrl convert`.
     about |= {key: np.asarray(data[key]).astype(str).tolist() for key in ("obs_names", "action_names") if key in data}
-    stated = about.pop("spaces", None)
+    stated = about.pop("spaces", None)  # Given by the package, which has then described the data too.
     spaces = env.spaces if env else Spaces(**stated) if stated else guess_spaces(args, arrays)
     arrays = {role: array.reshape(len(array), -1) for role, array in arrays.items()}
     obs, action, reward, next_obs = arrays["obs"], arrays["action"], arrays["reward"][:, 0], arrays.get("next_obs")
     sizes = [part["size"] // args.frame_stack for part in spaces.obs_parts if part["key"] != "action_mask"]
     ours, theirs = (obs.shape[1], action.shape[1]), (sum(sizes), 1)
     require(ours == theirs, f"a row has {ours} observations and actions, not {theirs}; check --env-id. {WIDER}.")
+    if about.pop("ends_assumed", False):  # The log that it was made from did not tell cut-offs from terminals.
+        del arrays["truncated"]
     terminated, end = find_ends(args, arrays, env)
     returns = np.bincount(np.cumsum(end) - end, reward)
-    shuffled = (end & ~terminated).sum() > max(1, (~terminated).sum() / 2)  # Few rows lead to the following one.
+    shuffled = next_obs is not None and (end & ~terminated).sum() > max(1, (~terminated).sum() / 2)
     if args.action_mask:
         require("mask" in arrays, "the data has no action_mask; add it, or drop --action-mask.")
         obs, known = np.hstack([obs, arrays["mask"] > 0]), {"next_obs", "next_mask"} <= set(arrays)
@@ -772,7 +801,8 @@ def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Space
     facts |= {"return_range": 0.0 if shuffled else float(np.ptp(returns)), "data_checksum": digest.hexdigest()[:16]}
     counts = f"{terminated.sum():,} terminals, {(end & ~terminated).sum():,} cut-offs"
     episodes = "shuffled" if shuffled else f"{len(returns):,} episodes with a mean return of {returns.mean():,.1f}"
-    say(f"Data: {len(obs):,} transitions, {episodes}, {counts}, {len(arrays['obs']) - len(obs):,} dropped rows")
+    if not stated:
+        say(f"Data: {len(obs):,} transitions, {episodes}, {counts}, {len(arrays['obs']) - len(obs):,} dropped rows")
     return log, spaces, {"mean": mean, "std": std * moves}, facts
 
 
@@ -816,7 +846,7 @@ def id_spaces(args: Args, log: Log, spaces: Spaces) -> Spaces:
 FORMAT_VERSION = 3
 SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # Read now, since it may be edited meanwhile.
 MAY_CHANGE = "steps|resume|run_dir|dataset|device|threads|compile|precision|workers|track|wandb_.*|keep_checkpoints"
-MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*|versions"  # The settings that may change on resuming.
+MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*"  # The settings that may change on resuming.
 
 
 def write_whole(path: Path, content: bytes) -> None:

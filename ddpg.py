@@ -73,6 +73,8 @@ class Args:
     epsilon: Annotated[float, arg(aliases=["--eps"])] = 0.1  # Discrete actions: share of random ones while training.
     logit_penalty: float = 1e-3  # Discrete actions: weight of the squared logits in the actor's loss.
     n_step: int = 1  # Rewards summed before bootstrapping. Raise it where an action's effect shows only later.
+    norm_obs: bool = True  # Standardise observations by those in the buffer. The policy keeps the statistics.
+    norm_reward: bool = True  # Divide rewards by their deviation in the buffer. Reported returns stay raw.
     gamma: float = 0.99  # Discount per step.
     lr: Annotated[float, arg(aliases=["--learning-rate"])] = 1e-3  # Adam's learning rate.
     actor_lr: float | None = None  # The actor's, where it differs from --lr.
@@ -158,8 +160,8 @@ class ReplayBuffer:
     def draw(self, count: int) -> Tensor:
         return torch.randint(min(self.added, len(self.rows)), (count,), device=self.rows.device)
 
-    def take(self, chosen: Tensor) -> Batch:
-        obs, action, reward, next_obs, terminated = self.rows.index_select(0, chosen).split(self.widths, dim=1)
+    def take(self, chosen: Tensor | slice) -> Batch:
+        obs, action, reward, next_obs, terminated = self.rows[chosen].split(self.widths, dim=1)
         return Batch(obs, action, reward.squeeze(1), next_obs, terminated.squeeze(1))
 
     def state_dict(self) -> dict:
@@ -269,7 +271,7 @@ class Policy(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.standardize = Standardizer(spaces.obs_dim, clip=1e20)
+        self.standardize = Standardizer(spaces.obs_dim, clip=10.0 if args.norm_obs else 1e20)
         self.actions = DiscreteActions(args, spaces) if spaces.discrete else BoxActions(args, spaces)
         self.actor = mlp(spaces.obs_dim, self.actions.size, args)
 
@@ -296,6 +298,7 @@ class Agent(nn.Module):
         self.critic_optimizer = Adam(self.critic.parameters(), args.critic_lr or args.lr)
         self.target_actor = copy.deepcopy(self.policy.actor).requires_grad_(False)
         self.actor_optimizer = Adam(self.policy.actor.parameters(), args.actor_lr or args.lr)
+        self.reward_scale = nn.Buffer(torch.tensor(1.0))
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         args, actor, actions = self.args, self.policy.actor, self.policy.actions
@@ -304,7 +307,7 @@ class Agent(nn.Module):
         # (1) The target: the reward, plus the estimate of the next action. Only a true terminal has no future.
         with torch.no_grad():
             next_q = self.target_critic(next_obs, actions.best(self.target_actor(next_obs)))
-            target = batch.reward + args.gamma * (1 - batch.terminated) * next_q
+            target = self.reward_scale * batch.reward + args.gamma * (1 - batch.terminated) * next_q
 
         # (2) The critic regresses on it.
         q = self.critic(obs, batch.action)
@@ -320,17 +323,26 @@ class Agent(nn.Module):
         soft_update(self.target_critic, self.critic, args.target_update_rate)
         return means(q_loss=q_loss, q_mean=q, actor_loss=actor_loss)
 
+    def adapt(self, seen: Batch) -> None:
+        """Measure the units of observations and rewards, so that learning does not depend on them."""
+        if self.args.norm_obs:
+            std, mean = torch.std_mean(seen.obs, dim=0, correction=0)
+            self.policy.standardize.load_state_dict({"mean": mean, "std": std * (std > 1e-6 * mean.abs())})
+        if self.args.norm_reward:  # The floors are for nearly constant rewards, and for very sparse ones.
+            unit = max(seen.reward.std(correction=0), seen.reward.mean().abs() / 5, seen.reward.abs().max() / 100)
+            self.reward_scale.fill_(1 / unit if unit else 0)  # At 0, a first reward waits to be measured.
+
     def explore(self, obs: Tensor, at_random: bool = False) -> dict[str, Tensor]:
         """An action to try: as the networks see it, and as the environment takes it."""
         output, actions = self.policy.actor(self.policy.standardize(obs)), self.policy.actions
         action = actions.random(output) if at_random else actions.explore(output)
         return {"own": action, "env": actions.to_env(action)}
 
-    # For using a trained agent. These take raw observations and actions.
+    # For using a trained agent. These take raw observations and actions, and give raw values.
 
     def q_value(self, obs: Tensor, action: Tensor) -> Tensor:
         obs, action = self.policy.standardize(obs), self.policy.actions.from_env(action)
-        return self.critic(obs, action)
+        return self.critic(obs, action) / (self.reward_scale or 1)
 
     def sample(self, obs: Tensor) -> Tensor:
         return self.explore(obs)["env"]
@@ -365,6 +377,8 @@ def train(args: Args, env: Callable[..., gym.Env] | None = None) -> dict:
                 next_obs, reward, terminated, _, _ = train_env.step(action["env"].cpu().numpy())
             buffer.add(obs, action["own"].cpu().numpy(), reward, next_obs, terminated)
             buffer.lengthen(min(len(train_env.actions), args.n_step) - 1, args.gamma)
+            if step % 1000 == 0 or step.bit_count() == 1:  # Early on, at each power of 2.
+                agent.adapt(buffer.take(slice(buffer.added)))
 
             if step > args.learning_starts:
                 run.metrics = update(buffer.draw(args.batch_size))
@@ -448,7 +462,7 @@ class Adam(nn.Module):
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step down the gradient of the loss, for this optimiser's parameters alone."""
-        grads = torch.autograd.grad(loss, self.weights)
+        grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         with torch.no_grad():
             if self.max_grad_norm > 0:
                 norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
@@ -627,7 +641,7 @@ def evaluate(agent: Agent, env: FlatEnv, episodes: int) -> dict:
 FORMAT_VERSION = 3
 SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # Read now, since it may be edited meanwhile.
 MAY_CHANGE = "steps|resume|run_dir|dataset|device|threads|compile|precision|workers|track|wandb_.*|keep_checkpoints"
-MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*|versions"  # The settings that may change on resuming.
+MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*"  # The settings that may change on resuming.
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -17,7 +17,7 @@ With alpha_k = 1 - beta_k, and abar_k the product of alpha_0 to alpha_k:
                           mean     = (beta_k sqrt(abar_k-1) a^ + sqrt(alpha_k) (1 - abar_k-1) x_k) / (1 - abar_k)
                           variance = beta_k (1 - abar_k-1) / (1 - abar_k)
     (3) each Q minimises  (r + gamma (1 - terminated) min(Q1_target, Q2_target)(s', a') - Q(s, a))^2,  a' ~ pi(s')
-    (4) pi minimises      (eps - network(x_k, k, s))^2 - eta Q(s, a~) / mean |Q|,  a~ ~ pi(s)
+    (4) pi minimises      (a - network(x_k, k, s))^2 - eta Q(s, a~) / mean |Q|,  a~ ~ pi(s)
 
 An "action" may be a chunk of several steps' actions, and an "observation" a history of several. On a first reading take
 both as one step, which is the default. `batches` and its three helpers then only pick rows of the log.
@@ -75,14 +75,15 @@ CLEANRL_TAGS |= {"steps_per_second": "charts/SPS"}
 
 @dataclass
 class Args:
-    eta: float = 1.0  # Weight of the Q term in the actor's loss; 0 with --candidates 1 is plain diffusion cloning.
+    eta: float | None = None  # Weight of the Q term in the actor's loss: 0.02, or 0 for chunks, which it leads astray.
+    candidates: int = 10  # Actions drawn when acting, of which Q picks the best. 1 with --eta 0 is plain cloning.
+    softmax_pick: bool = False  # Pick by softmax(Q) instead, as the paper does.
+    max_q_backup: bool = True  # Bootstrap from the best of 10 next actions, as the paper does for AntMaze.
     denoising_steps: int = 5  # Steps from pure noise to an action.
     schedule: Annotated[Literal["vp", "cosine"], arg(aliases=["--beta-schedule"])] = "vp"  # How the noise grows.
-    predict_epsilon: bool = True  # The network predicts the noise; otherwise the action.
-    candidates: int = 50  # Actions drawn when acting, of which Q picks one.
-    max_q_backup: bool = False  # Bootstrap from the best of 10 next actions, as the paper does for AntMaze.
+    predict_epsilon: bool = False  # The network predicts the noise, as in the paper, and not the action.
     gamma: Annotated[float, arg(aliases=["--discount"])] = 0.99  # Discount per step.
-    lr: Annotated[float, arg(aliases=["--learning-rate"])] = 3e-4  # Adam's learning rate.
+    lr: Annotated[float, arg(aliases=["--learning-rate"])] = 1e-3  # Adam's learning rate.
     actor_lr: float | None = None  # The actor's, where it differs from --lr.
     critic_lr: float | None = None  # The critics', where it differs from --lr.
     max_grad_norm: float = 5.0  # Limit of each gradient's norm; 0 for none.
@@ -91,16 +92,16 @@ class Args:
     target_update_rate: Annotated[float, arg(aliases=["--tau", "--target-ema-rate"])] = 0.005
     ema_start: int = 1_000  # Updates before the averaged actor starts to average; until then it is a copy.
     ema_decay: float = 0.995  # How much of itself it keeps on every fifth update.
-    hidden_sizes: tuple[int, ...] = (256, 256, 256)  # Widths of the hidden layers of every network.
+    hidden_sizes: tuple[int, ...] = (256, 256)  # Widths of the hidden layers of every network.
     horizon_steps: int = 1  # Actions generated at once, as a chunk.
     act_steps: int | None = None  # How many of those are carried out and valued by Q; by default all.
     cond_steps: int = 1  # Observations that the policy sees, newest last.
     # Floor on the noise of each denoising step while training.
     min_sampling_std: Annotated[float, arg(aliases=["--min-sampling-denoising-std"])] = 0.0
     noise_clip: Annotated[float, arg(aliases=["--randn-clip-value"])] = 10.0  # Limit of that noise, in deviations.
-    # Train on reward * scale + shift. Reported returns stay raw.
-    reward_scale: Annotated[float, arg(aliases=["--scale-reward-factor"])] = 1.0
-    reward_shift: float = 0.0  # See --reward-scale.
+    # Train on reward * scale + shift. By default 1 / the rewards' deviation.
+    reward_scale: Annotated[float | None, arg(aliases=["--scale-reward-factor"])] = None
+    reward_shift: float | None = None  # With a shift, the scale is 1 unless it is given.
     normalize_returns: bool = False  # Also scale rewards by 1000 / (best - worst episode return).
 
     dataset: str | None = None  # An .npz or HDF5 file, or a Minari id or folder. Without one, random steps are used.
@@ -108,7 +109,8 @@ class Args:
     env_kwargs: Annotated[dict, JSON_FLAG] = field(default_factory=dict)  # Its options, as in '{"g": 3.0}'.
     action_low: tuple[float, ...] = ()  # One bound, or one per dimension. Else the environment's, else the data's.
     action_high: tuple[float, ...] = ()  # The upper bounds, likewise.
-    relative_to: tuple[str, ...] = ()  # Per action, the observation (index or name) that it is a target for, or none.
+    # Per action, the observation (index or name) that it is a target position for, or none. By default they are found.
+    relative_to: tuple[str, ...] = ()
     max_step: tuple[float, ...] = ()  # How far such a target may lie from that observation. Else as far as in the log.
     time_limit: int | None = None  # Steps after which logged episodes were cut off. Else the environment's limit.
     episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
@@ -329,7 +331,7 @@ class Policy(nn.Module):
         super().__init__()
         self.candidates, self.act_steps = args.candidates, args.act_steps or args.horizon_steps
         self.obs_shape = (args.cond_steps, spaces.obs_dim) if args.cond_steps > 1 else (spaces.obs_dim,)
-        self.chunk_shape = (args.horizon_steps, len(spaces.low))
+        self.chunk_shape, self.softmax_pick = (args.horizon_steps, len(spaces.low)), args.softmax_pick
         self.standardize, self.bounds = Standardizer(spaces.obs_dim), ActionScale(spaces)
         self.actor = Actor(args, math.prod(self.obs_shape), math.prod(self.chunk_shape))
         movable = torch.tensor(spaces.low).lt(torch.tensor(spaces.high)).repeat(self.act_steps)
@@ -343,7 +345,7 @@ class Policy(nn.Module):
         copies = repeat_rows(self.standardize(history).flatten(1), self.candidates)
         actions = self.actor.sample(copies, noise.flatten(0, 1), min_std)
         q = self.target_critics(copies, actions).amin(0).view_as(uniform)
-        choice = (q - (-uniform.log()).log()).argmax(1)  # With Gumbel noise added, argmax is a draw from softmax(q).
+        choice = (q - (-uniform.log()).log() if self.softmax_pick else q).argmax(1)  # Gumbel noise makes it a draw.
         actions = actions.unflatten(0, (-1, self.candidates))
         chosen = actions.gather(1, choice[:, None, None].expand(-1, 1, self.actor.size))
         chunk = self.bounds.from_unit(chosen.reshape(-1, *self.chunk_shape), history)
@@ -379,6 +381,10 @@ class Agent(nn.Module):
     def update(self, batch: Batch) -> dict[str, Tensor]:
         args, actor = self.args, self.policy.actor
         obs, action = self.scaled(batch.obs, batch.action)
+        if not args.eta and args.candidates == 1:  # Cloning: no critic would reach the policy, so none is trained.
+            bc_loss = actor.denoising_loss(obs, action, batch.real.flatten(1))
+            self.actor_optimizer.minimize(bc_loss)
+            return means(bc_loss=bc_loss)
 
         # (3) The critics learn what the logged action is worth if the averaged actor takes over after it.
         target, q = self.target(batch), self.critics(obs, action)
@@ -387,11 +393,12 @@ class Agent(nn.Module):
 
         # (4) The actor learns to denoise the logged actions, and to make its own samples worth more to the critic that
         # a coin picks. That gradient passes through the critic, and back through every denoising step.
-        bc_loss = actor.denoising_loss(obs, action, batch.real.flatten(1))
-        own_q = self.critics(obs, actor.sample(obs, actor.draw_noise(obs), args.min_sampling_std))
-        picked, other = torch.where(torch.rand((), device=obs.device) < 0.5, own_q, own_q.flip(0))
-        ql_loss = -picked.mean() / other.detach().abs().mean().clamp(min=1e-6)
-        actor_loss = bc_loss + args.eta * ql_loss
+        bc_loss, ql_loss = actor.denoising_loss(obs, action, batch.real.flatten(1)), torch.zeros_like(q_loss)
+        if args.eta:
+            own_q = self.critics(obs, actor.sample(obs, actor.draw_noise(obs), args.min_sampling_std))
+            picked, other = torch.where(torch.rand((), device=obs.device) < 0.5, own_q, own_q.flip(0))
+            ql_loss = -picked.mean() / other.detach().abs().mean().clamp(min=1e-6)
+        actor_loss = bc_loss + (args.eta or 0) * ql_loss
         self.actor_optimizer.minimize(actor_loss)
 
         step = self.actor_optimizer.count
@@ -413,9 +420,11 @@ class Agent(nn.Module):
     def errors(self, batch: Batch) -> dict[str, Tensor]:
         """On transitions kept out of training, these show overfitting where there is no simulator."""
         (obs, action), actor = self.scaled(batch.obs, batch.action), self.policy.actor
-        td_error = self.critics(obs, action).amin(0) - self.target(batch)
         action_error = (actor.sample(obs, actor.draw_noise(obs)) - action)[batch.real.flatten(1)]
-        return means(held_out_td_error=td_error.square(), held_out_action_error=action_error.square())
+        errors = means(held_out_action_error=action_error.square())
+        if self.critic_optimizer.count:
+            errors |= means(held_out_td_error=(self.critics(obs, action).amin(0) - self.target(batch)).square())
+        return errors
 
     # For using a trained agent. These take raw observations, and actions as the policy gives them.
 
@@ -428,6 +437,12 @@ class Agent(nn.Module):
         return self.policy.act(obs, *self.policy.draw_noise(obs), min_std)
 
 
+def reward_scale(reward: Tensor) -> float:
+    """Frees learning of the rewards' units. The floors are for nearly constant rewards, and for very sparse ones."""
+    unit = float(max(reward.std(correction=0), reward.mean().abs() / 5, reward.abs().max() / 100))
+    return 1 / unit if unit else 1.0
+
+
 def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] | None = None) -> dict:
     """Train, write the run folder and return its summary. `data` holds arrays by name; `env` makes an environment."""
     if args.dataset is None and data is None:
@@ -435,8 +450,11 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
     check_range(args, "[0, 1]", "gamma", "target_update_rate", "ema_decay")
     check_range(args, "[0, inf)", "eta", "max_grad_norm", "ema_start", "min_sampling_std", "noise_clip")
     check_range(args, "(0, inf)", "lr", "actor_lr", "critic_lr", "batch_size", "hidden_sizes", "reward_scale")
+    check_range(args, "(-inf, inf)", "reward_shift")
     check_range(args, "[1, 10000]", "denoising_steps", "candidates", "horizon_steps", "cond_steps")
     check_range(args, f"[1, {args.horizon_steps}]", "act_steps")
+    if args.eta is None:
+        args = replace(args, eta=0.02 if args.horizon_steps == 1 else 0.0)
     args = set_up(replace(args, steps=args.steps or 100_000))
 
     log, spaces, statistics, facts, eval_env = load_data(args, data, env)
@@ -447,9 +465,12 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
         args = replace(args, eta=0.0, candidates=1)
     agent = Agent(args, box_spaces(args, log, spaces, facts["about"], args.horizon_steps)).to(args.device)
     agent.policy.standardize.load_state_dict(statistics)
-    require(not args.normalize_returns or facts["return_range"], "--normalize-returns needs returns that differ.")
-    scale = args.reward_scale * (1000 / facts["return_range"] if args.normalize_returns else 1.0)
-    log = log._replace(reward=(log.reward.double() * scale + args.reward_shift).float())
+    given = args.reward_scale or args.reward_shift is not None or args.normalize_returns
+    scale = (args.reward_scale or 1.0) if given else reward_scale(log.reward)
+    if args.normalize_returns:
+        require(facts["return_range"], "--normalize-returns needs whole episodes whose returns differ; drop it.")
+        scale *= 1000 / facts["return_range"]
+    log = log._replace(reward=(log.reward.double() * scale + (args.reward_shift or 0)).float())
     rows, held_out = split_rows(log, args.device, hold_out=eval_env is None)
     check_batch, log = batches(log, held_out, args), Log(*(column.to(args.device) for column in log))
 
@@ -463,8 +484,8 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
             if run.due(args.log_freq, args.eval_freq):
                 with frozen(agent) as copied:
                     run.log(run.metrics | ({} if eval_env else copied.errors(check_batch)))
-                if run.metrics["q_mean"].abs() * (1 - args.gamma) > 1.1 * log.reward.abs().max() + 0.01:
-                    say("Warning: the critic has diverged, beyond what the rewards allow. Lower --eta.")
+                if abs(run.metrics.get("q_mean", 0)) * (1 - args.gamma) > 1.1 * log.reward.abs().max() + 0.01:
+                    say("Warning: the critic has diverged, beyond what the rewards allow. Add --no-max-q-backup.")
             if run.due(args.eval_freq):
                 run.evaluate()
         return run.finish()
@@ -540,7 +561,7 @@ class Adam(nn.Module):
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step down the gradient of the loss, for this optimiser's parameters alone."""
-        grads = torch.autograd.grad(loss, self.weights)
+        grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         with torch.no_grad():
             if self.max_grad_norm > 0:
                 norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
@@ -764,7 +785,6 @@ def find_ends(args: Args, arrays: dict[str, np.ndarray], env: FlatEnv | None) ->
     terminated = arrays.get("terminated", terminated).ravel() > 0
     end = terminated | truncated | done
     marks_cuts = {"terminated", "truncated"} <= set(arrays) or (end & ~terminated).any()
-    require(marks_cuts or end.any(), f"the data marks no episode's end; {WIDER}.")
     if "next_obs" in arrays:  # An episode also ends where the following row is not what came next.
         slack, blocks = 0.05 * obs[:: 1 + len(obs) // 1000].std(0), np.array_split(rows[:-1], 1 + obs.size // 10**7)
         end[:-1] |= ~np.concatenate([np.isclose(arrays["next_obs"][i], obs[i + 1], 1e-6, slack).all(1) for i in blocks])
@@ -772,6 +792,8 @@ def find_ends(args: Args, arrays: dict[str, np.ndarray], env: FlatEnv | None) ->
     if not marks_cuts and (limit := args.time_limit or (env and env.spec and env.spec.max_episode_steps)):
         terminated &= age % limit > 0
         end |= (age % limit == 0) & ("next_obs" not in arrays)
+    has_flags = {"terminated", "truncated", "done"} & set(arrays)
+    require(has_flags and (marks_cuts or end.any()), f"the data marks no episode's end; {WIDER}.")
     if args.episode_ends != "auto":
         terminated = end & (args.episode_ends == "terminal")
     elif not marks_cuts and age.max() > 1 and (age[terminated] == age.max()).sum() >= max(2, end.sum() / 10):
@@ -786,13 +808,15 @@ def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Space
     about |= {key: np.asarray(data[key]).astype(str).tolist() for key in ("obs_names", "action_names") if key in data}
     obs, action, reward, next_obs = arrays["obs"], arrays["action"], arrays["reward"][:, 0], arrays.get("next_obs")
     parts, endless = [{"key": "obs", "size": obs.shape[1], "one_hot_start": None}], [math.inf] * action.shape[1]
-    stated = about.pop("spaces", {"obs_parts": parts, "low": [-x for x in endless], "high": endless})
-    spaces = env.spaces if env else Spaces(**stated)
+    stated = about.pop("spaces", None)  # Given by the package, which has then described the data too.
+    spaces = env.spaces if env else Spaces(**stated) if stated else Spaces(parts, [-x for x in endless], endless)
     ours, theirs = (obs.shape[1], action.shape[1]), (spaces.obs_dim, len(spaces.low))
     require(ours == theirs, f"a row has {ours} observations and actions, not {theirs}; check --env-id. {WIDER}.")
+    if about.pop("ends_assumed", False):  # The log that it was made from did not tell cut-offs from terminals.
+        del arrays["truncated"]
     terminated, end = find_ends(args, arrays, env)
     returns = np.bincount(np.cumsum(end) - end, reward)
-    shuffled = (end & ~terminated).sum() > max(1, (~terminated).sum() / 2)  # Few rows lead to the following one.
+    shuffled = next_obs is not None and (end & ~terminated).sum() > max(1, (~terminated).sum() / 2)
     if next_obs is None:  # The following row holds it, except after a cut-off. After a terminal it is never used.
         keep = np.flatnonzero(terminated | ~end)
         require(len(keep), "no row has a successor, so there are no transitions; add next_observations.")
@@ -811,7 +835,8 @@ def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Space
     facts |= {"return_range": 0.0 if shuffled else float(np.ptp(returns)), "data_checksum": digest.hexdigest()[:16]}
     counts = f"{terminated.sum():,} terminals, {(end & ~terminated).sum():,} cut-offs"
     episodes = "shuffled" if shuffled else f"{len(returns):,} episodes with a mean return of {returns.mean():,.1f}"
-    say(f"Data: {len(obs):,} transitions, {episodes}, {counts}, {len(arrays['obs']) - len(obs):,} dropped rows")
+    if not stated:
+        say(f"Data: {len(obs):,} transitions, {episodes}, {counts}, {len(arrays['obs']) - len(obs):,} dropped rows")
     return log, spaces, {"mean": mean, "std": std * moves}, facts
 
 
@@ -841,17 +866,17 @@ def box_spaces(args: Args, log: Log, spaces: Spaces, about: dict, horizon: int) 
     require(fits, "keep --action-low below --action-high, and both within the environment's bounds.")
     spaces = replace(spaces, low=bounds[0].tolist(), high=bounds[1].tolist())
 
-    require(args.relative_to or not args.max_step, "--max-step limits position targets; add --relative-to.")
-    if not args.relative_to:
-        return spaces
     known = {name: index for index, name in enumerate(about.get("obs_names", []))}
     known |= {"none": -1, "None": -1} | {str(index): index for index in range(spaces.obs_dim)}
-    fits = len(args.relative_to) == size and all(str(word) in known for word in args.relative_to)
-    require(fits, f"give --relative-to {size} words, each one of: {', '.join(known):.300}")
-    columns = np.array([known[str(word)] for word in args.relative_to])
+    columns = np.array([known.get(str(word), -2) for word in args.relative_to] or find_targets(obs, action))
+    if (columns == -1).all():
+        require(not args.max_step, "--max-step limits position targets, and there are none; add --relative-to.")
+        return spaces
+    require(len(columns) == size and columns.min() > -2, f"give --relative-to {size} words of: {', '.join(known):.300}")
+    say(f"Learning steps from the present position: --relative-to {' '.join(map(str, columns)).replace('-1', 'none')}")
     chunks = action[look_ahead(log, torch.arange(len(obs)), horizon + 1)[0].numpy()]
-    steps = step_range(chunks[:, :-1] - obs[:, None, columns].astype(float))  # [2, horizon, act_dim]
-    change = np.array(args.max_step or np.abs(step_range(chunks[:, 1] - action)).max(0))
+    steps = step_range(chunks[:, :-1] - obs[:, None, columns].astype(float), action)  # [2, horizon, act_dim]
+    change = np.array(args.max_step or np.abs(step_range(chunks[:, 1] - action, action)).max(0))
     steps = np.outer([-1, 1], np.arange(1, horizon + 1))[..., None] * change if args.max_step else steps
     low, high = np.where(columns < 0, bounds[:, None], steps)
     relative = {
@@ -864,9 +889,21 @@ def box_spaces(args: Args, log: Log, spaces: Spaces, about: dict, horizon: int) 
     return replace(spaces, relative={key: value.tolist() for key, value in relative.items()})
 
 
-def step_range(step: np.ndarray) -> np.ndarray:
-    """The lowest and highest step in each column."""
-    return np.array([step.min(0), step.max(0)])
+def find_targets(obs: np.ndarray, action: np.ndarray) -> list[int]:
+    """For each action, the observation that it nearly equals, as a target does a joint's angle; or -1."""
+    rows, found = np.random.default_rng(0).integers(len(obs), size=2000), []
+    for target in action[rows].T:
+        gaps, (low, middle, high) = np.abs(obs[rows] - target[:, None]).mean(0), np.quantile(target, [0.01, 0.5, 0.99])
+        is_switch = np.mean(np.abs(target - (low + high) / 2) < 0.3 * (high - low)) < 0.05  # As a gripper is.
+        found.append(int(gaps.argmin()) if gaps.min() < np.abs(target - middle).mean() / 3 and not is_switch else -1)
+    return found
+
+
+def step_range(step: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The lowest and highest step in each column, leaving out those of a joint that wraps, and then stray leaps."""
+    step = np.where(np.abs(step) > np.maximum(0.75 * np.ptp(target, 0), 4 * np.median(np.abs(step), 0)), np.nan, step)
+    step = np.where(np.abs(step) > 4 * np.nanquantile(np.abs(step), 0.99, axis=0), np.nan, step)
+    return np.array([np.nanmin(step, 0), np.nanmax(step, 0)])
 
 
 # The run folder
@@ -874,7 +911,7 @@ def step_range(step: np.ndarray) -> np.ndarray:
 FORMAT_VERSION = 3
 SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # Read now, since it may be edited meanwhile.
 MAY_CHANGE = "steps|resume|run_dir|dataset|device|threads|compile|precision|workers|track|wandb_.*|keep_checkpoints"
-MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*|versions"  # The settings that may change on resuming.
+MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*"  # The settings that may change on resuming.
 
 
 def write_whole(path: Path, content: bytes) -> None:

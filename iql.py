@@ -78,8 +78,8 @@ class Args:
     hidden_sizes: tuple[int, ...] = (256, 256)  # Widths of the hidden layers of every network.
     dropout: float = 0.0  # Dropout in the policy; the paper uses 0.1 on small datasets.
     state_dependent_std: bool = False  # Let the policy's standard deviation depend on the observation.
-    reward_scale: float = 1.0  # Train on reward * scale + shift. Reported returns stay raw.
-    reward_shift: float = 0.0  # See --reward-scale; the paper uses -1 for AntMaze.
+    reward_scale: float | None = None  # Train on reward * scale + shift. By default 1 / the rewards' deviation.
+    reward_shift: float | None = None  # With a shift, the scale is 1 unless it is given. The paper has -1 for AntMaze.
     normalize_returns: bool = False  # Also scale rewards by 1000 / (best - worst episode return), as for locomotion.
 
     dataset: str | None = None  # An .npz or HDF5 file, or a Minari id or folder. Without one, random steps are used.
@@ -87,7 +87,8 @@ class Args:
     env_kwargs: Annotated[dict, JSON_FLAG] = field(default_factory=dict)  # Its options, as in '{"g": 3.0}'.
     action_low: tuple[float, ...] = ()  # One bound, or one per dimension. Else the environment's, else the data's.
     action_high: tuple[float, ...] = ()  # The upper bounds, likewise.
-    relative_to: tuple[str, ...] = ()  # Per action, the observation (index or name) that it is a target for, or none.
+    # Per action, the observation (index or name) that it is a target position for, or none. By default they are found.
+    relative_to: tuple[str, ...] = ()
     max_step: tuple[float, ...] = ()  # How far such a target may lie from that observation. Else as far as in the log.
     time_limit: int | None = None  # Steps after which logged episodes were cut off. Else the environment's limit.
     episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
@@ -236,6 +237,8 @@ class Agent(nn.Module):
     def update(self, batch: Log) -> dict[str, Tensor]:
         args, obs = self.args, self.policy.standardize(batch.obs)
         action = self.policy.bounds.to_unit(batch.action, batch.obs).clamp(-1 + 1e-5, 1 - 1e-5)  # Within tanh's reach.
+        if args.beta == 0:  # Cloning: every weight would be 1, so there is no need for Q or V.
+            return means(policy_loss=self.imitate(obs, action, 1.0))
 
         # (1) With tau above 0.5, a V below Q costs more than a V above it, so V rises towards the best actions.
         with torch.no_grad():
@@ -248,10 +251,7 @@ class Agent(nn.Module):
         with torch.no_grad():
             advantage = logged_q - self.value(obs).squeeze(-1)
             weight = (args.beta * advantage).exp().clamp(max=100.0)
-        mean, log_std = self.policy.gaussian(obs)
-        log_prob = -0.5 * ((action - mean) * (-log_std).exp()).square() - log_std - 0.5 * math.log(2 * math.pi)
-        policy_loss = -(weight * log_prob.sum(-1)).mean()
-        self.policy_optimizer.minimize(policy_loss)
+        policy_loss = self.imitate(obs, action, weight)
 
         # (3) Q bootstraps from the new V, so it needs no next action.
         q = self.critics(obs, action)
@@ -264,6 +264,13 @@ class Agent(nn.Module):
         losses = means(v_loss=v_loss, q_loss=q_loss, policy_loss=policy_loss)
         return losses | means(v_mean=v, q_mean=q[0], advantage_mean=advantage, exp_advantage_mean=weight)
 
+    def imitate(self, obs: Tensor, action: Tensor, weight: Tensor | float) -> Tensor:
+        mean, log_std = self.policy.gaussian(obs)
+        log_prob = -0.5 * ((action - mean) * (-log_std).exp()).square() - log_std - 0.5 * math.log(2 * math.pi)
+        loss = -(weight * log_prob.sum(-1)).mean()
+        self.policy_optimizer.minimize(loss)
+        return loss
+
     @torch.no_grad()
     def target(self, batch: Log) -> Tensor:
         return batch.reward + self.args.gamma * (1 - batch.terminated) * self.state_value(batch.next_obs)
@@ -271,9 +278,9 @@ class Agent(nn.Module):
     def errors(self, batch: Log) -> dict[str, Tensor]:
         """On transitions kept out of training, these show overfitting where there is no simulator."""
         mean, _ = self.policy.gaussian(self.policy.standardize(batch.obs))
-        action_error = mean - self.policy.bounds.to_unit(batch.action, batch.obs)
+        errors = means(held_out_action_error=(mean - self.policy.bounds.to_unit(batch.action, batch.obs)).square())
         td_error = self.q_value(batch.obs, batch.action) - self.target(batch)
-        return means(held_out_td_error=td_error.square(), held_out_action_error=action_error.square())
+        return errors | (means(held_out_td_error=td_error.square()) if self.args.beta else {})
 
     # For using a trained agent. These take raw observations and actions.
 
@@ -288,6 +295,12 @@ class Agent(nn.Module):
         return self.policy.bounds.from_unit(mean + log_std.exp().clamp(min=min_std) * torch.randn_like(mean), obs)
 
 
+def reward_scale(reward: Tensor) -> float:
+    """Frees learning of the rewards' units. The floors are for nearly constant rewards, and for very sparse ones."""
+    unit = float(max(reward.std(correction=0), reward.mean().abs() / 5, reward.abs().max() / 100))
+    return 1 / unit if unit else 1.0
+
+
 def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] | None = None) -> dict:
     """Train, write the run folder and return its summary. `data` holds arrays by name; `env` makes an environment."""
     if args.dataset is None and data is None:
@@ -295,6 +308,7 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
     check_range(args, "[0, 1]", "tau", "gamma", "target_update_rate", "dropout")
     check_range(args, "[0, inf)", "beta")
     check_range(args, "(0, inf)", "lr", "batch_size", "hidden_sizes", "reward_scale")
+    check_range(args, "(-inf, inf)", "reward_shift")
     if args.tau < 0.5:
         say(f"Warning: at --tau {args.tau} V follows the worst actions. Meant --target-update-rate?")
     args = set_up(replace(args, steps=args.steps or 100_000))
@@ -305,9 +319,12 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
         args = replace(args, beta=0.0)
     agent = Agent(args, box_spaces(args, log, spaces, facts["about"])).to(args.device)
     agent.policy.standardize.load_state_dict(statistics)
-    require(not args.normalize_returns or facts["return_range"], "--normalize-returns needs returns that differ.")
-    scale = args.reward_scale * (1000 / facts["return_range"] if args.normalize_returns else 1.0)
-    log = log._replace(reward=(log.reward.double() * scale + args.reward_shift).float())
+    given = args.reward_scale or args.reward_shift is not None or args.normalize_returns
+    scale = (args.reward_scale or 1.0) if given else reward_scale(log.reward)
+    if args.normalize_returns:
+        require(facts["return_range"], "--normalize-returns needs whole episodes whose returns differ; drop it.")
+        scale *= 1000 / facts["return_range"]
+    log = log._replace(reward=(log.reward.double() * scale + (args.reward_shift or 0)).float())
     rows, held_out = split_rows(log, args.device, hold_out=eval_env is None)
     check_batch, log = batches(log, held_out, args), Log(*(column.to(args.device) for column in log))
     steps = torch.tensor(args.steps, dtype=torch.float64, device=args.device)
@@ -399,7 +416,7 @@ class Adam(nn.Module):
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step down the gradient of the loss, for this optimiser's parameters alone."""
-        grads = torch.autograd.grad(loss, self.weights)
+        grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         with torch.no_grad():
             if self.max_grad_norm > 0:
                 norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
@@ -620,7 +637,6 @@ def find_ends(args: Args, arrays: dict[str, np.ndarray], env: FlatEnv | None) ->
     terminated = arrays.get("terminated", terminated).ravel() > 0
     end = terminated | truncated | done
     marks_cuts = {"terminated", "truncated"} <= set(arrays) or (end & ~terminated).any()
-    require(marks_cuts or end.any(), f"the data marks no episode's end; {WIDER}.")
     if "next_obs" in arrays:  # An episode also ends where the following row is not what came next.
         slack, blocks = 0.05 * obs[:: 1 + len(obs) // 1000].std(0), np.array_split(rows[:-1], 1 + obs.size // 10**7)
         end[:-1] |= ~np.concatenate([np.isclose(arrays["next_obs"][i], obs[i + 1], 1e-6, slack).all(1) for i in blocks])
@@ -628,6 +644,8 @@ def find_ends(args: Args, arrays: dict[str, np.ndarray], env: FlatEnv | None) ->
     if not marks_cuts and (limit := args.time_limit or (env and env.spec and env.spec.max_episode_steps)):
         terminated &= age % limit > 0
         end |= (age % limit == 0) & ("next_obs" not in arrays)
+    has_flags = {"terminated", "truncated", "done"} & set(arrays)
+    require(has_flags and (marks_cuts or end.any()), f"the data marks no episode's end; {WIDER}.")
     if args.episode_ends != "auto":
         terminated = end & (args.episode_ends == "terminal")
     elif not marks_cuts and age.max() > 1 and (age[terminated] == age.max()).sum() >= max(2, end.sum() / 10):
@@ -642,13 +660,15 @@ def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Space
     about |= {key: np.asarray(data[key]).astype(str).tolist() for key in ("obs_names", "action_names") if key in data}
     obs, action, reward, next_obs = arrays["obs"], arrays["action"], arrays["reward"][:, 0], arrays.get("next_obs")
     parts, endless = [{"key": "obs", "size": obs.shape[1], "one_hot_start": None}], [math.inf] * action.shape[1]
-    stated = about.pop("spaces", {"obs_parts": parts, "low": [-x for x in endless], "high": endless})
-    spaces = env.spaces if env else Spaces(**stated)
+    stated = about.pop("spaces", None)  # Given by the package, which has then described the data too.
+    spaces = env.spaces if env else Spaces(**stated) if stated else Spaces(parts, [-x for x in endless], endless)
     ours, theirs = (obs.shape[1], action.shape[1]), (spaces.obs_dim, len(spaces.low))
     require(ours == theirs, f"a row has {ours} observations and actions, not {theirs}; check --env-id. {WIDER}.")
+    if about.pop("ends_assumed", False):  # The log that it was made from did not tell cut-offs from terminals.
+        del arrays["truncated"]
     terminated, end = find_ends(args, arrays, env)
     returns = np.bincount(np.cumsum(end) - end, reward)
-    shuffled = (end & ~terminated).sum() > max(1, (~terminated).sum() / 2)  # Few rows lead to the following one.
+    shuffled = next_obs is not None and (end & ~terminated).sum() > max(1, (~terminated).sum() / 2)
     if next_obs is None:  # The following row holds it, except after a cut-off. After a terminal it is never used.
         keep = np.flatnonzero(terminated | ~end)
         require(len(keep), "no row has a successor, so there are no transitions; add next_observations.")
@@ -667,7 +687,8 @@ def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Space
     facts |= {"return_range": 0.0 if shuffled else float(np.ptp(returns)), "data_checksum": digest.hexdigest()[:16]}
     counts = f"{terminated.sum():,} terminals, {(end & ~terminated).sum():,} cut-offs"
     episodes = "shuffled" if shuffled else f"{len(returns):,} episodes with a mean return of {returns.mean():,.1f}"
-    say(f"Data: {len(obs):,} transitions, {episodes}, {counts}, {len(arrays['obs']) - len(obs):,} dropped rows")
+    if not stated:
+        say(f"Data: {len(obs):,} transitions, {episodes}, {counts}, {len(arrays['obs']) - len(obs):,} dropped rows")
     return log, spaces, {"mean": mean, "std": std * moves}, facts
 
 
@@ -697,23 +718,35 @@ def box_spaces(args: Args, log: Log, spaces: Spaces, about: dict) -> Spaces:
     require(fits, "keep --action-low below --action-high, and both within the environment's bounds.")
     spaces = replace(spaces, low=bounds[0].tolist(), high=bounds[1].tolist())
 
-    require(args.relative_to or not args.max_step, "--max-step limits position targets; add --relative-to.")
-    if not args.relative_to:
-        return spaces
     known = {name: index for index, name in enumerate(about.get("obs_names", []))}
     known |= {"none": -1, "None": -1} | {str(index): index for index in range(spaces.obs_dim)}
-    fits = len(args.relative_to) == size and all(str(word) in known for word in args.relative_to)
-    require(fits, f"give --relative-to {size} words, each one of: {', '.join(known):.300}")
-    columns = np.array([known[str(word)] for word in args.relative_to])
-    steps = np.outer([-1, 1], args.max_step) if args.max_step else step_range(action - obs[:, columns].astype(float))
+    columns = np.array([known.get(str(word), -2) for word in args.relative_to] or find_targets(obs, action))
+    if (columns == -1).all():
+        require(not args.max_step, "--max-step limits position targets, and there are none; add --relative-to.")
+        return spaces
+    require(len(columns) == size and columns.min() > -2, f"give --relative-to {size} words of: {', '.join(known):.300}")
+    say(f"Learning steps from the present position: --relative-to {' '.join(map(str, columns)).replace('-1', 'none')}")
+    steps = np.outer([-1, 1], args.max_step) if args.max_step else step_range(action - obs[:, columns], action)
     low, high = np.where(columns < 0, bounds, steps)[:, None]
     relative = {"to": columns, "low": low, "high": high, "stated": stated}
     return replace(spaces, relative={key: value.tolist() for key, value in relative.items()})
 
 
-def step_range(step: np.ndarray) -> np.ndarray:
-    """The lowest and highest step in each column."""
-    return np.array([step.min(0), step.max(0)])
+def find_targets(obs: np.ndarray, action: np.ndarray) -> list[int]:
+    """For each action, the observation that it nearly equals, as a target does a joint's angle; or -1."""
+    rows, found = np.random.default_rng(0).integers(len(obs), size=2000), []
+    for target in action[rows].T:
+        gaps, (low, middle, high) = np.abs(obs[rows] - target[:, None]).mean(0), np.quantile(target, [0.01, 0.5, 0.99])
+        is_switch = np.mean(np.abs(target - (low + high) / 2) < 0.3 * (high - low)) < 0.05  # As a gripper is.
+        found.append(int(gaps.argmin()) if gaps.min() < np.abs(target - middle).mean() / 3 and not is_switch else -1)
+    return found
+
+
+def step_range(step: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The lowest and highest step in each column, leaving out those of a joint that wraps, and then stray leaps."""
+    step = np.where(np.abs(step) > np.maximum(0.75 * np.ptp(target, 0), 4 * np.median(np.abs(step), 0)), np.nan, step)
+    step = np.where(np.abs(step) > 4 * np.nanquantile(np.abs(step), 0.99, axis=0), np.nan, step)
+    return np.array([np.nanmin(step, 0), np.nanmax(step, 0)])
 
 
 # The run folder
@@ -721,7 +754,7 @@ def step_range(step: np.ndarray) -> np.ndarray:
 FORMAT_VERSION = 3
 SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # Read now, since it may be edited meanwhile.
 MAY_CHANGE = "steps|resume|run_dir|dataset|device|threads|compile|precision|workers|track|wandb_.*|keep_checkpoints"
-MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*|versions"  # The settings that may change on resuming.
+MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*"  # The settings that may change on resuming.
 
 
 def write_whole(path: Path, content: bytes) -> None:

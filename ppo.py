@@ -308,7 +308,7 @@ class Policy(nn.Module):
     def output(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """What the head turns into a distribution, and the features, which V shares."""
         output = self.actor(features := self.encoder(obs))
-        if size := self.encoder.mask_size:  # An illegal action's logit becomes one that is never drawn.
+        if (size := self.encoder.mask_size) and isinstance(self.head, Categorical):  # Illegal actions are never drawn.
             output = output.where(obs[:, -size:][:, self.head.place] > 0, -1e30)
         return output, features
 
@@ -333,7 +333,7 @@ class RunningMoments(nn.Module):
 
     def std(self) -> Tensor:
         """0 where only rounding moves a column."""
-        return torch.where(self.var > (1e-6 * self.mean).square() + 1e-24, self.var.sqrt(), 0.0)
+        return torch.where(self.var > (1e-6 * self.mean).square(), self.var.sqrt(), 0.0)
 
 
 class RewardScaler(nn.Module):
@@ -462,6 +462,8 @@ def train(args: Args, env: Callable[..., gym.Env] | None = None, envs: Envs | No
         envs = stack.enter_context(closing(envs or Envs(args, env, eval_env)))  # Workers must start before CUDA does.
         args = set_up(args)
         agent = Agent(args, eval_env.spaces).to(args.device)
+        if args.norm_obs:  # Until their units have been measured, the policy ignores the observations.
+            agent.policy.encoder.adapt(agent.obs_moments.mean, agent.obs_moments.std())
         update = compiled(agent.update, args)
         run = stack.enter_context(Run(args, agent, eval_env, {}, envs=envs))
 
@@ -472,6 +474,8 @@ def train(args: Args, env: Callable[..., gym.Env] | None = None, envs: Envs | No
                 envs.at_next_end = run.evaluate if step < args.steps else None
             with run.saving_on_failure(run.previous_step):
                 rollout = Rollout(*envs.play(act, (step - run.previous_step) // args.num_envs))
+            if run.previous_step == 0:
+                agent.adapt(rollout.obs)
             samples = agent.assess(rollout)
 
             lr = args.lr * (1 - run.previous_step / args.steps if args.anneal_lr else 1)
@@ -563,7 +567,7 @@ class Adam(nn.Module):
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step down the gradient of the loss, for this optimiser's parameters alone."""
-        grads = torch.autograd.grad(loss, self.weights)
+        grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         with torch.no_grad():
             if self.max_grad_norm > 0:
                 norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
@@ -881,7 +885,7 @@ def evaluate(agent: Agent, env: FlatEnv, episodes: int) -> dict:
 FORMAT_VERSION = 3
 SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # Read now, since it may be edited meanwhile.
 MAY_CHANGE = "steps|resume|run_dir|dataset|device|threads|compile|precision|workers|track|wandb_.*|keep_checkpoints"
-MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*|versions"  # The settings that may change on resuming.
+MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*"  # The settings that may change on resuming.
 
 
 def write_whole(path: Path, content: bytes) -> None:
