@@ -82,7 +82,7 @@ def checksum(source: bytes) -> str:
 
 
 def checksum_of(script: ModuleType) -> str:
-    return NAMED.get(script) or checksum(path(script.ALGORITHM).read_bytes())
+    return NAMED.get(script) or checksum(script.SOURCE)
 
 
 @contextmanager

@@ -33,7 +33,8 @@ def read_log(
     parts = numeric_parts(minari.observation_space) if minari else spaces.obs_parts if one_hot else None
     time_limit = time_limit or as_trained(own, source, "time_limit", None) or env_limit
     episode_ends = as_trained(own, source, "episode_ends", "auto") if episode_ends == "auto" else episode_ends
-    data = build_dataset(arrays, parts, time_limit, episode_ends)
+    data = build_dataset(arrays, parts, time_limit, episode_ends, ask=not own)  # A run has settled any doubt.
+    require(own or not data.question or data.about.get("no_rewards"), data.question)
     if own and data.returns is not None:  # A script sums shuffled rows otherwise.
         checksum = data.facts()["data_checksum"]
         if other := next((each for each in own if each.settings.get("data_checksum") not in (None, checksum)), None):

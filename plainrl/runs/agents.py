@@ -37,7 +37,8 @@ class TrainedAgent:
         self.about: dict[str, Any] = checkpoint["facts"].get("about", {})  # What the dataset said of its columns.
         self.obs_shape: tuple[int, ...] = getattr(agent.policy, "obs_shape", (agent.spaces.obs_dim,))
         self.script, self.table = script, action_table(self.about)
-        self.scale = checkpoint["facts"].get("reward_multiplier", getattr(agent.args, "reward_scale", 1.0))
+        self.scale = checkpoint["facts"].get("reward_multiplier", 1.0)
+        self.cloned = only_cloned(checkpoint)
         self.action_shape: tuple[int, ...] = self.act(np.zeros(self.obs_shape), seed=0).shape
 
     def act(self, obs: Any, seed: int | None = None) -> np.ndarray:
@@ -107,6 +108,7 @@ class TrainedAgent:
     def raw_values(self, values: Tensor, single: bool, steps_left: Any) -> np.ndarray:
         """Training saw reward * scale + shift, so a value holds the shift once for each step that is left."""
         require(not self.about.get("no_rewards"), "the run's data had no rewards, so it has no values; use act.")
+        require(not self.cloned, "the run only cloned its data and trained no critic, so it has no values; use act.")
         result, shift = values.double().numpy(), getattr(self.args, "reward_shift", 0.0)
         if shift:
             problem = f"the run added --reward-shift {shift:g} to every step, so the raw value depends on their number"
@@ -117,6 +119,13 @@ class TrainedAgent:
             require(valid, "steps_left must be 1 or more, and finite at --gamma 1; give one, or one for each row.")
             result = result - shift * (steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma))
         return (result[0] if single else result) / self.scale
+
+
+def only_cloned(checkpoint: Mapping[str, Any]) -> bool:
+    """At these settings the scripts train no critic. Those of formats 1 and 2 did, as their logs show."""
+    cloning = [{"beta": 0}, {"eta": 0, "candidates": 1}, {"unlikely_action_threshold": 1}]
+    has_critic = "q_loss" in checkpoint.get("metrics", {}) or "q_loss" in checkpoint["log"]
+    return not has_critic and any(settings.items() <= checkpoint["settings"].items() for settings in cloning)
 
 
 def pictured_rows(obs: Any, parts: list[dict[str, Any]]) -> tuple[Tensor, bool]:

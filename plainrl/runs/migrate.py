@@ -23,12 +23,11 @@ RELEASED = {
 
 # What an old run went by, where it recorded no such setting, or an empty one, and today's default is another.
 PINNED: dict[str, dict[str, Any]] = {
-    "iql": {},
-    "dql": {},
-    "bcq_discrete": {},
-    "td3": {},
-    "ddpg": {},
-    "ppo": {},
+    "iql": {"relative_to": ["none"]},
+    "dql": {"relative_to": ["none"], "softmax_pick": True},
+    "bcq_discrete": {"anneal_lr": False, "calibrate": False},
+    "td3": {"norm_obs": False, "norm_reward": False, "n_step": 1},
+    "ddpg": {"norm_obs": False, "norm_reward": False, "n_step": 1},
 }
 
 
@@ -40,6 +39,8 @@ def migrated(saved: Saved) -> Saved:
     new |= {"settings": todays_settings(saved["settings"]), "spaces": todays_spaces(saved["spaces"])}
     if "agent" in saved:
         facts = {"about": {}} | {name: value for name, value in saved["facts"].items() if name != "compiled"}
+        if "reward_scale" in saved["settings"]:
+            facts.setdefault("reward_multiplier", saved["settings"]["reward_scale"])
         new |= {"facts": facts, "metrics": saved.get("metrics", {}), "parts": todays_parts(saved)}
         for name in unchecked(new["settings"], facts):
             del new["settings"][name]
@@ -53,12 +54,14 @@ def todays_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     pinned = PINNED.get(str(settings.get("algorithm")), {})
     pinned = {name: value for name, value in pinned.items() if settings.get(name, []) == []}
     ids = {name: todays_id(settings[name]) for name in ("env_id", "data_env_id") if settings.get(name)}
-    return {"env_kwargs": {}, **settings, **pinned, **ids}
+    new = {"env_kwargs": {}, **settings, **pinned, **ids}
+    new["script_libraries"] = new.pop("versions")
+    return new
 
 
 def unchecked(settings: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]:
     """The settings that an old checkpoint cannot hold a resumed run to."""
-    # Today's loaders ask about some logs' ends, where the old ones guessed. The data's checksum checks the answer.
+    # A script now asks about some logs' ends, where it used to guess. The data's checksum checks the answer.
     names = [name for name, unset in (("time_limit", None), ("episode_ends", "auto")) if settings.get(name, 0) == unset]
     summed_otherwise = facts.get("episodes", 0) is None or has_view(settings)  # Shuffled rows, pictures or masks.
     return names + ["data_checksum"] * (summed_otherwise and "data_checksum" in settings)

@@ -138,9 +138,10 @@ def write_beside(run: Path, aside: Path, newest: Saved, script: ModuleType) -> l
     settings, files = newest["settings"], {}
     with suppress(OSError, ValueError, TypeError):  # It may plan for more steps than the checkpoint did.
         settings = settings | json.loads((run / "args.json").read_text())
-    if "onednn" in newest:  # The two libraries of matrix products round differently.
-        settings = settings | {"script_libraries": {"onednn": newest["onednn"]}}
-    files["args.json"] = json.dumps(handed_over(todays_settings(settings), script), indent=2).encode()
+    settings = handed_over(todays_settings(settings), script)
+    if "onednn" in newest:  # The launcher keeps to it, since the two libraries of matrix products round differently.
+        settings["script_libraries"] = settings["script_libraries"] | {"onednn": newest["onednn"]}
+    files["args.json"] = json.dumps(settings, indent=2).encode()
     if scripts.is_named(script):
         if (run / "script.py").exists() and not (run / (until := f"script_until_{newest['step']}.py")).exists():
             files[until] = (run / "script.py").read_bytes()

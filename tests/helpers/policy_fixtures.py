@@ -11,7 +11,7 @@ import torch
 
 from plainrl import scripts
 from plainrl.envs.making import open_env
-from plainrl.errors import exit_codes
+from plainrl.errors import WARNED, exit_codes
 from plainrl.runs.policies import snapshot
 from plainrl.runs.stored import FORMAT_VERSION
 from tests.helpers.commands import OWN, TINY, random_log
@@ -143,6 +143,7 @@ def constant(*outputs):
 
 
 def run_tool(tool, *words):
+    WARNED.clear()
     with exit_codes():
         assert tool.main([*map(str, words)]) is None
 

@@ -86,6 +86,7 @@ def test_an_observation_may_be_the_environments_dict():
 def test_what_has_no_answer_is_refused():
     save_run("run", "td3", IDS, facts={"about": {"obs_names": ["count"]}})
     save_run("cloned", "iql", COUNTER, facts={"about": {"no_rewards": True}})
+    save_run("plain", "iql", COUNTER, beta=0.0)
     agent = plainrl.load("run")
     for call, cause in [
         (lambda: agent.act([1, 2]), r"shape \(1,\) \(count\)"),
@@ -95,6 +96,7 @@ def test_what_has_no_answer_is_refused():
         (lambda: agent.q_value([0], 0.5), "no id from"),
         (lambda: agent.q_value([[0], [1]], [0, 0, 0]), "2 observations and 3 actions"),
         (lambda: plainrl.load("cloned").state_value([0]), "no rewards"),
+        (lambda: plainrl.load("plain").q_value([0], [0, 10]), "trained no critic"),
         (lambda: plainrl.load("absent"), "does not exist"),
     ]:
         with pytest.raises(plainrl.UsageError, match=cause):

@@ -62,7 +62,7 @@ def test_what_is_no_policy_is_refused(tmp_path, capsys):
     content = (tmp_path / "run" / "policy.pt2").read_bytes()
     (tmp_path / "cut.pt2").write_bytes(content[: len(content) // 2])
     with zipfile.ZipFile("run/policy.pt2") as archive:
-        at = content.index(archive.read("archive/data/weights/weight_0"))
+        at = content.index(archive.read(next(name for name in archive.namelist() if name.endswith("weight_0"))))
     (tmp_path / "flipped.pt2").write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
     (tmp_path / "text.pt").write_text("text")
     (tmp_path / "empty").mkdir()

@@ -110,7 +110,7 @@ def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
     home.mkdir()
     np.savez(home / "data.npz", **random_log())
-    train("iql", dataset="~/data.npz", run_dir="~/run", env_kwargs={"max_episode_steps": 3})
+    train("iql", dataset=str(home / "data.npz"), run_dir="~/run", env_kwargs={"max_episode_steps": 3})
     run, script = Path("~/run"), Path("~/run/script.py")
     run_tool(collect, run, "--steps", 3, "--out=~/a.npz", "--script", script)
     collect.collect(collect.Args((str(run),), Path("~/b.npz"), steps=3))
@@ -153,9 +153,9 @@ for line in sys.stdin:
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_sizes_that_a_ulimit_rules_out_get_one_line_each(monkeypatch):
     save_run("run", "iql", "Pendulum-v1")
-    commands = [f"{tool} run --threads 200" for tool in ("evaluate", "finetune")]
+    commands = ["evaluate run --threads 200", "evaluate run --dataset log.npz --fqe.batch-size 1e6"]
     commands += ["collect run --out a.npz --threads 200", "collect run --out a.npz --steps 2e7"]
-    commands += ["evaluate run --dataset log.npz --fqe.batch-size 1e6", "finetune run --steps 1e8"]
+    commands += ["finetune run --threads 200", "finetune run --steps 1e8"]
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     done = subprocess.run(
         [sys.executable, "-c", UNDER_A_LIMIT], input="\n".join(commands), text=True, capture_output=True

@@ -117,7 +117,8 @@ def resume_tuning(folder, source):
         saved.get("settings", saved)["run"] = str(Path(source, "checkpoints/step_20.pt").resolve())
         path.write_text(json.dumps(saved)) if path.suffix == ".json" else torch.save(saved, path)
     assert plainrl("upgrade", folder) == 0
-    assert plainrl("finetune", source, "--resume", "--run-dir", folder, "--steps", 40) == 0
+    flags = "--critic-warmup", checkpoint(folder)["settings"]["critic_warmup"], "--no-compile", "--threads", 1
+    assert plainrl("finetune", source, "--resume", "--run-dir", folder, "--steps", 40, *flags) == 0
     wanted, found = torch.load("weights_after_40.pt"), checkpoint(folder)["agent"]
     wanted = {key: value for key, value in wanted.items() if ".bounds." not in key}
     torch.testing.assert_close({key: found[key] for key in wanted}, wanted, atol=1e-5, rtol=1e-4)

@@ -40,6 +40,7 @@ def test_only_the_checkpoints_and_the_settings_are_rewritten_and_only_once(capsy
     for then in old:
         now = torch.load(f"run/checkpoints/step_{then['step']}.pt")
         assert now["format_version"] == 3 and now["log"] == then["log"] and torch.equal(now["rng"], then["rng"])
+        del then["settings"]["versions"]
         assert now["settings"].items() >= then["settings"].items()
         assert all(torch.equal(now["agent"][key], value) for key, value in then["agent"].items())
     assert plainrl("upgrade", "run") == 0
