@@ -10,10 +10,8 @@ each episode, and several sources are joined. Nothing is ever unpickled.
     plainrl convert lerobot/pick arm.npz --reward none --image-encoder resnet18.a1_in1k
 """
 
-import importlib
 import io
 import os
-import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, fields, replace
@@ -34,6 +32,7 @@ from plainrl.data.npz import write_npz
 from plainrl.data.options import Options
 from plainrl.data.sources import read_sources
 from plainrl.data.transitions import build_dataset
+from plainrl.envs.making import find_spec
 from plainrl.errors import UsageError, check_range, flag, require, say
 from plainrl.files import check_output
 from plainrl.flags import parse_args
@@ -190,13 +189,9 @@ def build_source(arrays: Arrays, parts: list[dict[str, Any]] | None, args: Args)
 
 def step_limit(env_id: str) -> int | None:
     """The registered limit. The environment is not made, so its simulator need not be installed."""
-    module, _, name = env_id.rpartition(":")
     try:
-        if module:
-            if os.getcwd() not in sys.path:
-                sys.path.append(os.getcwd())
-            importlib.import_module(module)
-        return gym.spec(name).max_episode_steps
+        spec = find_spec(env_id)
+        return (gym.spec(spec) if isinstance(spec, str) else spec).max_episode_steps
     except (gym.error.Error, ImportError) as error:
         raise UsageError(f"cannot find {env_id}: {error} Check --env-id, or give --time-limit instead.") from error
 

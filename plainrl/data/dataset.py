@@ -147,7 +147,7 @@ def tracked_columns(data: Dataset) -> list[int | None]:
     """For each action, the observation that it nearly equals, as a target does a joint's angle. Switches have none."""
     rows, found = np.random.default_rng(0).integers(len(data.obs), size=1000), []
     for action in data.action[rows].T.astype(float):
-        gaps = np.square(data.obs[rows] - action[:, None]).mean(0)
+        gaps = np.sort(np.square(data.obs[rows] - action[:, None]), axis=0)[:950].mean(0)  # Without any leaps.
         found.append(int(gaps.argmin()) if gaps.min() < action.var() / 16 and len(set(action)) > 4 else None)
     return found
 

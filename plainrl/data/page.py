@@ -125,6 +125,14 @@ class Page:
     def findings(self) -> list[str]:
         """What deserves a look before training, as sentences."""
         found = []
+        for action, obs in self.pairs:
+            steps = self.data.action[:, action].astype(float) - self.data.obs[:, obs]
+            usual, row = np.quantile(np.abs(steps), 0.95), np.abs(steps).argmax()
+            if count := int((np.abs(steps) > max(10 * usual, np.ptp(self.data.obs[:, obs]) / 4)).sum()):
+                leap = f"{short(self.actions[action].name)} lies {number(steps[row])} from {short(self.obs[obs].name)}"
+                where = f"in row {row:,}" + f", and far from it in {count - 1:,} more" * (count > 1)
+                cause = "A joint may wrap around there, or a reading be stray; unwrap or mend it"
+                found.append(f"Leaps: {leap} {where}, while most steps are within {number(usual)}. {cause}.")
         if names := [column.name for column in self.obs + self.actions if column.constant]:
             found.append(f"Constant: {listed(names)}. The policy cannot learn what another value would mean.")
         if names := [column.name for column in self.obs + ([] if self.ids else self.actions) if column.stuck]:

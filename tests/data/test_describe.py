@@ -245,3 +245,20 @@ def test_bad_input_exits_2_and_writes_nothing(words, named, capsys):
     before = files()
     code, _, errors = run_main(capsys, *words.split())
     assert code == 2 and named in errors.splitlines()[-1] and files() == before
+
+
+@pytest.mark.parametrize("speed, more", [(1, ""), (40, "far from it in 28 more")])
+def test_a_joint_that_wraps_is_found(speed, more, capsys):
+    angle = (2000 + speed * (np.arange(3001) + np.sin(np.arange(3001)) / 2)) % 4096
+    arrays = random_arrays(1, rows=3000, episode=3000) | {"observations": angle[:-1], "actions": angle[1:]}
+    finding = page(arrays | {"next_observations": angle[1:]}).texts["li"][0]
+    row = int(
+        re.fullmatch(r"Leaps: action lies -4,0\d\d from obs in row ([\d,]+).*wrap.*", finding)[1].replace(",", "")
+    )
+    assert angle[row + 1] < angle[row] and more in finding and finding in capsys.readouterr().out
+    assert "Leaps" not in page(arm.record(5), overwrite=True).source
+
+
+def test_pictures_and_masks_get_their_flags():
+    arrays = bandit(np.arange(20) % 2, np.arange(20.0), np.zeros((20, 8, 8, 3), np.uint8))
+    assert page(arrays | {"action_mask": np.ones((20, 2))}).texts["pre"][0].endswith("--cnn --action-mask")
