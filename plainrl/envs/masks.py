@@ -38,7 +38,7 @@ def checked_masks(mask: Any, choices: Sequence[int], ended: np.ndarray, steps: A
     for index in np.flatnonzero(stuck & ~ended):
         problem = f"the action_mask allows no action after step {steps[index]} of an episode"
         raise TrainingError(f"{problem}; allow one there, or end the episode.")
-    return mask | stuck[:, None]
+    return mask | np.reshape(stuck, (-1, 1))
 
 
 class MaskInInfo(gym.Wrapper):

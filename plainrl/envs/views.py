@@ -74,7 +74,7 @@ def stacked_rows(
     members: Mapping[str, Any], parts: list[Part], count: int, before: Any, dtype: Any = np.float32
 ) -> np.ndarray:
     """flatten_obs, with each part's frames oldest first. A stack goes on from the rows `before`, if any."""
-    columns, start = [], 0
+    columns, start = list[np.ndarray](), 0
     for part in parts:
         frames = part.get("frames", 1)
         size = part["size"] // frames

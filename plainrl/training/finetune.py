@@ -106,7 +106,7 @@ def train(stack: ExitStack, source: Opened, args: Any, lr: float | None) -> dict
     env = td3.ResumableEnv(eval_env if args.single_env else second_env(stack, script, opened, args), args)
 
     # Old and new rewards share one scale, or the critics would learn to tell the two apart.
-    scale, shift = source.checkpoint["facts"].get("reward_multiplier", 1.0), args.reward_shift
+    scale, shift = source.checkpoint["facts"].get("reward_multiplier", 1.0), args.reward_shift or 0.0
     old = old._replace(reward=(old.reward.double() * scale + shift).float())
     old, online = old._make(column.to(device) for column in old), script.Log(*new.columns)
     online_rows = math.ceil(args.online_share * args.batch_size)

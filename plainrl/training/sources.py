@@ -12,6 +12,7 @@ import numpy as np
 from plainrl import scripts
 from plainrl.envs.recorded import warn_of_other_options
 from plainrl.errors import UsageError, require, warn
+from plainrl.runs.agents import only_cloned
 from plainrl.runs.fitting import check_fit, choose_env_kwargs
 from plainrl.runs.policies import SavedPolicy
 from plainrl.runs.rebuild import Opened, advice, trained_by
@@ -33,6 +34,8 @@ def check_script(source: Opened) -> None:
     require(hasattr(script, "probe"), f"{name} is of an older PlainRL; make its edits in a copy of today's script.")
     needs = "update(batch) and sample(obs, min_std)"
     require(hasattr(agent, "update") and hasattr(agent, "sample"), f"give the Agent of {name} the methods {needs}.")
+    problem = f"{file} only cloned its data and has no critics, so it could only go on to copy itself"
+    require(not only_cloned(source.checkpoint), f"{problem}; train it on rewards, without the flags for cloning.")
     if not scripts.is_named(script):
         problem = f"{file} was trained by another version of {name}, whose update may differ"
         remedy = f"{advice(file, settings)}, or choose today's by --script {script.__file__}"

@@ -12,7 +12,9 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from plainrl.errors import require
+from plainrl.errors import UsageError, require
+from plainrl.flags import command
+from plainrl.runs.stored import checkpoints
 from plainrl.training import onednn
 from plainrl.training.arguments import MAY_CHANGE_ON_RESUME, extended
 
@@ -39,6 +41,12 @@ def nearest_run(script: ModuleType, args: Any) -> str:
     return min(ranked)[-1]
 
 
+def check_format(folder: Path) -> None:
+    """The script would refuse an old run too, but only after loading its data and making its environment."""
+    if "versions" in saved_settings(folder) and checkpoints(folder):  # Only the earlier formats recorded this.
+        raise UsageError(f"an earlier release made this run; first run: {command('upgrade', folder)}")
+
+
 def uses_onednn(args: Any) -> bool:
     """The two libraries round differently, so a resumed run keeps its choice."""
     on_cpu = args.device == "cpu" or (args.device == "auto" and not torch.cuda.is_available())
@@ -55,6 +63,8 @@ def started(script: ModuleType, args: Any) -> Iterator[Any]:
     """The Args to train with, inside this context. They also record the script's file and the libraries in use."""
     if args.resume and not args.run_dir:
         args = replace(args, run_dir=nearest_run(script, args))
+    if args.resume:
+        check_format(Path(args.run_dir))
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), "gymnasium": gym.__version__}
     libraries = versions | {"onednn": uses_onednn(args)}
     with onednn.in_use() if libraries["onednn"] else nullcontext():

@@ -53,7 +53,9 @@ def write_members(path: Path | None, episodes: Sequence[Episode], env: FlatEnv) 
         key = part["key"]
         rows = [each[key] if is_picture(spaces[key]) else flatten_obs(each, [part], len(each[key])) for each in members]
         arrays |= now_and_next(f"observations{key.removeprefix('obs')}", rows)
-    masks = now_and_next("action_mask", [episode.masks for episode in episodes]) if episodes[0].masks else {}
+    masks: dict[str, Any] = (
+        now_and_next("action_mask", [episode.masks for episode in episodes]) if episodes[0].masks else {}
+    )
     pictures = any(map(is_picture, spaces.values()))
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -63,7 +63,7 @@ def test_a_run_on_a_batch_alone_resumes_with_new_episodes_and_can_be_evaluated(c
     assert plainrl("ppo", "--resume", "--run-dir", "run", "--steps", 40) == 0
     assert "cannot be replayed" in capsys.readouterr().err
     assert [(row["step"], row["episodic_length"]) for row in log_rows()] == [(f"{n}0", "3.0") for n in "1234"]
-    assert plainrl("evaluate", "run", "--episodes", 2) == 0
+    assert plainrl("evaluate", "run/checkpoints/step_40.pt", "--episodes", 2) == 0
 
 
 @pytest.mark.parametrize("env_id", ["picture_envs:Doors-v0", "plainrl.envs.envpool:Game2048-v1"])
@@ -81,7 +81,7 @@ def test_ales_own_batch_is_evaluated_on_the_pictures_that_it_trains_on():
     options = {"env_id": "ale_py:ALE/Pong-v5", "env_kwargs": {"max_num_frames_per_episode": 200}}
     summary = tiny_run("ppo", vector="native", cnn=True, steps=10, **options)
     assert summary["observations"][0]["shape"] == [4, 84, 84]
-    assert plainrl("evaluate", "run", "--episodes", 1) == 0
+    assert plainrl("evaluate", "run/checkpoints/step_10.pt", "--episodes", 1) == 0
 
 
 def test_envpools_time_limit_holds_in_training_and_evaluation(capsys):

@@ -234,6 +234,12 @@ def test_released_runs_are_reported_as_they_are(version):
     assert float(section.rows[0][2].replace(",", "")) == pytest.approx(wanted, rel=1e-3)
 
 
+def test_a_released_run_counts_with_the_settings_that_it_went_by_and_not_with_todays_defaults():
+    write_run("old", [1], algorithm="td3", versions={})
+    write_run("new", [2], algorithm="td3", seed=2, norm_obs=True, norm_reward=False)
+    assert [row[0] for row in sections()[0].rows] == ["td3, norm_obs=False", "td3, norm_obs=True"]
+
+
 def test_a_new_flag_off_its_default_parts_a_run_from_the_released_ones():
     write_run("old", [1], algorithm="td3")
     write_run("same", [2], algorithm="td3", seed=2, single_env=False, env_kwargs={})

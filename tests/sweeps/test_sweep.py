@@ -75,13 +75,9 @@ def test_a_sweep_killed_half_way_gives_the_same_policies():
     assert len(biases) == count
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    "number, send",
-    [
-        pytest.param(signal.SIGINT, os.killpg, marks=pytest.mark.long),
-        (signal.SIGTERM, os.kill),
-        pytest.param(signal.SIGHUP, os.killpg, marks=pytest.mark.long),
-    ],
+    "number, send", [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill), (signal.SIGHUP, os.killpg)]
 )
 def test_a_signal_lets_the_runs_save(number, send):
     process = start("sweep", "--out", "out", "--jobs", 1, *script_words("td3", steps=10**6, save_freq=0, eval_freq=0))

@@ -142,7 +142,7 @@ def test_a_relative_policy_explores_within_its_steps_and_keeps_its_names(script,
     np.savez("arm.npz", **arm.record(5))
     tiny_run(script, dataset="arm.npz", env_id=None, relative_to=tuple(arm.OBS_NAMES[:3]), steps=1, **options)
     for flag in "--noise", "--epsilon":
-        data = collected("run", "--env-id", arm.ENV_ID, "--steps", 100, flag, 0.5)
+        data = collected("run/checkpoints/step_1.pt", "--env-id", arm.ENV_ID, "--steps", 100, flag, 0.5)
         assert 0.05 < np.abs(data["actions"] - data["observations"][:, :3]).max() < arm.STEP + 1e-6
     assert data["obs_names"].tolist() == arm.OBS_NAMES and data["action_names"][0] == "shoulder_target"
 

@@ -120,9 +120,11 @@ def test_a_fine_tuned_run_can_be_fine_tuned_but_not_taken_over_by_the_script(cap
 
 def test_what_cannot_be_fine_tuned_is_named():
     tiny_run("ppo", run_dir="online", steps=10)
+    tiny_run("iql", run_dir="cloned", beta=0.0, env_id=None, steps=1)
     tiny_run("iql", env_id=None, steps=1, action_low=[-2], action_high=[2])
     for changes, message in [
         ({"run": "online"}, "a run of ppo"),
+        ({"run": "cloned"}, "only cloned"),
         ({}, "give one with --env-id"),
         ({"env_id": TARGET}, r"observes obs\[3\]"),
         ({"env_id": "toy_envs:Narrow-v0"}, "action bounds exceed"),

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import subprocess
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,6 +17,7 @@ from plainrl import scripts
 from plainrl.data.loader import load_dataset
 from plainrl.training import onednn
 from tests.helpers.commands import (
+    ROOT,
     checkpoint,
     finish,
     plainrl,
@@ -39,14 +41,15 @@ def alone(name, *words):
     return script.train(script.parse_args(words))
 
 
-def test_it_trains_what_the_script_alone_does_and_each_resumes_the_others_run():
-    for name in scripts.NAMES:
-        Path("data.npz").unlink(missing_ok=True)
-        alone(name, *tiny_flags(name, run_dir=f"{name}/alone", steps=20))
-        tiny_run(name, run_dir=f"{name}/launched", steps=20)
-        assert plainrl(name, "--resume", "--run-dir", f"{name}/alone", "--steps", 30) == 0
-        alone(name, "--resume", "--run-dir", f"{name}/launched", "--steps", "30")
-        assert same_weights(f"{name}/alone", f"{name}/launched") and checkpoint(f"{name}/alone")["step"] == 30
+@pytest.mark.parametrize(
+    "name", ["iql", "bcq_discrete", "ppo", *(pytest.param(x, marks=pytest.mark.long) for x in ("dql", "td3", "ddpg"))]
+)
+def test_it_trains_what_the_script_alone_does_and_each_resumes_the_others_run(name):
+    alone(name, *tiny_flags(name, run_dir="alone", steps=10))
+    tiny_run(name, steps=10)
+    assert plainrl(name, "--resume", "--run-dir", "alone", "--steps", 20) == 0
+    alone(name, "--resume", "--run-dir", "run", "--steps", "20")
+    assert same_weights("alone", "run") and checkpoint("alone")["step"] == 20
 
 
 def test_flags_are_read_as_people_write_them(monkeypatch):
@@ -183,15 +186,20 @@ def copy_of(name):
     return "my copies/mine.py"
 
 
-def test_a_copy_with_a_flag_of_its_own_trains_and_a_signal_prints_the_command_that_resumes():
+def test_a_copy_trains_with_a_flag_and_a_module_of_its_own():
+    assert plainrl("train", copy_of("iql"), *tiny_flags("iql", steps=2), "--heads=1e2") == 0
+    assert [settings()[name] for name in ("algorithm", "heads", "script")] == ["mine", 100, "mine.py"]
+
+
+@pytest.mark.long
+def test_a_signal_prints_the_command_that_resumes():
     process = start("train", copy_of("iql"), *tiny_flags("iql", steps=10**6, save_freq=0, env_id=None), "--heads=1e2")
     wait_for(Path("run/training_log.csv").exists, process)
     process.send_signal(signal.SIGTERM)
     command = finish(process, 143)[1].rpartition("To go on: ")[2]
     steps = checkpoint()["step"] + 5
     assert subprocess.run([*shlex.split(command), "--steps", str(steps)], capture_output=True).returncode == 0
-    assert [settings()[name] for name in ("algorithm", "heads", "script")] == ["mine", 100, "mine.py"]
-    assert checkpoint()["step"] == steps
+    assert (checkpoint()["step"], settings()["heads"]) == (steps, 100)
 
 
 @pytest.mark.long
@@ -205,6 +213,12 @@ def test_workers_that_are_not_forked_find_the_script_and_the_adapter(copied):
     finish(process)
     tiny_run("ppo", **options, run_dir="here")
     assert same_weights("run", "here")
+
+
+def test_an_earlier_releases_run_is_sent_to_upgrade_before_its_data_is_looked_for(capsys):
+    with zipfile.ZipFile(ROOT / "tests" / "upgrade" / "released" / "format_2.zip") as archive:
+        archive.extractall(members=[name for name in archive.namelist() if name.startswith("iql/run/")])
+    assert refusal(capsys, "iql", "--resume", "--run-dir", "iql/run").endswith("upgrade iql/run")
 
 
 def test_a_copy_of_an_earlier_releases_script_is_sent_to_python(capsys):
