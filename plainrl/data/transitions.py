@@ -139,8 +139,8 @@ def check_dropped_rewards(reward: np.ndarray, keep: np.ndarray, guessed: bool) -
     unusual = (reward < low - (high - low)) | (reward > high + (high - low))
     rare = keep.sum() >= 20 and unusual[~keep].sum() >= max(2, unusual.sum() / 4)
     telling = np.abs(reward - np.median(reward[keep]))
-    most = telling[keep].sum() < telling[~keep].sum()
-    if rare or (most and np.count_nonzero(telling[~keep]) > 1 and telling[~keep].mean() > 4 * telling[keep].mean()):
+    most = telling[keep].sum() < telling[~keep].sum() and telling[~keep].mean() > 4 * telling[keep].mean()
+    if rare or (most and np.count_nonzero(telling[~keep]) > 1):
         problem = "the last rows of episodes have rewards unlike the others', and no successor"
         remedy = (
             "Add --episode-ends terminal if the task ends there, which keeps them, or --episode-ends cut to drop them"

@@ -1,40 +1,31 @@
 """Runs the blocks of docs/walkthrough.md in order, in an empty folder."""
 
 import glob
-import importlib
 import json
-import re
 import shlex
 from pathlib import Path
 
 import numpy as np
 
-from tests.helpers.policy_fixtures import run_tool
+from tests.helpers.converting import plainrl
+from tests.helpers.pages import blocks, page
 
-PAGE = Path(__file__).parents[1] / "docs" / "walkthrough.md"
-FROM_CSV, FROM_LEROBOT = PAGE.read_text().split("## From a LeRobot folder")
+FROM_CSV, FROM_LEROBOT = page("walkthrough.md").split("## From a LeRobot folder")
 SHORTER = {  # Appended to the page's own flags.
     "iql": "--steps 400 --save-freq 200 --lr 0.003 --target-update-rate 0.1 --no-compile --threads 1 --device cpu",
-    "tools.evaluate": "--fqe.steps 600 --fqe.seeds 1",
+    "evaluate": "--fqe.steps 600 --fqe.seeds 1",
 }
-
-
-def run_command(line):
-    python, *words = shlex.split(line)
-    assert python == "python"
-    module, words = (words[1], words[2:]) if words[0] == "-m" else (words[0].removesuffix(".py"), words[1:])
-    expanded = [match for word in words for match in sorted(glob.glob(word)) or [word]]  # As a shell does.
-    run_tool(importlib.import_module(module), *expanded, *SHORTER.get(module, "").split())
 
 
 def run_blocks(text):
     variables = {}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+    for language, block in blocks(text):
         if language == "python":
             exec(block, variables)
-        else:
-            for line in block.replace("\\\n", "").splitlines():
-                run_command(line)
+            continue
+        for program, *words in map(shlex.split, block.replace("\\\n", "").splitlines()):
+            expanded = [match for word in words for match in sorted(glob.glob(word)) or [word]]  # As a shell does.
+            assert program == "plainrl" and not plainrl(*expanded, *SHORTER.get(words[0], "").split())
     return variables
 
 

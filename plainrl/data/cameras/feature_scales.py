@@ -34,7 +34,7 @@ def set_scales(data: Dataset) -> None:
         if not own.any():
             warn(f"the features of {camera['name']} never change. Check that camera, or leave it out with --obs.")
         elif dead := int((own == 0).sum()):
-            say(f"{dead:,} of the {len(own):,} features of {camera['name']} never change, and get scale 1.")
+            say(f"{dead:,} of the {len(own):,} features of {camera['name']} never change, and are ignored.")
         camera["least_std"] = float(max(np.mean(own**2), 1e-4 * np.mean(centre**2)) ** 0.5)
         np.maximum(own, camera["least_std"], out=own)
     data.statistics = np.stack([mean, std])

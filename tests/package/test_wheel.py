@@ -1,0 +1,84 @@
+"""The wheel, installed in a new environment outside the checkout. That borrows only the dependencies from this one."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.helpers.pages import blocks, page
+from tests.helpers.support import ROOT, SCRIPTS
+
+SHIPPED = ("plainrl", "configs", "recipes")
+
+
+def run(*words, **options):
+    done = subprocess.run(words, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(ROOT, folder / "clone", ignore=lambda at, names: names_to_skip(Path(at), names))
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--wheel-dir"]
+    run(sys.executable, "-m", "pip", "wheel", *options, folder, folder / "clone")
+    return next(folder.glob("*.whl"))
+
+
+def names_to_skip(folder, names):
+    if folder == ROOT:
+        return [name for name in names if (folder / name).is_dir() and name not in (*SHIPPED, "tests")]
+    return {"__pycache__", "released"} & set(names)
+
+
+@pytest.fixture(scope="module")
+def shell(wheel):
+    """Runs a line with the new environment activated."""
+    venv.create(home := wheel.parent / "environment", symlinks=True)
+    run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--no-deps", "--no-index", wheel)
+    next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    variables = os.environ | {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
+    return lambda line: run("sh", "-ec", line, env=variables)
+
+
+def test_the_wheel_holds_the_scripts_the_package_and_the_configs(wheel):
+    wanted = {f"{name}.py" for name in SCRIPTS}
+    for name in SHIPPED:
+        files = [path for path in (ROOT / name).rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+        wanted |= {"plainrl/" + path.relative_to(ROOT).as_posix().removeprefix("plainrl/") for path in files}
+    with zipfile.ZipFile(wheel) as file:
+        assert {name for name in file.namelist() if ".dist-info/" not in name} == wanted
+
+
+@pytest.mark.long
+def test_the_first_command_a_config_by_name_and_a_printed_command(shell):
+    shell("plainrl iql --tau 0.9")
+    assert json.loads(next(Path("runs").glob("*/summary.json")).read_text())["eval_return"] > -400
+    shell("plainrl collect --env-id Pendulum-v1 --episodes 3 --out data.npz")
+    (printed,) = [line for line in shell("python -m plainrl describe data.npz").splitlines() if "To train" in line]
+    assert printed == "To train: plainrl iql --dataset data.npz"
+    shell(
+        printed.removeprefix("To train: ")
+        + " --config iql_paper_antmaze --steps 2 --eval-episodes 1 --no-compile --run-dir paper"
+    )
+    assert json.loads(Path("paper/args.json").read_text())["tau"] == 0.9
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["walkthrough.md", "python.md"])
+def test_a_page_works_as_written(shell, name):
+    """As one program, since a page's Python blocks share their variables."""
+    lines = ["import subprocess"]
+    for language, code in blocks(page(name)):
+        lines.append(code if language == "python" else f"subprocess.run(['sh', '-ec', {code!r}], check=True)")
+    Path("page.py").write_text("\n".join(lines))
+    shell("python page.py")
+    assert list(Path("runs").glob("*/policy.pt2"))
