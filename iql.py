@@ -41,7 +41,6 @@ import tomllib
 import traceback
 import weakref
 import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -70,9 +69,9 @@ CLEANRL_TAGS = {"steps_per_second": "charts/SPS"} | {x: f"losses/{x}" for x in (
 class Args:
     # Expectile: at 0.5 V is the value of the logged behaviour, near 1 that of its best actions.
     tau: Annotated[float, arg(aliases=["--expectile"])] = 0.7
-    beta: float = 3.0  # Inverse temperature of the advantage weights; 0 is plain behaviour cloning.
+    beta: float = 3.0  # How sharply advantages, in scaled rewards, weight the actions; 0 is plain behaviour cloning.
     gamma: Annotated[float, arg(aliases=["--discount"])] = 0.99  # Discount per step.
-    lr: Annotated[float, arg(aliases=["--learning-rate"])] = 3e-4  # Adam's rate; the policy's decays along a cosine.
+    lr: Annotated[float, arg(aliases=["--learning-rate"])] = 1e-3  # Adam's rate; the policy's decays along a cosine.
     batch_size: int = 256  # Transitions per update.
     target_update_rate: float = 0.005  # How far the target critics move towards the critics in each update.
     hidden_sizes: tuple[int, ...] = (256, 256)  # Widths of the hidden layers of every network.
@@ -119,11 +118,17 @@ class Spaces:
     low: list[float]  # The lowest action in each dimension.
     high: list[float]
     discrete: bool = False
-    relative: dict | None = None  # Where actions are target positions: the observations, and the limits of a step.
+    relative: dict | None = None  # For target positions: the observations ("to"), and a step's "low" and "high".
 
     @property
     def obs_dim(self) -> int:
         return sum(part["size"] for part in self.obs_parts)
+
+    def limits(self) -> Tensor:
+        """low and high in float32, rounded inwards: the nearest value can lie just beyond a limit."""
+        exact = torch.tensor([self.low, self.high], dtype=torch.float64)
+        near = exact.float()
+        return near.where(near == near.clamp(*exact), near.nextafter(near.flip(0)))
 
 
 class Log(NamedTuple):
@@ -157,7 +162,7 @@ class ActionScale(nn.Module):
         low, high = torch.tensor([relative["low"], relative["high"]]).float()
         self.center, self.radius = nn.Buffer((high + low) / 2), nn.Buffer((high - low) / 2)
         self.columns = nn.Buffer(torch.tensor(relative["to"]))  # The observation behind each action; -1 for none.
-        self.limits = nn.Buffer(torch.tensor([spaces.low, spaces.high]).float())
+        self.limits = nn.Buffer(spaces.limits())
         stated = torch.tensor(relative.get("stated", True))  # Where not, a limit is only the log's range.
         self.hard_limits = nn.Buffer(self.limits.where(stated, torch.tensor([[-1e30], [1e30]])))
 
@@ -295,10 +300,15 @@ class Agent(nn.Module):
         return self.policy.bounds.from_unit(mean + log_std.exp().clamp(min=min_std) * torch.randn_like(mean), obs)
 
 
-def reward_scale(reward: Tensor) -> float:
-    """Frees learning of the rewards' units. The floors are for nearly constant rewards, and for very sparse ones."""
-    unit = float(max(reward.std(correction=0), reward.mean().abs() / 5, reward.abs().max() / 100))
-    return 1 / unit if unit else 1.0
+def scale_rewards(args: Args, log: Log, return_range: float) -> tuple[Log, float]:
+    """Unless a flag says otherwise, divide them by their deviation, so that their units do not matter."""
+    reward, scale = log.reward.double(), float(args.reward_scale or 1)
+    if args.normalize_returns:
+        require(return_range, "--normalize-returns needs whole episodes whose returns differ; drop it.")
+        scale *= 1000 / return_range
+    elif args.reward_scale is None and args.reward_shift is None:  # With floors for constant and very sparse rewards.
+        scale /= float(max(reward.std(correction=0), reward.mean().abs() / 5, reward.abs().max() / 100)) or 1
+    return log._replace(reward=(reward * scale + (args.reward_shift or 0)).float()), scale
 
 
 def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] | None = None) -> dict:
@@ -319,14 +329,12 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
         args = replace(args, beta=0.0)
     agent = Agent(args, box_spaces(args, log, spaces, facts["about"])).to(args.device)
     agent.policy.standardize.load_state_dict(statistics)
-    given = args.reward_scale or args.reward_shift is not None or args.normalize_returns
-    scale = (args.reward_scale or 1.0) if given else reward_scale(log.reward)
-    if args.normalize_returns:
-        require(facts["return_range"], "--normalize-returns needs whole episodes whose returns differ; drop it.")
-        scale *= 1000 / facts["return_range"]
-    log = log._replace(reward=(log.reward.double() * scale + (args.reward_shift or 0)).float())
+    if eval_env:
+        try_step(eval_env, agent)
+    log, scale = scale_rewards(args, log, facts["return_range"])
     rows, held_out = split_rows(log, args.device, hold_out=eval_env is None)
-    check_batch, log = batches(log, held_out, args), Log(*(column.to(args.device) for column in log))
+    check_batch = batches(log, held_out, args)
+    log = Log(*(column.to(args.device) for column in log))
     steps = torch.tensor(args.steps, dtype=torch.float64, device=args.device)
 
     def learn() -> dict[str, Tensor]:
@@ -336,11 +344,11 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
 
     update = compiled(learn, args, static=[steps, rows, *log])
     with Run(args, agent, eval_env, facts | {"reward_multiplier": scale}) as run:
-        for _ in run.steps():
+        for _ in run.steps():  # From the newest checkpoint on; it also saves them.
             run.metrics = update()
             if run.due(args.log_freq, args.eval_freq):
-                with frozen(agent) as copied:
-                    run.log(run.metrics | ({} if eval_env else copied.errors(check_batch)))
+                with frozen(agent) as cpu_copy:
+                    run.log(run.metrics | ({} if eval_env else cpu_copy.errors(check_batch)))
             if run.due(args.eval_freq):
                 run.evaluate()
         return run.finish()
@@ -390,8 +398,9 @@ def set_up(args: Args) -> Args:
     """Choose the device, and seed everything."""
     check_range(args, "(0, inf)", "steps", "eval_episodes", "threads")
     check_range(args, "[0, 4294967296)", "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
+    require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", args.device), f"--device is {args.device}; use cpu, cuda or cuda:N.")
+    device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
     try:
-        device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
         torch.ones(1, device=device).add(1).item()  # A GPU can be present, and too old or too new for this torch.
     except (AssertionError, RuntimeError) as error:
         require(args.device == "auto", f"--device {args.device} does not work here ({error!s:.100}); use cpu.")
@@ -444,6 +453,7 @@ def compiled(update: Callable[..., dict], args: Args, static: Iterable[Tensor] =
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor, guard=False)  # Or a CUDA graph would copy it on each replay.
+    # On a CPU: call the kernels from C++, and skip checks and trial builds. Everywhere: draw as eager mode does.
     on_cpu = {"cpp_wrapper": True, "size_asserts": False, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
     options: dict = {"fallback_random": True} | (on_cpu if args.device == "cpu" else {"triton.cudagraphs": True})
 
@@ -504,11 +514,20 @@ def make_env(args: Args, env: Callable[..., gym.Env] | None) -> FlatEnv:
     try:
         made = (env or partial(gym.make, str(args.env_id), disable_env_checker=True))(**args.env_kwargs)
         flat = FlatEnv(made)
-        flat.close = weakref.finalize(flat, made.close)  # type: ignore[method-assign]  # Once, however the run ends.
+        flat.close = weakref.finalize(flat, made.close)  # type: ignore  # Closes once, and at the latest on exit.
         require(len(flat.reset(seed=0)[0]) == flat.spaces.obs_dim, "its observations do not fit its space")
     except Exception as error:
         raise UsageError(f"cannot start the environment ({error!r}); check --env-id and --env-kwargs.") from error
     return flat
+
+
+def try_step(env: FlatEnv, agent: Agent) -> None:
+    """A wrong step should show now, and not at the first evaluation. The action is a central one, or staying put."""
+    try:
+        obs = torch.from_numpy(env.reset(seed=0)[0]).to(agent.args.device)
+        env.step(agent.policy.bounds.from_unit(torch.zeros_like(obs[0]), obs[None])[0].cpu().numpy())
+    except Exception as error:
+        raise UsageError(f"the environment's step does not follow Gymnasium's API ({error!r}); mend it.") from error
 
 
 @contextmanager
@@ -545,32 +564,31 @@ NAMES = {  # What files call each array, in any letter case. The first name that
     "truncated": ["truncations", "truncated", "truncateds", "timeouts", "timeout"],
     "done": ["terminals", "terminal", "dones", "done"],  # Either kind of end.
 }
+COLUMNS = "obs", "action", "reward", "next_obs", "terminated", "truncated"
 OTHER_ENDS = "done|termin|trunc|time_?out|episode|traj|reset|^masks|(^|_)(ep|id|end|last|first|start)s?(_|$)"
 WIDER = "`plainrl iql` takes the same flags and reads more layouts, and `plainrl convert` other formats"
 
 
 def load_data(args: Args, data: Mapping | None, env: Callable[..., gym.Env] | None) -> tuple:
     """The Log, its Spaces, the observations' statistics, facts for the summary, and any environment to evaluate in."""
-    made, source = make_env(args, env) if env or args.env_id else None, args.dataset or "the data"
+    eval_env = make_env(args, env) if env or args.env_id else None
+    source = str(args.dataset) if data is None else "the data"
     try:
-        if data is None and made and not args.dataset:
-            data = random_steps(made, args.seed)
+        if data is None and eval_env and args.dataset is None:
+            data = random_steps(eval_env, args.seed)
         elif data is None and (os.path.isdir(source) or re.search(r"-v\d+$", source)):
-            data, made = read_minari(args, source, made)
+            data, eval_env = read_minari(args, source, eval_env)
         elif data is None:
             is_hdf5 = source.lower().endswith((".h5", ".hdf5"))
-            require(is_hdf5 or zipfile.is_zipfile(source), f"{source} is no whole .npz or HDF5 file; {WIDER}.")
+            require(is_hdf5 or zipfile.is_zipfile(source), f"{source} is missing, or no whole NPZ or HDF5; {WIDER}.")
             data = importlib.import_module("h5py").File(source) if is_hdf5 else np.load(source)
-        log, spaces, statistics, facts = make_log(args, data, made)
-    except (OSError, EOFError, ImportError, ValueError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        log, spaces, statistics, facts = make_log(args, data, eval_env)
+    except UsageError:
+        raise
+    except Exception as error:  # A damaged file fails in as many ways as there are decoders.
         remedy = "run: pip install h5py 'minari[hdf5,arrow]' pillow" if isinstance(error, ImportError) else WIDER
         raise UsageError(f"cannot read {source} ({error}); {remedy}.") from error
-    try:
-        if made:  # A wrong step should show now, and not at the first evaluation.
-            made.step(log.action[0].numpy().clip(spaces.low, spaces.high))
-    except Exception as error:
-        raise UsageError(f"the environment's step does not follow Gymnasium's API ({error!r}); mend it.") from error
-    return log, spaces, statistics, facts, made
+    return log, spaces, statistics, facts, eval_env
 
 
 def random_steps(env: FlatEnv, seed: int, count: int = 100_000) -> dict[str, np.ndarray]:
@@ -583,18 +601,19 @@ def random_steps(env: FlatEnv, seed: int, count: int = 100_000) -> dict[str, np.
         next_obs, reward, terminated, truncated, _ = env.step(action)
         rows.append((obs, action, reward, next_obs, terminated, truncated))
         obs = env.reset()[0] if terminated or truncated else next_obs
-    return dict(zip(NAMES, map(np.array, zip(*rows, strict=True)), strict=False))
+    return dict(zip(COLUMNS, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
 def read_minari(args: Args, source: str, env: FlatEnv | None) -> tuple[dict, FlatEnv | None]:
-    """A Minari dataset as flat arrays, and its environment. Its metadata can name any code: only that may run."""
+    """A Minari dataset as flat arrays, and its environment. Of the code that it names, only gym.Env classes run."""
     minari = importlib.import_module("minari")
     folder = Path(source if os.path.isdir(source) else minari.storage.get_dataset_path(source), "data")
     metadata = json.loads((folder / "metadata.json").read_text())
     require({"observation_space", "action_space"} <= set(metadata), f"{source} records no spaces; save it again.")
-    recorded, rows, notes = minari.MinariDataset(folder), [], {}
+    recorded, rows = minari.MinariDataset(folder), []
     require(isinstance(recorded.observation_space, gym.spaces.Box), f"{source} observes no single Box; {WIDER}.")
     require(isinstance(recorded.action_space, gym.spaces.Box), f"{source} has discrete actions; use bcq_discrete.py.")
+    notes: dict = {"spaces": {x: getattr(recorded.action_space, x).ravel().tolist() for x in ("low", "high")}}
     for each in recorded.iterate_episodes():
         obs, cut = each.observations, np.append(each.truncations[:-1], True)
         rows.append((obs[:-1], each.actions, each.rewards, obs[1:], each.terminations, cut))
@@ -606,7 +625,7 @@ def read_minari(args: Args, source: str, env: FlatEnv | None) -> tuple[dict, Fla
             notes["reference_returns"] = [metadata[x] for x in ("ref_min_score", "ref_max_score") if x in metadata]
     except Exception as error:
         say(f"Warning: training without the dataset's environment ({error}). Give an --env-id.")
-    arrays = dict(zip(NAMES, map(np.concatenate, zip(*rows, strict=True)), strict=False))
+    arrays = dict(zip(COLUMNS, map(np.concatenate, zip(*rows, strict=True)), strict=True))
     return arrays | {"plainrl": json.dumps(notes)}, env
 
 
@@ -616,41 +635,45 @@ def read_arrays(data: Mapping) -> dict[str, np.ndarray]:
     found = {role: keys[name] for role, names in NAMES.items() for name in reversed(names) if name in keys}
     for role in "obs", "action", "reward":
         require(role in found, f"the data has no array of {NAMES[role][0]}, only {', '.join(keys):.300}; {WIDER}.")
-    for key in () if {"terminated", "truncated"} <= set(found) else keys.values():
-        require(key in found.values() or not re.search(OTHER_ENDS, key.lower()), f"{key} may mark ends; {WIDER}.")
+    unknown = [key for key in keys.values() if key not in found.values() and re.search(OTHER_ENDS, key.lower())]
+    require(not unknown or {"terminated", "truncated"} <= set(found), f"{unknown} may mark episodes' ends; {WIDER}.")
     for role, key in found.items():
         require(not isinstance(array := data[key], Mapping), f"{key} is a group of arrays; {WIDER}.")
         array = arrays[role] = np.ascontiguousarray(array, np.float32).reshape(len(array), -1)
         rows, is_flag = len(arrays["obs"]), role in ("terminated", "truncated", "done")
         fits = len(array) == rows and (array.size == rows or not (is_flag or role == "reward"))
-        require(fits, f"{key} has the shape {array.shape}, which does not fit {rows} observations; mend it.")
+        require(fits, f"{key} has the shape {array.shape}, which does not fit {rows} observations; {WIDER}.")
         good = np.isin(array[:, 0], (0, 1)) if is_flag else np.isfinite([array.min(1), array.max(1)]).all(0)
         require(good.all(), f"{key} is not {'0 or 1' if is_flag else 'finite'} in row {good.argmin()}; mend that row.")
     return arrays
 
 
-def find_ends(args: Args, arrays: dict[str, np.ndarray], env: FlatEnv | None) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows are terminals, and which end an episode for any reason. Mixing the two up would bias every value."""
+def find_ends(args: Args, arrays: dict[str, np.ndarray], env: FlatEnv | None) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Which rows are terminals, which end an episode for any reason, and whether the rows are shuffled."""
     obs, rows = arrays["obs"], np.arange(len(arrays["obs"]))
     truncated, done = (arrays.get(role, 0 * rows).ravel() > 0 for role in ("truncated", "done"))
     terminated = done & ~truncated if done[truncated].all() else done  # Some libraries call every time-out done.
     terminated = arrays.get("terminated", terminated).ravel() > 0
-    end = terminated | truncated | done
-    marks_cuts = {"terminated", "truncated"} <= set(arrays) or (end & ~terminated).any()
+    flagged = terminated | truncated | done
+    marks_cuts = {"terminated", "truncated"} <= set(arrays) or (flagged & ~terminated).any()
+    end = flagged.copy()
     if "next_obs" in arrays:  # An episode also ends where the following row is not what came next.
         slack, blocks = 0.05 * obs[:: 1 + len(obs) // 1000].std(0), np.array_split(rows[:-1], 1 + obs.size // 10**7)
         end[:-1] |= ~np.concatenate([np.isclose(arrays["next_obs"][i], obs[i + 1], 1e-6, slack).all(1) for i in blocks])
-    age = rows - np.maximum.accumulate(rows * np.roll(end, 1)) + 1
+    shuffled = (end & ~flagged).sum() > (~flagged).sum() / 2
+    require(marks_cuts or not (shuffled and args.time_limit), "--time-limit needs rows in time order; add truncations.")
+
+    age = rows - np.maximum.accumulate(rows * np.roll(end, 1)) + 1  # Steps since the episode began.
     if not marks_cuts and (limit := args.time_limit or (env and env.spec and env.spec.max_episode_steps)):
-        terminated &= age % limit > 0
+        terminated &= age % limit > 0  # Taking a time limit for a terminal would bias every value.
         end |= (age % limit == 0) & ("next_obs" not in arrays)
     has_flags = {"terminated", "truncated", "done"} & set(arrays)
     require(has_flags and (marks_cuts or end.any()), f"the data marks no episode's end; {WIDER}.")
     if args.episode_ends != "auto":
-        terminated = end & (args.episode_ends == "terminal")
+        terminated = (flagged if shuffled else end) & (args.episode_ends == "terminal")
     elif not marks_cuts and age.max() > 1 and (age[terminated] == age.max()).sum() >= max(2, end.sum() / 10):
         raise UsageError(f"many episodes last {age.max()} steps; give that --time-limit, or --episode-ends terminal.")
-    return terminated, end | (rows == rows[-1])
+    return terminated, end | (rows == rows[-1]), shuffled
 
 
 def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Spaces, dict[str, Tensor], dict]:
@@ -659,21 +682,23 @@ def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Space
     about = json.loads(str(np.asarray(data.get("plainrl", "{}"))))  # The notes of `plainrl convert`.
     about |= {key: np.asarray(data[key]).astype(str).tolist() for key in ("obs_names", "action_names") if key in data}
     obs, action, reward, next_obs = arrays["obs"], arrays["action"], arrays["reward"][:, 0], arrays.get("next_obs")
-    parts, endless = [{"key": "obs", "size": obs.shape[1], "one_hot_start": None}], [math.inf] * action.shape[1]
-    stated = about.pop("spaces", None)  # Given by the package, which has then described the data too.
-    spaces = env.spaces if env else Spaces(**stated) if stated else Spaces(parts, [-x for x in endless], endless)
+    parts, size = [{"key": "obs", "size": obs.shape[1], "one_hot_start": None}], action.shape[1]
+    spaces = replace(Spaces(parts, [-math.inf] * size, [math.inf] * size), **about.pop("spaces", {}))
+    spaces = env.spaces if env else spaces
     ours, theirs = (obs.shape[1], action.shape[1]), (spaces.obs_dim, len(spaces.low))
     require(ours == theirs, f"a row has {ours} observations and actions, not {theirs}; check --env-id. {WIDER}.")
+    if len(spaces.obs_parts) > 1:
+        say(f"Taking the observations' columns as {', '.join(part['key'] for part in spaces.obs_parts)}")
     if about.pop("ends_assumed", False):  # The log that it was made from did not tell cut-offs from terminals.
         del arrays["truncated"]
-    terminated, end = find_ends(args, arrays, env)
+    terminated, end, shuffled = find_ends(args, arrays, env)
     returns = np.bincount(np.cumsum(end) - end, reward)
-    shuffled = next_obs is not None and (end & ~terminated).sum() > max(1, (~terminated).sum() / 2)
     if next_obs is None:  # The following row holds it, except after a cut-off. After a terminal it is never used.
         keep = np.flatnonzero(terminated | ~end)
         require(len(keep), "no row has a successor, so there are no transitions; add next_observations.")
-        obs, action, reward, next_obs = obs[keep], action[keep], reward[keep], obs[keep + ~end[keep]]
-        terminated, end = terminated[keep], end[keep] | (np.diff(keep, append=len(end) + 1) > 1)
+        next_obs = obs[np.where(end[keep], keep, keep + 1)]
+        end = end[keep] | (np.diff(keep, append=len(end) + 1) > 1)
+        obs, action, reward, terminated = obs[keep], action[keep], reward[keep], terminated[keep]
     log = Log(*map(torch.from_numpy, (obs, action, reward, next_obs, terminated.astype("f4"), np.cumsum(end) - end)))
 
     given = [np.asarray(data[key], np.float32).ravel() for key in ("state_mean", "state_std") if key in data]
@@ -687,7 +712,7 @@ def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Space
     facts |= {"return_range": 0.0 if shuffled else float(np.ptp(returns)), "data_checksum": digest.hexdigest()[:16]}
     counts = f"{terminated.sum():,} terminals, {(end & ~terminated).sum():,} cut-offs"
     episodes = "shuffled" if shuffled else f"{len(returns):,} episodes with a mean return of {returns.mean():,.1f}"
-    if not stated:
+    if not about.pop("described", False):  # By the package.
         say(f"Data: {len(obs):,} transitions, {episodes}, {counts}, {len(arrays['obs']) - len(obs):,} dropped rows")
     return log, spaces, {"mean": mean, "std": std * moves}, facts
 
@@ -695,9 +720,9 @@ def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Space
 def split_rows(log: Log, device: str, hold_out: bool) -> tuple[Tensor, Tensor]:
     """Rows to train on, and some to check on: 5% of the episodes or, with few of those, of the rows."""
     rng, rows = np.random.default_rng(0), np.arange(len(log.obs))
-    group = log.episode.numpy() if log.episode[-1] >= 19 else rows
-    held = np.isin(group, rng.choice(group[-1] + 1, (group[-1] + 1) // 20 * hold_out, replace=False))
-    check = rng.permutation(rows[held] if held.any() else rows)[: 2048 if hold_out else 1]
+    group = log.episode.numpy() if log.episode[-1] + 1 >= 20 else rows
+    held = np.isin(group, rng.choice(group[-1] + 1, (group[-1] + 1) // 20 if hold_out else 0, replace=False))
+    check = rng.permutation(rows[held] if held.any() else rows[:20])[:2048]
     return torch.from_numpy(rows[~held]).to(device), torch.from_numpy(check)
 
 
@@ -771,11 +796,13 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def read_checkpoint(path: Path) -> dict | None:
     """None if it is damaged. torch.save writes checksums, but torch.load does not look at them."""
-    with suppress(Exception), zipfile.ZipFile(path) as archive:
-        if not archive.testzip():
-            return torch.load(path, map_location="cpu", weights_only=True)
-    say(f"Warning: {path} cannot be resumed from; trying the one before.")
-    return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require(not archive.testzip(), "its checksum differs")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        say(f"Warning: {path} is damaged, or cannot be read ({error}); trying the one before.")
+        return None
 
 
 def examples(policy: Policy, count: int) -> Tensor:
@@ -788,7 +815,10 @@ def probe(agent: Agent) -> dict[str, list]:
     """Some of the agent's answers. Weights alone do not say what computed with them, so tools check against these."""
     with frozen(agent) as agent:
         action = agent.policy(obs := examples(agent.policy, 64))
-        return {"action": action.tolist(), "value": agent.q_value(obs, action).tolist()}
+        answers = {"action": action.tolist()}
+        with suppress(AttributeError, TypeError, RuntimeError):  # Training does not need it, so an edit may break it.
+            answers["value"] = agent.q_value(obs, action).tolist()
+    return answers
 
 
 class Run(ExitStack):
@@ -798,6 +828,8 @@ class Run(ExitStack):
         super().__init__()
         self.args, self.agent, self.eval_env, self.facts = args, agent, eval_env, facts
         self.parts = parts | {name: part for name, part in vars(agent).items() if hasattr(part, "state_dict")}
+        if bare := [nn.Parameter(part, False) for part in vars(agent).values() if isinstance(part, Tensor)]:
+            self.parts["tensors"] = nn.ParameterList(bare)  # These share memory with the agent's plain tensors.
         self.step = self.previous_step = self.signal = 0
         self.rows: dict[int, dict] = {}  # The log, by step.
         self.metrics: dict = {}  # The update's newest.
@@ -832,8 +864,8 @@ class Run(ExitStack):
             options |= {"project": args.wandb_project_name, "entity": args.wandb_entity, "sync_tensorboard": True}
             self.enter_context(importlib.import_module("wandb").init(**options))
         self.board = self.enter_context(SummaryWriter(str(folder), purge_step=self.step + 1))
-        for name in ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ():
-            if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
+        for number in {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
                 self.callback(signal.signal, number, signal.signal(number, self.stop_soon))
         if eval_env:
             self.enter_context(eval_env)
@@ -845,8 +877,12 @@ class Run(ExitStack):
         return sorted(paths, key=lambda path: int(path.stem[5:]))
 
     def restore(self) -> None:
-        if not (saved := next(filter(None, map(read_checkpoint, reversed(self.checkpoints()))), None)):
-            return require(not self.checkpoints(), f"every checkpoint in {self.folder} is damaged; start a new run.")
+        for path in reversed(self.checkpoints()):
+            if saved := read_checkpoint(path):
+                break
+        else:
+            require(not self.checkpoints(), f"every checkpoint in {self.folder} is damaged; start a new run.")
+            return
         upgrade = shlex.join(["plainrl", "upgrade", str(self.folder)])
         require(saved["format_version"] == FORMAT_VERSION, f"another version made this run; first run: {upgrade}")
         for name, then in saved["settings"].items():
@@ -862,13 +898,14 @@ class Run(ExitStack):
         self.settings["wandb_id"] = saved["settings"].get("wandb_id") or self.settings["wandb_id"]
         self.rows = {row["step"]: row for row in json.loads(saved["log"])}
         torch.set_rng_state(saved["rng"])
+        np.random.set_state(saved["numpy_rng"])
         if saved["cuda_rng"] is not None and self.args.device != "cpu":
             torch.cuda.set_rng_state(saved["cuda_rng"], self.args.device)
 
     def stop_soon(self, number: int, _: object) -> None:
-        again, self.signal = self.signal and number == signal.SIGINT, number
-        if again:  # A second Ctrl-C does not wait for the step's end.
+        if self.signal and number == signal.SIGINT:  # A second Ctrl-C does not wait for the step's end.
             raise Interrupted(number, self.folder)
+        self.signal = number
 
     def steps(self, stride: int = 1) -> Iterator[int]:
         """Each step that is left. Checkpoints are made between two, so a resumed run repeats the original exactly."""
@@ -887,27 +924,27 @@ class Run(ExitStack):
 
     @contextmanager
     def saving_on_failure(self, whole_step: int) -> Iterator[None]:
-        """For calls of the environment. No update is under way in them, so the run can be saved as it stands."""
+        """For acting in an environment. No update is under way then, so the run can be saved as it stands."""
         try:
             yield
         except (Exception, Interrupted) as error:
             if whole_step:
                 self.step = whole_step
                 self.save()
-            if self.signal or isinstance(error, Interrupted):  # A signal can also break an environment.
+            if self.signal:  # A signal can also break an environment.
                 raise Interrupted(self.signal, self.folder) from error
             place = traceback.extract_tb(error.__traceback__)[-1]
-            problem = f"the environment failed ({error!r} at {place.filename}:{place.lineno})"
+            problem = f"the environment or the policy failed ({error!r} at {place.filename}:{place.lineno})"
             raise TrainingError(f"{problem}; mend it, and go on with --resume.") from error
 
     def evaluate(self) -> None:
         if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
             with self.saving_on_failure(self.step), frozen(self.agent) as agent:
                 scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
+                if scores["eval_return"] > self.best():
+                    self.export("policy_best.pt2")
             if scale := self.facts["about"].get("reference_returns"):  # Those of a random policy and of an expert.
                 scores["eval_score"] = 100 * (scores["eval_return"] - scale[0]) / (scale[1] - scale[0])
-            if scores["eval_return"] > self.best():
-                self.export("policy_best.pt2")
             self.log(scores)
 
     def best(self) -> float:
@@ -920,7 +957,7 @@ class Run(ExitStack):
         """Add to this step's row of the log."""
         values = {name: float(value) for name, value in metrics.items()}
         if bad := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise TrainingError(f"{bad[0]} is not finite at step {self.step:,}; lower --lr.")
+            raise TrainingError(f"{bad[0]} is not finite at step {self.step:,}; start anew with a lower --lr.")
         (step, then), self.clock = self.clock, (self.step, time.time())
         values["seconds"] = self.latest().get("seconds", 0.0) + self.clock[1] - then
         if self.step not in self.rows:
@@ -943,16 +980,25 @@ class Run(ExitStack):
     def save(self) -> None:
         weights = {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()}
         if any(tensor.isnan().any() for tensor in weights.values()):
-            raise TrainingError(f"the weights are not finite at step {self.step:,}; lower --lr.")
+            raise TrainingError(f"a weight is NaN at step {self.step:,}; start anew with a lower --lr.")
         parts = {name: part.state_dict() for name, part in self.parts.items()}
-        state = {"agent": weights, "parts": parts, "step": self.step, "facts": self.facts}
-        state |= {"log": json.dumps(list(self.rows.values())), "rng": torch.get_rng_state()}
-        state["metrics"] = {name: float(value) for name, value in self.metrics.items()}
-        state["cuda_rng"] = None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device)
-        torch.save(self.identity() | state, content := io.BytesIO())
-        write_whole(path := self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
-        paths = self.checkpoints()[: self.checkpoints().index(path) + 1]  # Any beyond this one are damaged.
-        for path in paths[: -self.args.keep_checkpoints or 0]:
+        kind, key, *rest = np.random.get_state()
+        state = self.identity() | {
+            "step": self.step,
+            "agent": weights,
+            "parts": parts,
+            "facts": self.facts,
+            "log": json.dumps(list(self.rows.values())),
+            "metrics": {name: float(value) for name, value in self.metrics.items()},
+            "rng": torch.get_rng_state(),
+            "cuda_rng": None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device),
+            "numpy_rng": (kind, np.array(key).tolist(), *rest),
+        }
+        torch.save(state, content := io.BytesIO())
+        write_whole(self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
+        newest_first = [path for path in reversed(self.checkpoints()) if int(path.stem[5:]) <= self.step]
+        keep = self.args.keep_checkpoints or len(newest_first)
+        for path in newest_first[keep:]:
             path.unlink()
 
     def export(self, name: str) -> None:

@@ -130,6 +130,12 @@ class Spaces:
     def obs_dim(self) -> int:
         return sum(part["size"] for part in self.obs_parts)
 
+    def limits(self) -> Tensor:
+        """low and high in float32, rounded inwards: the nearest value can lie just beyond a limit."""
+        exact = torch.tensor([self.low, self.high], dtype=torch.float64)
+        near = exact.float()
+        return near.where(near == near.clamp(*exact), near.nextafter(near.flip(0)))
+
 
 class Rollout(NamedTuple):
     """What happened, as [steps, envs, ...]."""
@@ -185,8 +191,9 @@ def convolutions(channels: int, height: int, width: int) -> tuple[nn.Sequential,
         net.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()])
         channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
     net.extend([nn.Flatten(), nn.Linear(channels * height * width, features := 512 if large else 128), nn.ReLU()])
-    for name, weight in net.named_parameters():
-        nn.init.orthogonal_(weight, gain=math.sqrt(2)) if "weight" in name else nn.init.zeros_(weight)
+    for layer in (layer for layer in net if isinstance(layer, nn.Conv2d | nn.Linear)):
+        nn.init.orthogonal_(layer.weight, gain=math.sqrt(2))
+        nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
     return net, features
 
 
@@ -239,7 +246,7 @@ class Gaussian(nn.Module):
         super().__init__()
         self.size = len(spaces.low)
         self.log_std = nn.Parameter(torch.zeros(self.size))
-        self.low, self.high = nn.Buffer(torch.tensor(spaces.low).float()), nn.Buffer(torch.tensor(spaces.high).float())
+        self.low, self.high = (nn.Buffer(limit.clone()) for limit in spaces.limits())
         bounded = (self.high - self.low).isfinite()  # An unbounded dimension keeps its own scale.
         self.center = nn.Buffer(((self.high + self.low) / 2).where(bounded, self.low.relu().minimum(self.high)))
         self.radius = nn.Buffer(((self.high - self.low) / 2).where(bounded, 1.0))
@@ -376,7 +383,7 @@ class Agent(nn.Module):
         self.value = mlp(self.policy.encoder.size, 1, args, output_gain=1.0)
         self.optimizer = Adam(self.parameters(), args.lr, args.max_grad_norm, eps=1e-5)
         self.obs_moments = RunningMoments(self.policy.encoder.sizes[-1])
-        self.reward_scaler = RewardScaler(args.num_envs, args.gamma)
+        self.reward_scaler = RewardScaler(1 if args.single_env else args.num_envs, args.gamma)
 
     @torch.no_grad()
     def assess(self, rollout: Rollout) -> Samples:
@@ -433,6 +440,12 @@ class Agent(nn.Module):
         return torch.from_numpy(draw(*arrays(self.policy.output(obs)[0]))[1]).view_as(self.policy(obs))
 
 
+def acting(policy: Policy, rng: np.random.Generator) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """Draws actions from the policy as it is now. numpy_actor is policy.output on arrays, made fast."""
+    output, sample = numpy_actor(policy), policy.head.sampler(rng)
+    return lambda obs: sample(output(obs))
+
+
 def minibatches(samples: Samples, size: int) -> Iterator[Samples]:
     """One shuffled pass. A short last minibatch is filled up from the first, so that all have one shape."""
     count, device = len(samples.obs), samples.obs.device
@@ -449,13 +462,9 @@ def train(args: Args, env: Callable[..., gym.Env] | None = None, envs: Envs | No
     check_range(args, "[2, inf)" if args.norm_adv else "[1, inf)", "batch_size")
     require(envs or args.vector == "copies", "--vector native needs the package; run `plainrl ppo` with these flags.")
     require(not (args.single_env and args.workers), "--single-env runs in this process; drop --workers.")
-    if args.single_env:
-        args = replace(args, num_envs=1, num_steps=args.num_envs * args.num_steps)
+    count = 1 if args.single_env else args.num_envs  # A single environment plays the whole rollout.
     args = replace(args, env_id=args.env_id or (None if env else "CartPole-v1"))
-    args = replace(args, steps=args.steps + -args.steps % args.num_envs)  # Rounded up, as they step together.
-
-    def act(obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return sample(actor(obs))
+    args = replace(args, steps=args.steps + -args.steps % count)  # Rounded up, as they step together.
 
     with ExitStack() as stack:
         eval_env = make_env(args, env)
@@ -468,12 +477,11 @@ def train(args: Args, env: Callable[..., gym.Env] | None = None, envs: Envs | No
         run = stack.enter_context(Run(args, agent, eval_env, {}, envs=envs))
 
         for step in run.steps(stride=args.num_envs * args.num_steps):
-            actor = numpy_actor(agent.policy)  # policy.output on arrays, made fast.
-            sample = agent.policy.head.sampler(np.random.default_rng([args.seed, step]))
+            act = acting(agent.policy, np.random.default_rng([args.seed, step]))
             if args.single_env and run.due(args.eval_freq):  # It waits for an episode's end, or for the run's.
                 envs.at_next_end = run.evaluate if step < args.steps else None
             with run.saving_on_failure(run.previous_step):
-                rollout = Rollout(*envs.play(act, (step - run.previous_step) // args.num_envs))
+                rollout = Rollout(*envs.play(act, (step - run.previous_step) // count))
             if run.previous_step == 0:
                 agent.adapt(rollout.obs)
             samples = agent.assess(rollout)
@@ -540,8 +548,9 @@ def set_up(args: Args) -> Args:
     """Choose the device, and seed everything."""
     check_range(args, "(0, inf)", "steps", "eval_episodes", "threads")
     check_range(args, "[0, 4294967296)", "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
+    require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", args.device), f"--device is {args.device}; use cpu, cuda or cuda:N.")
+    device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
     try:
-        device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
         torch.ones(1, device=device).add(1).item()  # A GPU can be present, and too old or too new for this torch.
     except (AssertionError, RuntimeError) as error:
         require(args.device == "auto", f"--device {args.device} does not work here ({error!s:.100}); use cpu.")
@@ -595,6 +604,7 @@ def compiled(update: Callable[..., dict], args: Args, static: Iterable[Tensor] =
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor, guard=False)  # Or a CUDA graph would copy it on each replay.
+    # On a CPU: call the kernels from C++, and skip checks and trial builds. Everywhere: draw as eager mode does.
     on_cpu = {"cpp_wrapper": True, "size_asserts": False, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
     options: dict = {"fallback_random": True} | (on_cpu if args.device == "cpu" else {"triton.cudagraphs": True})
 
@@ -667,6 +677,7 @@ def describe(obs_space: gym.Space, actions: gym.Space, args: Args) -> Spaces:
         part["one_hot_start"] = np.array(getattr(space, "start", None)).tolist()
         part |= {"counts": space.nvec.ravel().tolist()} if hasattr(space, "nvec") else {}
         shape, high = space.shape, float(np.max(getattr(space, "high", 1)))
+        # Channels are last in 84 x 84 x 3 and in 10 x 10 x 4, and first in 3 x 84 x 84.
         last = len(shape) > 2 and not (shape[-3] < min(shape[-2:]) or shape[-3] != shape[-2] == shape[-1])
         if args.cnn and len(shape) > 1 and min(shape[-3:-1] if last else shape[-2:]) >= 4:  # A picture.
             part |= {"shape": [*stack, *shape], "channels_last": last, "high": high if 0 < high < 2**16 else 1.0}
@@ -733,7 +744,7 @@ def make_env(args: Args, env: Callable[..., gym.Env] | None) -> FlatEnv:
     try:
         made = (env or partial(gym.make, str(args.env_id), disable_env_checker=True))(**args.env_kwargs)
         flat = FlatEnv(made, args)
-        flat.close = weakref.finalize(flat, made.close)  # type: ignore[method-assign]  # Once, however the run ends.
+        flat.close = weakref.finalize(flat, made.close)  # type: ignore  # Closes once, and at the latest on exit.
         require(len(flat.reset(seed=0)[0]) == flat.spaces.obs_dim, "its observations do not fit its space")
     except Exception as error:
         remedy = "check --env-id and --env-kwargs. If it opens only once, add --single-env"
@@ -797,7 +808,7 @@ def episode_means(episodes: Sequence[tuple[float, int]]) -> dict[str, float]:
 def training_env(args: Args, env: Callable[..., gym.Env] | None, index: int, parent: int) -> ResumableEnv:
     if os.getpid() != parent:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and the rollout must finish.
-        np.random.seed([args.seed, index])
+    np.random.seed([args.seed, index])  # For an environment that draws from NumPy's own generator.
     return ResumableEnv(make_env(args, env), args, index)
 
 
@@ -806,7 +817,8 @@ class Envs:
 
     def __init__(self, args: Args, env: Callable[..., gym.Env] | None, eval_env: FlatEnv) -> None:
         def make(index: int, parent: int) -> ResumableEnv:
-            return importlib.import_module(__name__).training_env(args, env, index, parent)  # Found anew in a worker.
+            """By name, or a worker that is not forked would be sent copies of this file's classes."""
+            return importlib.import_module(__name__).training_env(args, env, index, parent)
 
         makers = [partial(make, index, os.getpid()) for index in range(args.num_envs)]
         self.workers = None
@@ -851,9 +863,12 @@ class Envs:
         self.call("load_state_dict", self.states)
 
     def close(self) -> None:
+        if not self.workers:
+            self.call("close")
+            return
         with suppress(Exception):  # A worker may have died, or hang.
-            self.workers.close(timeout=5) if self.workers else self.call("close")
-        for process in self.workers.processes if self.workers else ():
+            self.workers.close(timeout=5)
+        for process in self.workers.processes:
             process.kill()
 
 
@@ -902,11 +917,13 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def read_checkpoint(path: Path) -> dict | None:
     """None if it is damaged. torch.save writes checksums, but torch.load does not look at them."""
-    with suppress(Exception), zipfile.ZipFile(path) as archive:
-        if not archive.testzip():
-            return torch.load(path, map_location="cpu", weights_only=True)
-    say(f"Warning: {path} cannot be resumed from; trying the one before.")
-    return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require(not archive.testzip(), "its checksum differs")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        say(f"Warning: {path} is damaged, or cannot be read ({error}); trying the one before.")
+        return None
 
 
 def examples(policy: Policy, count: int) -> Tensor:
@@ -921,7 +938,10 @@ def probe(agent: Agent) -> dict[str, list]:
     """Some of the agent's answers. Weights alone do not say what computed with them, so tools check against these."""
     with frozen(agent) as agent:
         action = agent.policy(obs := examples(agent.policy, 64))
-        return {"action": action.tolist(), "value": agent.state_value(obs).tolist()}
+        answers = {"action": action.tolist()}
+        with suppress(AttributeError, TypeError, RuntimeError):  # Training does not need it, so an edit may break it.
+            answers["value"] = agent.state_value(obs).tolist()
+    return answers
 
 
 class Run(ExitStack):
@@ -931,6 +951,8 @@ class Run(ExitStack):
         super().__init__()
         self.args, self.agent, self.eval_env, self.facts = args, agent, eval_env, facts
         self.parts = parts | {name: part for name, part in vars(agent).items() if hasattr(part, "state_dict")}
+        if bare := [nn.Parameter(part, False) for part in vars(agent).values() if isinstance(part, Tensor)]:
+            self.parts["tensors"] = nn.ParameterList(bare)  # These share memory with the agent's plain tensors.
         self.step = self.previous_step = self.signal = 0
         self.rows: dict[int, dict] = {}  # The log, by step.
         self.metrics: dict = {}  # The update's newest.
@@ -965,8 +987,8 @@ class Run(ExitStack):
             options |= {"project": args.wandb_project_name, "entity": args.wandb_entity, "sync_tensorboard": True}
             self.enter_context(importlib.import_module("wandb").init(**options))
         self.board = self.enter_context(SummaryWriter(str(folder), purge_step=self.step + 1))
-        for name in ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ():
-            if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
+        for number in {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
                 self.callback(signal.signal, number, signal.signal(number, self.stop_soon))
         if eval_env:
             self.enter_context(eval_env)
@@ -978,8 +1000,12 @@ class Run(ExitStack):
         return sorted(paths, key=lambda path: int(path.stem[5:]))
 
     def restore(self) -> None:
-        if not (saved := next(filter(None, map(read_checkpoint, reversed(self.checkpoints()))), None)):
-            return require(not self.checkpoints(), f"every checkpoint in {self.folder} is damaged; start a new run.")
+        for path in reversed(self.checkpoints()):
+            if saved := read_checkpoint(path):
+                break
+        else:
+            require(not self.checkpoints(), f"every checkpoint in {self.folder} is damaged; start a new run.")
+            return
         upgrade = shlex.join(["plainrl", "upgrade", str(self.folder)])
         require(saved["format_version"] == FORMAT_VERSION, f"another version made this run; first run: {upgrade}")
         for name, then in saved["settings"].items():
@@ -995,13 +1021,14 @@ class Run(ExitStack):
         self.settings["wandb_id"] = saved["settings"].get("wandb_id") or self.settings["wandb_id"]
         self.rows = {row["step"]: row for row in json.loads(saved["log"])}
         torch.set_rng_state(saved["rng"])
+        np.random.set_state(saved["numpy_rng"])
         if saved["cuda_rng"] is not None and self.args.device != "cpu":
             torch.cuda.set_rng_state(saved["cuda_rng"], self.args.device)
 
     def stop_soon(self, number: int, _: object) -> None:
-        again, self.signal = self.signal and number == signal.SIGINT, number
-        if again:  # A second Ctrl-C does not wait for the step's end.
+        if self.signal and number == signal.SIGINT:  # A second Ctrl-C does not wait for the step's end.
             raise Interrupted(number, self.folder)
+        self.signal = number
 
     def steps(self, stride: int = 1) -> Iterator[int]:
         """Each step that is left. Checkpoints are made between two, so a resumed run repeats the original exactly."""
@@ -1020,25 +1047,25 @@ class Run(ExitStack):
 
     @contextmanager
     def saving_on_failure(self, whole_step: int) -> Iterator[None]:
-        """For calls of the environment. No update is under way in them, so the run can be saved as it stands."""
+        """For acting in an environment. No update is under way then, so the run can be saved as it stands."""
         try:
             yield
         except (Exception, Interrupted) as error:
             if whole_step:
                 self.step = whole_step
                 self.save()
-            if self.signal or isinstance(error, Interrupted):  # A signal can also break an environment.
+            if self.signal:  # A signal can also break an environment.
                 raise Interrupted(self.signal, self.folder) from error
             place = traceback.extract_tb(error.__traceback__)[-1]
-            problem = f"the environment failed ({error!r} at {place.filename}:{place.lineno})"
+            problem = f"the environment or the policy failed ({error!r} at {place.filename}:{place.lineno})"
             raise TrainingError(f"{problem}; mend it, and go on with --resume.") from error
 
     def evaluate(self) -> None:
         if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
             with self.saving_on_failure(self.step), frozen(self.agent) as agent:
                 scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
-            if scores["eval_return"] > self.best():
-                self.export("policy_best.pt2")
+                if scores["eval_return"] > self.best():
+                    self.export("policy_best.pt2")
             self.log(scores)
 
     def best(self) -> float:
@@ -1051,7 +1078,7 @@ class Run(ExitStack):
         """Add to this step's row of the log."""
         values = {name: float(value) for name, value in metrics.items()}
         if bad := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise TrainingError(f"{bad[0]} is not finite at step {self.step:,}; lower --lr.")
+            raise TrainingError(f"{bad[0]} is not finite at step {self.step:,}; start anew with a lower --lr.")
         (step, then), self.clock = self.clock, (self.step, time.time())
         values["seconds"] = self.latest().get("seconds", 0.0) + self.clock[1] - then
         if self.step not in self.rows:
@@ -1074,16 +1101,25 @@ class Run(ExitStack):
     def save(self) -> None:
         weights = {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()}
         if any(tensor.isnan().any() for tensor in weights.values()):
-            raise TrainingError(f"the weights are not finite at step {self.step:,}; lower --lr.")
+            raise TrainingError(f"a weight is NaN at step {self.step:,}; start anew with a lower --lr.")
         parts = {name: part.state_dict() for name, part in self.parts.items()}
-        state = {"agent": weights, "parts": parts, "step": self.step, "facts": self.facts}
-        state |= {"log": json.dumps(list(self.rows.values())), "rng": torch.get_rng_state()}
-        state["metrics"] = {name: float(value) for name, value in self.metrics.items()}
-        state["cuda_rng"] = None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device)
-        torch.save(self.identity() | state, content := io.BytesIO())
-        write_whole(path := self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
-        paths = self.checkpoints()[: self.checkpoints().index(path) + 1]  # Any beyond this one are damaged.
-        for path in paths[: -self.args.keep_checkpoints or 0]:
+        kind, key, *rest = np.random.get_state()
+        state = self.identity() | {
+            "step": self.step,
+            "agent": weights,
+            "parts": parts,
+            "facts": self.facts,
+            "log": json.dumps(list(self.rows.values())),
+            "metrics": {name: float(value) for name, value in self.metrics.items()},
+            "rng": torch.get_rng_state(),
+            "cuda_rng": None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device),
+            "numpy_rng": (kind, np.array(key).tolist(), *rest),
+        }
+        torch.save(state, content := io.BytesIO())
+        write_whole(self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
+        newest_first = [path for path in reversed(self.checkpoints()) if int(path.stem[5:]) <= self.step]
+        keep = self.args.keep_checkpoints or len(newest_first)
+        for path in newest_first[keep:]:
             path.unlink()
 
     def export(self, name: str) -> None:

@@ -125,13 +125,19 @@ class Spaces:
     def obs_dim(self) -> int:
         return sum(part["size"] for part in self.obs_parts)
 
+    def limits(self) -> Tensor:
+        """low and high in float32, rounded inwards: the nearest value can lie just beyond a limit."""
+        exact = torch.tensor([self.low, self.high], dtype=torch.float64)
+        near = exact.float()
+        return near.where(near == near.clamp(*exact), near.nextafter(near.flip(0)))
+
 
 class Batch(NamedTuple):
     obs: Tensor  # [batch, obs_dim]
     action: Tensor  # [batch, act_size], in [-1, 1] or one-hot
     reward: Tensor  # [batch]
     next_obs: Tensor  # [batch, obs_dim]
-    terminated: Tensor  # [batch], 1.0 where the task ended. A time limit is not such an end.
+    terminated: Tensor  # [batch], 1.0 where the task ended, which a time limit is not. With --n-step, see `lengthen`.
 
 
 class ReplayBuffer:
@@ -192,7 +198,7 @@ class BoxActions(nn.Module):
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
         self.size, self.noise = len(spaces.low), args.exploration_noise
-        self.low, self.high = nn.Buffer(torch.tensor(spaces.low).float()), nn.Buffer(torch.tensor(spaces.high).float())
+        self.low, self.high = (nn.Buffer(limit.clone()) for limit in spaces.limits())
         self.center, self.radius = nn.Buffer((self.high + self.low) / 2), nn.Buffer((self.high - self.low) / 2)
         require(self.radius.isfinite().all(), f"the action bounds are {spaces.low} to {spaces.high}; give finite ones.")
 
@@ -314,15 +320,15 @@ class Agent(nn.Module):
             # Noise keeps a narrow spike in Q out of the target, and the lower of two estimates curbs their optimism.
             noise = (args.policy_noise * torch.randn_like(output)).clamp(-args.noise_clip, args.noise_clip)
             next_action = actions.best(output, noise)
-            next_q = torch.minimum(*(critic(next_obs, next_action) for critic in self.target_critics))
+            next_q = torch.stack([critic(next_obs, next_action) for critic in self.target_critics]).amin(0)
             target = self.reward_scale * batch.reward + args.gamma * (1 - batch.terminated) * next_q
 
         # (2) Both critics regress on it.
-        q, other_q = (critic(obs, batch.action) for critic in self.critics)
-        q_loss = ((q - target).square() + (other_q - target).square()).mean()
+        q = torch.stack([critic(obs, batch.action) for critic in self.critics])
+        q_loss = (q - target).square().sum(0).mean()
         self.critic_optimizer.minimize(q_loss)
         if not update_actor:  # The delay lets the critics settle before the actor follows them.
-            return means(q_loss=q_loss, q_mean=q)
+            return means(q_loss=q_loss, q_mean=q[0])
 
         # (3) The gradient passes through the critic, whose weights stay as they are, and on into the actor.
         action, penalty = actions.differentiable(actor(obs))
@@ -331,7 +337,7 @@ class Agent(nn.Module):
 
         soft_update(self.target_actor, actor, args.target_update_rate)
         soft_update(self.target_critics, self.critics, args.target_update_rate)
-        return means(q_loss=q_loss, q_mean=q, actor_loss=actor_loss)
+        return means(q_loss=q_loss, q_mean=q[0], actor_loss=actor_loss)
 
     def adapt(self, seen: Batch) -> None:
         """Measure the units of observations and rewards, so that learning does not depend on them."""
@@ -352,7 +358,7 @@ class Agent(nn.Module):
 
     def q_value(self, obs: Tensor, action: Tensor) -> Tensor:
         obs, action = self.policy.standardize(obs), self.policy.actions.from_env(action)
-        return torch.minimum(*(critic(obs, action) for critic in self.critics)) / (self.reward_scale or 1)
+        return torch.stack([critic(obs, action) for critic in self.critics]).amin(0) / (self.reward_scale or 1)
 
     def sample(self, obs: Tensor) -> Tensor:
         return self.explore(obs)["env"]
@@ -376,12 +382,12 @@ def train(args: Args, env: Callable[..., gym.Env] | None = None) -> dict:
     buffer = ReplayBuffer(args.buffer_size, agent.spaces.obs_dim, agent.policy.actions.size, args.device)
 
     # Rows are drawn outside the graph, since their range grows. On a GPU it pays to make a graph of acting too.
-    update = compiled(lambda rows, both: agent.update(buffer.take(rows), both), args, static=[buffer.rows])
+    update = compiled(lambda rows, actor_too: agent.update(buffer.take(rows), actor_too), args, static=[buffer.rows])
     explore = agent.explore if args.device == "cpu" or agent.spaces.discrete else compiled(agent.explore, args)
 
     with closing(train_env), Run(args, agent, eval_env, {}, env=train_env, buffer=buffer) as run:
-        owed = False  # Whether an evaluation is.
-        for step in run.steps():
+        evaluation_due = False
+        for step in run.steps():  # From the newest checkpoint on; it also saves them.
             with run.saving_on_failure(step - 1):
                 obs = train_env.observe()
                 with torch.inference_mode():
@@ -397,10 +403,10 @@ def train(args: Args, env: Callable[..., gym.Env] | None = None) -> dict:
 
             if run.due(args.log_freq, args.eval_freq):
                 run.log(run.metrics | episode_means(train_env.pop_episodes()))
-            owed |= run.due(args.eval_freq)
-            if owed and (train_env.ended or not args.single_env):  # A single environment first ends its episode.
+            evaluation_due |= run.due(args.eval_freq)
+            if evaluation_due and (train_env.ended or not args.single_env):  # A single one first ends its episode.
                 run.evaluate()
-                owed = False
+                evaluation_due = False
         return run.finish()
 
 
@@ -448,8 +454,9 @@ def set_up(args: Args) -> Args:
     """Choose the device, and seed everything."""
     check_range(args, "(0, inf)", "steps", "eval_episodes", "threads")
     check_range(args, "[0, 4294967296)", "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
+    require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", args.device), f"--device is {args.device}; use cpu, cuda or cuda:N.")
+    device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
     try:
-        device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
         torch.ones(1, device=device).add(1).item()  # A GPU can be present, and too old or too new for this torch.
     except (AssertionError, RuntimeError) as error:
         require(args.device == "auto", f"--device {args.device} does not work here ({error!s:.100}); use cpu.")
@@ -502,6 +509,7 @@ def compiled(update: Callable[..., dict], args: Args, static: Iterable[Tensor] =
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor, guard=False)  # Or a CUDA graph would copy it on each replay.
+    # On a CPU: call the kernels from C++, and skip checks and trial builds. Everywhere: draw as eager mode does.
     on_cpu = {"cpp_wrapper": True, "size_asserts": False, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
     options: dict = {"fallback_random": True} | (on_cpu if args.device == "cpu" else {"triton.cudagraphs": True})
 
@@ -565,7 +573,7 @@ def make_env(args: Args, env: Callable[..., gym.Env] | None) -> FlatEnv:
     try:
         made = (env or partial(gym.make, str(args.env_id), disable_env_checker=True))(**args.env_kwargs)
         flat = FlatEnv(made)
-        flat.close = weakref.finalize(flat, made.close)  # type: ignore[method-assign]  # Once, however the run ends.
+        flat.close = weakref.finalize(flat, made.close)  # type: ignore  # Closes once, and at the latest on exit.
         require(len(flat.reset(seed=0)[0]) == flat.spaces.obs_dim, "its observations do not fit its space")
     except Exception as error:
         remedy = "check --env-id and --env-kwargs. If it opens only once, add --single-env"
@@ -670,15 +678,17 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def read_checkpoint(path: Path) -> dict | None:
     """None if it is damaged. torch.save writes checksums, but torch.load does not look at them."""
-    with suppress(Exception), zipfile.ZipFile(path) as archive:
-        if not archive.testzip():
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-            if buffer := saved.get("parts", {}).get("buffer"):  # Its rows lie beside it.
-                buffer["rows"] = np.load(path.with_name(f"buffer_{saved['step']}.npy"))
-                require(zlib.crc32(buffer["rows"]) == buffer["checksum"], "the buffer is damaged")
-            return saved
-    say(f"Warning: {path} cannot be resumed from; trying the one before.")
-    return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require(not archive.testzip(), "its checksum differs")
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        if buffer := saved.get("parts", {}).get("buffer"):  # Its rows lie beside it.
+            buffer["rows"] = np.load(path.with_name(f"buffer_{saved['step']}.npy"))
+            require(zlib.crc32(buffer["rows"]) == buffer["checksum"], "its buffer's checksum differs")
+        return saved
+    except Exception as error:
+        say(f"Warning: {path} is damaged, or cannot be read ({error}); trying the one before.")
+        return None
 
 
 def examples(policy: Policy, count: int) -> Tensor:
@@ -691,7 +701,10 @@ def probe(agent: Agent) -> dict[str, list]:
     """Some of the agent's answers. Weights alone do not say what computed with them, so tools check against these."""
     with frozen(agent) as agent:
         action = agent.policy(obs := examples(agent.policy, 64))
-        return {"action": action.tolist(), "value": agent.q_value(obs, action).tolist()}
+        answers = {"action": action.tolist()}
+        with suppress(AttributeError, TypeError, RuntimeError):  # Training does not need it, so an edit may break it.
+            answers["value"] = agent.q_value(obs, action).tolist()
+    return answers
 
 
 class Run(ExitStack):
@@ -701,6 +714,8 @@ class Run(ExitStack):
         super().__init__()
         self.args, self.agent, self.eval_env, self.facts = args, agent, eval_env, facts
         self.parts = parts | {name: part for name, part in vars(agent).items() if hasattr(part, "state_dict")}
+        if bare := [nn.Parameter(part, False) for part in vars(agent).values() if isinstance(part, Tensor)]:
+            self.parts["tensors"] = nn.ParameterList(bare)  # These share memory with the agent's plain tensors.
         self.step = self.previous_step = self.signal = 0
         self.rows: dict[int, dict] = {}  # The log, by step.
         self.metrics: dict = {}  # The update's newest.
@@ -735,8 +750,8 @@ class Run(ExitStack):
             options |= {"project": args.wandb_project_name, "entity": args.wandb_entity, "sync_tensorboard": True}
             self.enter_context(importlib.import_module("wandb").init(**options))
         self.board = self.enter_context(SummaryWriter(str(folder), purge_step=self.step + 1))
-        for name in ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ():
-            if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
+        for number in {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
                 self.callback(signal.signal, number, signal.signal(number, self.stop_soon))
         if eval_env:
             self.enter_context(eval_env)
@@ -748,8 +763,12 @@ class Run(ExitStack):
         return sorted(paths, key=lambda path: int(path.stem[5:]))
 
     def restore(self) -> None:
-        if not (saved := next(filter(None, map(read_checkpoint, reversed(self.checkpoints()))), None)):
-            return require(not self.checkpoints(), f"every checkpoint in {self.folder} is damaged; start a new run.")
+        for path in reversed(self.checkpoints()):
+            if saved := read_checkpoint(path):
+                break
+        else:
+            require(not self.checkpoints(), f"every checkpoint in {self.folder} is damaged; start a new run.")
+            return
         upgrade = shlex.join(["plainrl", "upgrade", str(self.folder)])
         require(saved["format_version"] == FORMAT_VERSION, f"another version made this run; first run: {upgrade}")
         for name, then in saved["settings"].items():
@@ -765,13 +784,14 @@ class Run(ExitStack):
         self.settings["wandb_id"] = saved["settings"].get("wandb_id") or self.settings["wandb_id"]
         self.rows = {row["step"]: row for row in json.loads(saved["log"])}
         torch.set_rng_state(saved["rng"])
+        np.random.set_state(saved["numpy_rng"])
         if saved["cuda_rng"] is not None and self.args.device != "cpu":
             torch.cuda.set_rng_state(saved["cuda_rng"], self.args.device)
 
     def stop_soon(self, number: int, _: object) -> None:
-        again, self.signal = self.signal and number == signal.SIGINT, number
-        if again:  # A second Ctrl-C does not wait for the step's end.
+        if self.signal and number == signal.SIGINT:  # A second Ctrl-C does not wait for the step's end.
             raise Interrupted(number, self.folder)
+        self.signal = number
 
     def steps(self, stride: int = 1) -> Iterator[int]:
         """Each step that is left. Checkpoints are made between two, so a resumed run repeats the original exactly."""
@@ -790,25 +810,25 @@ class Run(ExitStack):
 
     @contextmanager
     def saving_on_failure(self, whole_step: int) -> Iterator[None]:
-        """For calls of the environment. No update is under way in them, so the run can be saved as it stands."""
+        """For acting in an environment. No update is under way then, so the run can be saved as it stands."""
         try:
             yield
         except (Exception, Interrupted) as error:
             if whole_step:
                 self.step = whole_step
                 self.save()
-            if self.signal or isinstance(error, Interrupted):  # A signal can also break an environment.
+            if self.signal:  # A signal can also break an environment.
                 raise Interrupted(self.signal, self.folder) from error
             place = traceback.extract_tb(error.__traceback__)[-1]
-            problem = f"the environment failed ({error!r} at {place.filename}:{place.lineno})"
+            problem = f"the environment or the policy failed ({error!r} at {place.filename}:{place.lineno})"
             raise TrainingError(f"{problem}; mend it, and go on with --resume.") from error
 
     def evaluate(self) -> None:
         if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
             with self.saving_on_failure(self.step), frozen(self.agent) as agent:
                 scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
-            if scores["eval_return"] > self.best():
-                self.export("policy_best.pt2")
+                if scores["eval_return"] > self.best():
+                    self.export("policy_best.pt2")
             self.log(scores)
 
     def best(self) -> float:
@@ -821,7 +841,7 @@ class Run(ExitStack):
         """Add to this step's row of the log."""
         values = {name: float(value) for name, value in metrics.items()}
         if bad := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise TrainingError(f"{bad[0]} is not finite at step {self.step:,}; lower --lr.")
+            raise TrainingError(f"{bad[0]} is not finite at step {self.step:,}; start anew with a lower --lr.")
         (step, then), self.clock = self.clock, (self.step, time.time())
         values["seconds"] = self.latest().get("seconds", 0.0) + self.clock[1] - then
         if self.step not in self.rows:
@@ -844,21 +864,30 @@ class Run(ExitStack):
     def save(self) -> None:
         weights = {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()}
         if any(tensor.isnan().any() for tensor in weights.values()):
-            raise TrainingError(f"the weights are not finite at step {self.step:,}; lower --lr.")
+            raise TrainingError(f"a weight is NaN at step {self.step:,}; start anew with a lower --lr.")
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         np.save(content := io.BytesIO(), rows := parts["buffer"].pop("rows"))  # Too large to keep in every checkpoint.
         write_whole(self.folder / "checkpoints" / f"buffer_{self.step}.npy", content.getvalue())
         parts["buffer"]["checksum"] = zlib.crc32(rows)
-        state = {"agent": weights, "parts": parts, "step": self.step, "facts": self.facts}
-        state |= {"log": json.dumps(list(self.rows.values())), "rng": torch.get_rng_state()}
-        state["metrics"] = {name: float(value) for name, value in self.metrics.items()}
-        state["cuda_rng"] = None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device)
-        torch.save(self.identity() | state, content := io.BytesIO())
-        write_whole(path := self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
-        paths = self.checkpoints()[: self.checkpoints().index(path) + 1]  # Any beyond this one are damaged.
-        for path in paths[: -self.args.keep_checkpoints or 0]:
+        kind, key, *rest = np.random.get_state()
+        state = self.identity() | {
+            "step": self.step,
+            "agent": weights,
+            "parts": parts,
+            "facts": self.facts,
+            "log": json.dumps(list(self.rows.values())),
+            "metrics": {name: float(value) for name, value in self.metrics.items()},
+            "rng": torch.get_rng_state(),
+            "cuda_rng": None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device),
+            "numpy_rng": (kind, np.array(key).tolist(), *rest),
+        }
+        torch.save(state, content := io.BytesIO())
+        write_whole(self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
+        newest_first = [path for path in reversed(self.checkpoints()) if int(path.stem[5:]) <= self.step]
+        keep = self.args.keep_checkpoints or len(newest_first)
+        for path in newest_first[keep:]:
             path.unlink()
-        for path in paths[:-2]:  # Two keep their buffers, in case one of them is damaged.
+        for path in newest_first[min(keep, 2) :]:  # Two keep their buffers, in case one of them is damaged.
             path.with_name(f"buffer_{path.stem[5:]}.npy").unlink(missing_ok=True)
 
     def export(self, name: str) -> None:
