@@ -50,7 +50,8 @@ def play(act: Act, env: Env, seeds: Iterable[int]) -> list[Episode]:
     with ExitStack() as opened:
         while group := list(islice(waiting, SIDE_BY_SIDE if env.another else 1)):
             while env.another and len(envs) < len(group):
-                envs.append(opened.enter_context(env.another()))
+                envs.append(env.another())
+                opened.callback(envs[-1].close)
             games = [Game(each, seed) for each, seed in zip(envs, group, strict=False)]
             advance(act, games, env.time_limit)
             played += [game.score() for game in games]

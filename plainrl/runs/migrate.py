@@ -38,7 +38,8 @@ def migrated(saved: Saved) -> Saved:
     new = {key: value for key, value in saved.items() if key not in ("envs", "starts", "plan", "onednn")}
     new |= {"settings": todays_settings(saved["settings"]), "spaces": todays_spaces(saved["spaces"])}
     if "agent" in saved:
-        facts = {"about": {}} | {name: value for name, value in saved["facts"].items() if name != "compiled"}
+        facts = {"about": {}, **saved["facts"]}
+        facts.pop("compiled", None)
         if "reward_scale" in saved["settings"]:
             facts.setdefault("reward_multiplier", saved["settings"]["reward_scale"])
         new |= {"facts": facts, "metrics": saved.get("metrics", {}), "parts": todays_parts(saved)}

@@ -177,7 +177,7 @@ def bandit(actions, rewards, obs=None):
 
 def exported(obs, file="run/policy.pt2"):
     """The actions of a policy file, as torch alone runs it."""
-    return torch.export.load(file).module()(torch.as_tensor(np.array(obs), dtype=torch.float32)).numpy()
+    return torch.export.load(file).module()(torch.as_tensor(obs, dtype=torch.float32)).numpy()
 
 
 def files(folder="."):

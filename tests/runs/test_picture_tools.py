@@ -19,7 +19,7 @@ MEMBERS = {"env_kwargs": {"members": True}, "obs_keys": ("camera", "angle"), "fr
 DOORS = {"env_id": "picture_envs:Doors-v0", "action_mask": True}
 
 
-@pytest.mark.parametrize("options", [{}, MEMBERS], ids=["picture", "members"])
+@pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.long), MEMBERS], ids=["picture", "members"])
 def test_a_picture_policy_goes_through_every_tool(options, capsys):
     summary = tiny_run("ppo", **DOT, **options, steps=20, eval_episodes=3, lr=0.01)
     (row,) = results("run", "--episodes", 3, "--video", "play.mp4")["policies"]

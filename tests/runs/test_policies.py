@@ -14,7 +14,9 @@ from tests.helpers.policy_fixtures import refusal, save_run, train
 COUNTER = "PolicyTestCounter-v0"
 
 
-@pytest.mark.parametrize("name, options", [("dql", {"horizon_steps": 2, "cond_steps": 2}), ("ddpg", {})])
+@pytest.mark.parametrize(
+    "name, options", [pytest.param("dql", {"horizon_steps": 2, "cond_steps": 2}, marks=pytest.mark.long), ("ddpg", {})]
+)
 def test_a_pt2_file_loads_without_unpickling_and_acts_as_torch_runs_it(name, options, monkeypatch):
     train(name, **options, eval_freq=5, env_kwargs={"max_episode_steps": 5}, lr=0.01)
     for file in "run/policy.pt2", "run/policy_best.pt2":

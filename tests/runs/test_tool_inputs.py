@@ -150,9 +150,10 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_sizes_that_a_ulimit_rules_out_get_one_line_each(monkeypatch):
-    save_run("run", "iql", "Pendulum-v1")
+    train("iql", steps=1)
     commands = ["evaluate run --threads 200", "evaluate run --dataset log.npz --fqe.batch-size 1e6"]
     commands += ["collect run --out a.npz --threads 200", "collect run --out a.npz --steps 2e7"]
     commands += ["finetune run --threads 200", "finetune run --steps 1e8"]
@@ -162,4 +163,4 @@ def test_sizes_that_a_ulimit_rules_out_get_one_line_each(monkeypatch):
     )
     lines = done.stderr.splitlines()
     assert done.stdout.count("exit 2") == len(lines) == len(commands) and all("GB of memory" in line for line in lines)
-    assert [path.name for path in Path().iterdir()] == ["run"]
+    assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "run"]

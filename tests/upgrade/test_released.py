@@ -55,7 +55,7 @@ def test_it_opens_as_it_is_and_acts_as_it_did(case, capsys):
     assert files("run") == before and "another version" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("case", quick([*PLAIN, *KINDS, TUNED, *EDITED], "format_1/td3", "kinds_2/ddpg_edited"))
+@pytest.mark.parametrize("case", quick([*PLAIN, *KINDS, TUNED, *EDITED], "kinds_2/ddpg_edited"))
 def test_it_exports(case):
     recorded, (_, words) = enter(case), naming(case)
     assert plainrl("export", "run", *words) == 0  # Which checks the model against the policy.
@@ -68,7 +68,7 @@ def test_it_exports(case):
 OFFLINE = [case for case in (*PLAIN, *KINDS) if "ql" in case]
 
 
-@pytest.mark.parametrize("case", quick(OFFLINE, "format_1/iql", "kinds_2/iql_relative_dict"))
+@pytest.mark.parametrize("case", quick(OFFLINE, "format_1/iql"))
 def test_it_is_fine_tuned_and_estimated_from_its_log(case, capsys):
     enter(case)
     assert plainrl("finetune", "run", *TUNE) == 0
@@ -77,6 +77,7 @@ def test_it_is_fine_tuned_and_estimated_from_its_log(case, capsys):
     assert "trained on" not in capsys.readouterr().err
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("archive", FORMATS)
 def test_it_is_reported(archive):
     enter(f"{archive}/td3")
@@ -85,10 +86,10 @@ def test_it_is_reported(archive):
     assert all(name in page for name in scripts.NAMES)
 
 
-SLOW = [case for case in (*PLAIN, *KINDS) if "dql" in case and case != "kinds_2/dql_relative_chunks"]
+RESUMED = "format_1/iql", "format_1/td3", "format_2/bcq_discrete", "kinds_2/ppo_pictures", "kinds_2/iql_relative_dict"
 
 
-@pytest.mark.parametrize("case", quick([*PLAIN, *KINDS], *{*PLAIN, *KINDS} - {*SLOW, "format_1/ddpg", "format_2/td3"}))
+@pytest.mark.parametrize("case", quick([*PLAIN, *KINDS], *RESUMED))
 def test_it_upgrades_acts_as_it_did_and_resumes(case, capsys):
     recorded, old, rows = enter(case), checkpoint(), log_rows()
     name = old["settings"]["algorithm"]
@@ -105,7 +106,7 @@ def test_it_upgrades_acts_as_it_did_and_resumes(case, capsys):
     assert [{key: row[key] for key in rows[0]} for row in log_rows()[: len(rows)]] == rows
     new = checkpoint()
     assert new["step"] == 40
-    if Path("weights_after_40.pt").exists():
+    if "kinds" in case and "adapter" not in case:  # Some of its pixels never change, which PPO now ignores.
         wanted = torch.load("weights_after_40.pt")
         torch.testing.assert_close({key: new["agent"][key] for key in wanted}, wanted, atol=1e-5, rtol=1e-4)
 
@@ -132,6 +133,7 @@ def test_a_fine_tuning_run_of_format_1_goes_on_as_it_would_have():
     resume_tuning("tuned", source)
 
 
+@pytest.mark.long
 def test_a_fine_tuning_run_goes_on_in_the_middle_of_a_chunk():
     enter(TUNED)
     resume_tuning("run", "offline")
