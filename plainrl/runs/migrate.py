@@ -43,6 +43,8 @@ def migrated(saved: Saved) -> Saved:
         if "reward_scale" in saved["settings"]:
             facts.setdefault("reward_multiplier", saved["settings"]["reward_scale"])
         new |= {"facts": facts, "metrics": saved.get("metrics", {}), "parts": todays_parts(saved)}
+        kind, key, *rest = np.random.RandomState(saved["settings"]["seed"]).get_state()  # Format 1 did not keep it.
+        new["numpy_rng"] = saved["other_rngs"][1] if "other_rngs" in saved else (kind, np.array(key).tolist(), *rest)
         for name in unchecked(new["settings"], facts):
             del new["settings"][name]
     return new | {"format_version": FORMAT_VERSION}
@@ -93,6 +95,9 @@ def todays_parts(saved: Saved) -> dict[str, Any]:
     """The state beside the agent's. A replay buffer's rows lie in a file of their own, and are not read here."""
     settings, loose = saved["settings"], saved.get("loose", {})
     parts = {name.removeprefix("agent."): state for name, (kind, state) in loose.items() if kind == "dict"}
+    bare = [value for name, (kind, value) in loose.items() if kind == "tensor" and re.fullmatch(r"agent\.\w+", name)]
+    if bare:
+        parts["tensors"] = {str(index): tensor for index, tensor in enumerate(bare)}
     if "envs" not in saved:
         return parts
     if settings.get("vector") == "native":

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from plainrl import scripts
 from plainrl.errors import UsageError, fault, flag, warn_once
@@ -101,16 +101,19 @@ def check_behind_ids(script: ModuleType, file: Path, stored: Saved) -> None:
     problem = f"was made by another script than {scripts.label(script)}, and its action ids cannot show that it fits"
     if len(np.unique(stored["probe"]["action"], axis=0)) == 1:
         raise Mismatch(problem)
-    if "agent" in stored:
-        return
-    for path in reversed(checkpoints(run_folder(file)).values()):
-        saved = read_checkpoint(path) if is_intact(path) else None
-        if saved and saved["settings"].get("script_checksum") == stored["settings"].get("script_checksum"):
-            if output := restore_and_probe(script, saved, saved["agent"])[1]:
-                raise Mismatch(f"is of a run that recorded other outputs than {scripts.label(script)} gives ({output})")
-            return
-    if not scripts.is_named(script):
-        raise Mismatch(problem)
+    witness = stored if "agent" in stored else checkpoint_beside(file, stored["settings"])
+    if witness is None or "value" not in witness.get("probe", ()):
+        if not scripts.is_named(script):
+            raise Mismatch(problem)
+    elif witness is not stored and (output := restore_and_probe(script, witness, witness["agent"])[1]):
+        raise Mismatch(f"is of a run that recorded other outputs than {scripts.label(script)} gives ({output})")
+
+
+def checkpoint_beside(file: Path, settings: Settings) -> Saved | None:
+    """The newest that the same script wrote in the run of this policy."""
+    found = map(read_checkpoint, filter(is_intact, reversed(checkpoints(run_folder(file)).values())))
+    wanted = settings.get("script_checksum")
+    return next((saved for saved in found if saved["settings"].get("script_checksum") == wanted), None)
 
 
 def choose_script(settings: Settings, script: str | Path | None) -> ModuleType:
@@ -137,8 +140,10 @@ def restored_agent(script: ModuleType, stored: Saved, weights: Mapping[str, Tens
         agent = script.Agent(make_args(script, saved["settings"] | {"device": "cpu"}), script.Spaces(**saved["spaces"]))
     model = agent if "agent" in stored else agent.policy
     model.load_state_dict(weights if saved is stored else todays_weights(weights, model))
-    for name in saved.get("parts", {}).keys() & vars(agent):  # Such as torch's own optimisers.
-        getattr(agent, name).load_state_dict(saved["parts"][name])
+    bare = [nn.Parameter(value, False) for value in vars(agent).values() if isinstance(value, Tensor)]
+    held = vars(agent) | {"tensors": nn.ParameterList(bare)}  # Such as torch's own optimisers, and plain tensors.
+    for name in saved.get("parts", {}).keys() & held:
+        held[name].load_state_dict(saved["parts"][name])
     if hasattr(script, "_LooseState"):  # Format 2 also saved the numbers that an agent kept outside its state_dict.
         loose = {name: value for name, value in stored.get("loose", {}).items() if name.startswith("agent.")}
         script._LooseState({"agent": agent}).load_state_dict(loose)

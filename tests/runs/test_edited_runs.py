@@ -192,3 +192,11 @@ def test_rounding_raises_no_alarm_and_a_near_tie_none_in_the_runs_own_script(tex
         assert plainrl.load(recorded_elsewhere(1, -5)).step == 1
     else:
         assert "other outputs" in refusal(capsys, export, recorded_elsewhere(1, -5))
+
+
+def test_an_agents_plain_tensors_and_torch_optimisers_come_back():
+    held = "self.calls, self.extra = torch.zeros(()), torch.optim.SGD([torch.zeros(1)], 0.5)\n        self.value = "
+    step = "agent.calls += 1\n            agent.extra.param_groups[0]['lr'] = 0.25\n            run.metrics = update()"
+    train(edited("iql", "self.value = ", held, "run.metrics = update()", step), env_id=None)
+    agent = plainrl.load("run", "copy.py").module
+    assert (agent.calls, agent.extra.param_groups[0]["lr"]) == (20, 0.25)
