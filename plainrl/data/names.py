@@ -29,8 +29,9 @@ def plain(name: str, keep: str = "") -> str:
 
 
 def folded(label: str) -> str:
-    """What the spellings of a label share: "New  York" and "new york" are one."""
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    """What the spellings of a label share: "New  York" and "new york." are one."""
+    text = re.sub(r"\x1b\[[0-9;]*m|[\x00\u200b\ufeff]", "", unicodedata.normalize("NFKC", label))
+    return " ".join(text.casefold().split()).removesuffix(".")
 
 
 def natural_order(name: str) -> list[str | int]:

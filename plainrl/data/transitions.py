@@ -153,7 +153,9 @@ def check_dropped_rewards(reward: np.ndarray, keep: np.ndarray, guessed: bool) -
 
 def read_notes(arrays: Arrays) -> dict[str, Any]:
     with suppress(KeyError, TypeError, ValueError, AttributeError, RecursionError):
-        return {key: value for key, value in json.loads(str(arrays["plainrl"])).items() if key in NOTES}
+        notes = {key: value for key, value in json.loads(str(arrays["plainrl"])).items() if key in NOTES}
+        if all(isinstance(label, str) for labels in notes.get("categories", {}).values() for label in labels):
+            return notes
     return {}
 
 

@@ -319,7 +319,7 @@ def test_an_unused_clock_that_runs_backwards_is_named(tmp_path, suffix, capsys):
 
 def test_spellings_of_a_label_are_one_category(tmp_path, capsys):
     table = pd.DataFrame(
-        {"city": ["oslo", "Oslo", "New  York", "new york", "OSLO "], "action": 0.5, "reward": ROWS[:5]}
+        {"city": ["oslo", "Oslo", "New  York", "new york.", "OSLO "], "action": 0.5, "reward": ROWS[:5]}
     )
     flags = {"one_step": True, "categorical": ("city",)}
     found = run(path := save(table, tmp_path / "log.csv"), **flags)
@@ -395,3 +395,9 @@ def test_rllibs_packed_episodes_are_refused_with_the_settings_to_record_with(tmp
     (folder := tmp_path / "output" / "cartpoleenv" / "run-000001-00001").mkdir(parents=True)
     pd.DataFrame({"item": [b"\xde\x00\x12\xa3id_"]}).to_parquet(folder / "0_000000_000000.parquet")
     assert "output_write_episodes=False, output_compress_columns=[]" in refusal(tmp_path / "output")
+
+
+def test_decomposed_accents_and_colour_codes_make_no_other_category(tmp_path):
+    table = pd.DataFrame({"city": ["Be\u0301ziers", "Bz", "\x1b[31mBz\x1b[0m"], "action": 0.5, "reward": ROWS[:3]})
+    found = run(save(table, tmp_path / "log.csv"), one_step=True, categorical=("city",))
+    assert found["observations"].tolist() == [[0, 1], [1, 0], [1, 0]] and found["obs_names"][1] == "city=B\u00e9ziers"

@@ -1,6 +1,7 @@
 """Turn a column's cells into numbers. Text is matched and split, never evaluated. A missing value becomes NaN."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,6 +99,7 @@ class Column:
     def codes(self, vocabulary: dict[str, int]) -> np.ndarray:
         """Each label's number in a vocabulary, which grows by the new ones."""
         positions, labels = pd.factorize(self.labels())
+        labels = [unicodedata.normalize("NFC", label) for label in labels]
         codes = [vocabulary.setdefault(label, len(vocabulary)) if label else np.nan for label in labels]
         return np.array(codes, dtype=float)[positions, None]
 
