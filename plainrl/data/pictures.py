@@ -169,7 +169,12 @@ def fill_in(data: Dataset, albums: list[np.ndarray]) -> None:
         return rows
 
     if ((data.next_obs[:-1] == data.obs[1:]).all(1) | data.terminated[:-1]).all():  # Nothing follows a terminal.
-        rows = filled(np.concatenate([data.obs, data.next_obs[-1:]]))
+        order = np.concatenate([data.obs, data.next_obs[-1:]])
+        if order.shape[1] == 1 and (order[:-1, 0] == np.arange(1, len(order)) * albums[0][1 : len(order)].any(1)).all():
+            albums[0][len(order)] = albums[0][int(order[-1, 0])]  # The album holds these very rows, but for the last.
+            rows = albums[0][1 : len(order) + 1]
+        else:
+            rows = filled(order)
         data.obs, data.next_obs = rows[:-1], rows[1:]
     else:
         data.obs, data.next_obs = filled(data.obs), filled(data.next_obs)
