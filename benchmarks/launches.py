@@ -6,7 +6,6 @@ outputs out, and those copies are counted apart. Transfers between host and devi
 
 from __future__ import annotations
 
-import importlib
 import io
 import tempfile
 from collections import Counter
@@ -20,9 +19,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from plainrl.scripts import SCRIPTS
+from plainrl import scripts
 
-FIRST, LAST = 11, 20  # The steps that are counted; for PPO, the rollouts.
+# The steps that are counted; for PPO, the rollouts. TD3 and DDPG measure their units on none of them: they do that at
+# powers of 2, and then once in 1,000 steps.
+FIRST, LAST = 17, 26
 OPTIONS: dict[str, dict[str, Any]] = {"td3": {"learning_starts": 5}, "ddpg": {"learning_starts": 5}}
 
 
@@ -42,14 +43,13 @@ class Count(TorchDispatchMode):
 
 def count(name: str) -> dict[str, float]:
     """Per update."""
-    script, mode = importlib.import_module(name), Count()
+    script, mode = scripts.load(name), Count()
     steps = script.Run.steps
 
     def replay(function: Callable[..., dict[Any, torch.Tensor]], *inputs: object) -> dict[Any, torch.Tensor]:
         with _disable_current_modes():
             result = function(*inputs)
-        outputs = 1 if all(value.ndim == 0 for value in result.values()) else len(result)  # Metrics are stacked.
-        mode.seen.update(replays=1, copies=sum(map(torch.is_tensor, tree_leaves(inputs))) + outputs)
+        mode.seen.update(replays=1, copies=sum(map(torch.is_tensor, tree_leaves(inputs))) + 1)  # Outputs are stacked.
         mode.seen["updates"] += any(str(key).endswith("loss") for key in result)
         return result
 
@@ -66,8 +66,9 @@ def count(name: str) -> dict[str, float]:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(patch.object(script.Run, "steps", counted_steps))
-        stack.enter_context(patch.object(script, "compile_update", lambda f, _: (partial(replay, f), False)))
-        stack.enter_context(patch.object(script, "_graphs_acting", lambda *_: True, create=True))
+        stack.enter_context(patch.object(script, "compiled", lambda update, *_, **__: partial(replay, update)))
+        if explore := getattr(script.Agent, "explore", None):  # A graph too, but only on a GPU.
+            stack.enter_context(patch.object(script.Agent, "explore", lambda a, *x: replay(partial(explore, a), *x)))
         stack.enter_context(suppress(Counted))
         script.train(script.Args(**OPTIONS.get(name, {}), device="cpu", log_freq=0, eval_freq=0, run_dir=folder))
     return {key: mode.seen[key] / mode.seen["updates"] for key in ("replays", "operations", "copies")}
@@ -75,7 +76,7 @@ def count(name: str) -> dict[str, float]:
 
 def main() -> None:
     print("| Script | Replays | Other operations | Copies in and out |\n|---|---|---|---|")
-    for name in SCRIPTS:
+    for name in scripts.NAMES:
         print(f"| `{name}.py` | {' | '.join(f'{value:.2g}' for value in count(name).values())} |", flush=True)
 
 

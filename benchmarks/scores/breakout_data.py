@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-import iql
+from plainrl.errors import exit_codes
+from plainrl.flags import parse_args
 from plainrl.training import collect
 
 from . import results
@@ -23,8 +24,8 @@ def make(out: Path) -> None:
 
 
 def main() -> None:
-    with iql.exit_codes():
-        make(iql.parse_args(Args, __doc__).out)
+    with exit_codes():
+        make(parse_args(Args, __doc__).out)
 
 
 if __name__ == "__main__":

@@ -11,18 +11,22 @@ import subprocess
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # A sweep starts this as a file.
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # A sweep starts this as a file.
 
 import iql
-from benchmarks.speed import ROOT, python_for
+from benchmarks.speed.cases import ROOT
+from benchmarks.speed.training import python_for
+from plainrl.flags import parse_args
 
 
 @dataclass
 class Args:
-    dataset: str  # An NPZ file from tools.collect.
+    dataset: str  # An NPZ file from plainrl collect.
     env_id: str
     run_dir: str
     hidden_sizes: tuple[int, ...]
@@ -37,16 +41,18 @@ class Args:
 
 
 def main() -> None:
-    args = iql.parse_args(Args, __doc__)
+    args = parse_args(Args, __doc__)
     folder = Path(args.run_dir).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     settings = asdict(args) | {"algorithm": "d3rlpy", "dataset": str(Path(args.dataset).resolve())}
     (folder / "args.json").write_text(json.dumps(settings))
-    subprocess.run([python_for("d3rlpy"), "-m", "benchmarks.contenders.d3rlpy_fit", folder], cwd=ROOT, check=True)
+    subprocess.run([python_for("d3rlpy"), "-m", "benchmarks.speed.contenders.d3rlpy_fit", folder], cwd=ROOT, check=True)
 
-    env, rows = iql.make_env(args.env_id), json.loads((folder / "times.json").read_text())
+    env, rows = iql.make_env(iql.Args(env_id=args.env_id), None), json.loads((folder / "times.json").read_text())
     for row in rows:
-        row |= iql.evaluate(torch.jit.load(folder / f"policy_{row['step']}.pt"), env, args.eval_episodes)
+        agent: Any = SimpleNamespace(policy=torch.jit.load(folder / f"policy_{row['step']}.pt"))
+        with torch.no_grad():
+            row |= iql.evaluate(agent, env, args.eval_episodes)
     with (folder / "training_log.csv").open("w", newline="") as file:
         table = csv.DictWriter(file, list(rows[0]))
         table.writeheader()

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 SEEDS = (1, 2, 3)
 OTHER_SEEDS: dict[str, tuple[int, ...]] = {  # By task.
-    **dict.fromkeys(["pendulum-random", "pendulum-chunks", "cartpole-replay", "football"], (1, 2, 3, 4, 5)),
+    "football": (1, 2, 3, 4, 5),
     "halfcheetah-1m": (1,),
 }
 
-REPLAY = "--dataset {data}/d3rlpy1-pendulum-replay/pendulum_v1.1.0.h5 --env-id Pendulum-v1"
-CARTPOLE_REPLAY = "--dataset {data}/d3rlpy1-cartpole-replay/cartpole_v1.1.0.h5 --env-id CartPole-v0 --eval-freq 2000"
+# The papers' own algorithms, without the departures that the scripts have by default.
+UNSCALED = "--no-norm-obs --no-norm-reward"
+PLAIN_IQL = "--reward-scale 1 --relative-to none"
+PLAIN_DQL = f"{PLAIN_IQL} --eta 1 --candidates 50 --softmax-pick --no-max-q-backup"
+PLAIN_BCQ = "--reward-scale 1 --n-step 3 --no-anneal-lr --no-calibrate"
+
 PPO_MUJOCO = (
     "--config configs/ppo_cleanrl_mujoco.toml --log-freq 50000 --eval-freq 50000 --eval-episodes 10 --save-freq 0"
 )
@@ -30,15 +34,15 @@ MIXED = (
 DQL_SHORT = "--steps 15000 --batch-size 128 --no-predict-epsilon"
 PENDULUM = "--eval-freq 2500 --eval-episodes 100"
 NARROW = "--hidden-sizes 64 64 --lr 1e-3 --eval-freq 0 --eval-episodes 100"
-CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
+CARTPOLE = f"--config configs/td3_ddpg_cartpole.toml {UNSCALED}"
 FOOTBALL = "--config configs/td3_ddpg_football.toml"  # Needs the game: see docs/football.md.
 BREAKOUT = "--env-id plainrl.envs.minatar:Breakout-v0"
 
 COLLECTED = {  # For a task on collected data: the file, and the module that makes it.
-    "hopper-medium": ("hopper-medium.npz", "benchmarks.hopper_data"),
-    "hopper-medium-replay": ("hopper-medium-replay.npz", "benchmarks.hopper_data"),
-    "halfcheetah-mixed": ("mixed.npz", "benchmarks.mixed_data"),
-    "breakout-noisy": ("breakout.npz", "benchmarks.breakout_data"),
+    "hopper-medium": ("hopper-medium.npz", "benchmarks.scores.hopper_data"),
+    "hopper-medium-replay": ("hopper-medium-replay.npz", "benchmarks.scores.hopper_data"),
+    "halfcheetah-mixed": ("mixed.npz", "benchmarks.scores.mixed_data"),
+    "breakout-noisy": ("breakout.npz", "benchmarks.scores.breakout_data"),
 }
 ON_REQUEST = ("football", "halfcheetah-mixed")  # The first needs its game, and the docs list no scores of the second.
 
@@ -53,13 +57,13 @@ TASKS = {
     },
     "hopper-medium": {
         "IQL": f"iql.py {HOPPER_IQL} {MEDIUM}",
-        "IQL cloning": f"benchmarks/cloning.py iql {HOPPER_IQL} {MEDIUM}",
+        "IQL cloning": f"iql.py {HOPPER_IQL} {MEDIUM} --beta 0",
     },
     "hopper-medium-replay": {
         "IQL": f"iql.py {HOPPER_IQL} {MEDIUM_REPLAY}",
-        "IQL cloning": f"benchmarks/cloning.py iql {HOPPER_IQL} {MEDIUM_REPLAY}",
+        "IQL cloning": f"iql.py {HOPPER_IQL} {MEDIUM_REPLAY} --beta 0",
         "DQL": f"dql.py {HOPPER_DQL} {MEDIUM_REPLAY}",
-        "DQL cloning": f"benchmarks/cloning.py dql {HOPPER_DQL} {MEDIUM_REPLAY}",
+        "DQL cloning": f"dql.py {HOPPER_DQL} {MEDIUM_REPLAY} --eta 0 --candidates 1",
     },
     "halfcheetah": {
         "TD3": f"{TD3} {CHEETAH} --learning-starts 10000 --steps 300000",
@@ -67,39 +71,26 @@ TASKS = {
     },
     "halfcheetah-1m": {"TD3": f"{TD3} {CHEETAH} --learning-starts 10000"},
     "halfcheetah-mixed": {
-        "IQL": f"iql.py {MIXED} --steps 20000 --normalize-returns",
-        "IQL cloning": f"iql.py {MIXED} --steps 20000 --normalize-returns --beta 0",
-        "IQL in d3rlpy": f"benchmarks/d3rlpy_iql.py {MIXED} --steps 20000",
-        "DQL": f"dql.py {MIXED} {DQL_SHORT}",
-        "DQL cloning": f"dql.py {MIXED} {DQL_SHORT} --eta 0 --candidates 1",
+        "IQL": f"iql.py {PLAIN_IQL} {MIXED} --steps 20000 --normalize-returns",
+        "IQL cloning": f"iql.py {PLAIN_IQL} {MIXED} --steps 20000 --normalize-returns --beta 0",
+        "IQL in d3rlpy": f"benchmarks/scores/d3rlpy_iql.py {MIXED} --steps 20000",
+        "DQL": f"dql.py {PLAIN_DQL} {MIXED} {DQL_SHORT}",
+        "DQL cloning": f"dql.py {PLAIN_IQL} {MIXED} {DQL_SHORT} --eta 0 --candidates 1",
     },
     "door-human": {
         "IQL": "iql.py --config configs/iql_paper_adroit.toml --dataset {data}/minari-door-human/D4RL/door/human-v2"
         " --steps 10000 --eval-freq 2500 --eval-episodes 20"
     },
-    "pendulum-random": {
-        "IQL": f"iql.py --tau 0.9 {PENDULUM}",
-        "DQL": "dql.py --eval-freq 0 --eval-episodes 100",
-    },
-    "pendulum-replay": {
-        "IQL": f"iql.py {REPLAY} --steps 10000 {PENDULUM}",
-        "DQL": f"dql.py {REPLAY} --steps 5000 --eval-freq 0 --eval-episodes 100",
-    },
-    "pendulum-chunks": {
-        "DQL": f"dql.py {REPLAY} --horizon-steps 4 --cond-steps 2 --config configs/dql_chunks.toml --eval-freq 0"
-        " --eval-episodes 100"
-    },
-    "cartpole-random": {"BCQ": "bcq_discrete.py --eval-freq 2000"},
-    "cartpole-replay": {
-        "BCQ": f"bcq_discrete.py {CARTPOLE_REPLAY} --steps 10000",
-        "BCQ with 10 steps": f"bcq_discrete.py {CARTPOLE_REPLAY} --config configs/bcq_discrete_replay.toml",
-    },
-    "pendulum": {"TD3": f"td3.py {PENDULUM}", "DDPG": f"ddpg.py {PENDULUM}"},
+    "cartpole-random": {"BCQ": f"bcq_discrete.py {PLAIN_BCQ} --eval-freq 2000"},
+    "pendulum": {"TD3": f"td3.py {UNSCALED} {PENDULUM}", "DDPG": f"ddpg.py {UNSCALED} {PENDULUM}"},
     "cartpole": {"TD3": f"td3.py {CARTPOLE}", "DDPG": f"ddpg.py {CARTPOLE}"},
     "football": {"TD3": f"td3.py {FOOTBALL}", "DDPG": f"ddpg.py {FOOTBALL}"},
     "precision": {
         f"{name} {mode}": f"{command} {NARROW} --precision {mode}"
-        for name, command in {"IQL": "iql.py --tau 0.9", "TD3": "td3.py --batch-size 128"}.items()
+        for name, command in {
+            "IQL": f"iql.py {PLAIN_IQL} --tau 0.9",
+            "TD3": f"td3.py {UNSCALED} --batch-size 128",
+        }.items()
         for mode in ("float32", "mixed")
     },
     "cartpole-ppo": {"PPO": "ppo.py --eval-freq 20000 --eval-episodes 100"},

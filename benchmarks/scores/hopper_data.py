@@ -14,8 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-import iql
+from plainrl.data.dataset import Dataset
 from plainrl.data.npz import write_npz
+from plainrl.data.transitions import build_dataset
+from plainrl.errors import TrainingError, exit_codes, require, say
+from plainrl.flags import parse_args
 from plainrl.sweeps.records import Record, read_run
 from plainrl.training import collect
 
@@ -37,7 +40,7 @@ def medium_policy(runs: Iterable[Record], low: float, high: float) -> tuple[Reco
         returns = run.log["eval_return"]
         if len(steps := run.log["step"][(low <= returns) & (returns <= high)]):
             return run, int(steps[0])
-    raise iql.TrainingError(f"no run scored {low:,.0f} to {high:,.0f}; add seeds in benchmarks/experiments.py.")
+    raise TrainingError(f"no run scored {low:,.0f} to {high:,.0f}; add seeds in benchmarks/scores/experiments.py.")
 
 
 def td3_runs(out: Path) -> Iterator[Record]:
@@ -46,29 +49,29 @@ def td3_runs(out: Path) -> Iterator[Record]:
         yield read_run(results.folder_of("hopper", "TD3", out) / f"td3_seed={seed}")
 
 
-def experience(run: Record, steps: int, obs_dim: int) -> iql.Dataset:
+def experience(run: Record, steps: int, obs_dim: int) -> Dataset:
     """The first rows of a finished run's replay buffer. Its actions are in [-1, 1], as Hopper's are."""
     last = run.settings["steps"]
-    iql.require(last <= run.settings["buffer_size"], f"{run.folder} overwrote its first steps; raise --buffer-size.")
+    require(last <= run.settings["buffer_size"], f"{run.folder} overwrote its first steps; raise --buffer-size.")
     rows = np.load(run.folder / "checkpoints" / f"buffer_{last}.npy")[:steps]
     obs, action, reward, next_obs, terminated = np.split(rows, [obs_dim, -obs_dim - 2, -obs_dim - 1, -1], axis=1)
     ended = np.append((next_obs[:-1] != obs[1:]).any(1), True)  # The buffer does not mark time limits.
     arrays = {"observations": obs, "actions": action, "rewards": reward, "next_observations": next_obs}
     flags = {"terminations": terminated, "truncations": ended & (terminated[:, 0] == 0)}
-    return iql.build_dataset(arrays | flags, None, None, "auto")
+    return build_dataset(arrays | flags, None, None, "auto")
 
 
 def make(out: Path, steps: int = Args.steps) -> None:
     run, step = medium_policy(td3_runs(out), RANDOM + (EXPERT - RANDOM) / 3, (RANDOM + EXPERT) / 2)
-    iql.say(f"The medium policy is that of seed {run.settings['seed']} at step {step:,}.")
+    say(f"The medium policy is that of seed {run.settings['seed']} at step {step:,}.")
     write_npz(out / "hopper-medium-replay.npz", experience(run, step, obs_dim=11))
     teacher, noise = str(run.folder / "checkpoints" / f"step_{step}.pt"), run.settings["exploration_noise"]
     results.collect_whole(out / "hopper-medium.npz", collect.Args((teacher,), steps=steps, noise=noise))
 
 
 def main() -> None:
-    with iql.exit_codes():
-        args = iql.parse_args(Args, __doc__)
+    with exit_codes():
+        args = parse_args(Args, __doc__)
         make(args.out, args.steps)
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-import iql
+from plainrl.errors import exit_codes
+from plainrl.flags import parse_args
 from plainrl.training import collect
 
 from . import results
-from .experiments import CHEETAH
+from .experiments import CHEETAH, UNSCALED
 
-TEACHER = f"td3.py {CHEETAH} --steps 50000 --learning-starts 10000 --batch-size 100 --save-freq 25000"
+TEACHER = f"td3.py {CHEETAH} {UNSCALED} --steps 50000 --learning-starts 10000 --batch-size 100 --save-freq 25000"
 
 
 @dataclass
@@ -20,14 +21,14 @@ class Args:
 
 
 def make(out: Path) -> None:
-    results._run_seeds(TEACHER.split(), out / "mixed-teacher", (1,))
+    results.run_seeds(TEACHER.split(), out / "mixed-teacher", (1,))
     teachers = [f"{out}/mixed-teacher/td3_seed=1/checkpoints/step_{step}.pt" for step in (50_000, 25_000)]
     results.collect_whole(out / "mixed.npz", collect.Args((*teachers, "random"), steps=99_000, noise=0.1))
 
 
 def main() -> None:
-    with iql.exit_codes():
-        make(iql.parse_args(Args, __doc__).out)
+    with exit_codes():
+        make(parse_args(Args, __doc__).out)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Redraw the plots in docs/plots/ from the curves in benchmarks/curves/, and print the final scores."""
+"""Redraw the plots in docs/plots/ from the curves in benchmarks/scores/curves/, and print the final scores."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from plainrl.sweeps.curves import Curve, figure
 
 from .experiments import TASKS
 
-ROOT = Path(__file__).resolve().parent.parent
-CURVES = ROOT / "benchmarks" / "curves"
+ROOT = Path(__file__).resolve().parents[2]
+CURVES = ROOT / "benchmarks" / "scores" / "curves"
 PLOTS = {  # By file: each task's title.
     "mujoco": {
         "halfcheetah": "HalfCheetah-v5",
@@ -28,11 +28,8 @@ PLOTS = {  # By file: each task's title.
         "halfcheetah-mixed": "HalfCheetah-v5, from mixed data",
     },
     "others": {
-        "pendulum-random": "Pendulum-v1, from random data",
-        "pendulum-replay": "Pendulum-v1, from replay data",
         "door-human": "AdroitHandDoor-v1, from human data",
         "cartpole-random": "CartPole-v1, from random data",
-        "cartpole-replay": "CartPole-v0, from replay data",
         "pendulum": "Pendulum-v1",
         "cartpole": "CartPole-v1",
         "cartpole-ppo": "CartPole-v1",

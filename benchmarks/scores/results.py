@@ -1,4 +1,4 @@
-"""Run the experiments behind docs/results.md, and keep their curves in benchmarks/curves/.
+"""Run the experiments behind docs/results.md, and keep their curves in benchmarks/scores/curves/.
 
 All of them take hours. Run the command again to go on after a stop. Finished runs and collected data are kept, so
 after a change of settings or data, run all of a task's seeds with a new --out.
@@ -13,7 +13,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import iql
+from plainrl.errors import TrainingError, exit_codes, require, say
+from plainrl.flags import parse_args
 from plainrl.sweeps import sweep
 from plainrl.sweeps.records import find_runs
 from plainrl.training import collect
@@ -27,7 +28,7 @@ METRICS = ("seconds", "eval_return", "eval_score", "episodic_return")
 @dataclass
 class Args:
     tasks: tuple[str, ...] = tuple(task for task in TASKS if task not in ON_REQUEST)  # Which tasks to run.
-    data: Path | None = None  # The folder of the public datasets, laid out as in benchmarks/experiments.py.
+    data: Path | None = None  # The folder of the public datasets, laid out as in benchmarks/scores/experiments.py.
     out: Path = Path("runs/results")  # Where the runs go.
     seeds: tuple[int, ...] = ()  # Run only these, in place of each task's own.
 
@@ -65,21 +66,21 @@ def keep_curves(task: str, out: Path) -> None:
                 table.writerows([label, seed, *row] for row in curves[label, seed])
 
 
-def _run_seeds(command: list[str], folder: Path, seeds: tuple[int, ...]) -> None:
+def run_seeds(command: list[str], folder: Path, seeds: tuple[int, ...]) -> None:
     if failed := sweep.sweep(sweep.Args(folder, seeds), command):
-        raise iql.TrainingError(f"{failed[0].last_words()} See {failed[0].file('log')}.")
+        raise TrainingError(f"{failed[0].last_words()} See {failed[0].file('log')}.")
 
 
 def run_label(task: str, label: str, args: Args) -> None:
     seeds = args.seeds or OTHER_SEEDS.get(task, SEEDS)
-    _run_seeds(words(TASKS[task][label], args), folder_of(task, label, args.out), seeds)
+    run_seeds(words(TASKS[task][label], args), folder_of(task, label, args.out), seeds)
 
 
 def collect_whole(file: Path, args: collect.Args) -> None:
     """A stopped collection writes the episodes so far, which must not pass for the dataset."""
     partial = file.with_suffix(".partial.npz")
     collect.collect(replace(args, out=partial, overwrite=True))
-    iql.say(f"It is whole, and is now {partial.replace(file)}.")
+    say(f"It is whole, and is now {partial.replace(file)}.")
 
 
 def run_task(task: str, args: Args) -> None:
@@ -91,13 +92,11 @@ def run_task(task: str, args: Args) -> None:
 
 
 def main() -> None:
-    with iql.exit_codes():
-        args = iql.parse_args(Args, __doc__)
-        iql.require(set(args.tasks) <= set(TASKS), f"unknown --tasks; choose among {', '.join(TASKS)}.")
+    with exit_codes():
+        args = parse_args(Args, __doc__)
+        require(set(args.tasks) <= set(TASKS), f"unknown --tasks; choose among {', '.join(TASKS)}.")
         public = [task for task in args.tasks if any("{data}" in command for command in TASKS[task].values())]
-        iql.require(
-            args.data or not public, f"{', '.join(public)} need public datasets; give --data, or other --tasks."
-        )
+        require(args.data or not public, f"{', '.join(public)} need public datasets; give --data, or other --tasks.")
         for task in args.tasks:
             run_task(task, args)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,14 @@ class Case:
     num_steps: int = 1
     epochs: int = 1
     config: str | None = None  # A file in configs/ with the other settings.
+    options: dict[str, Any] = field(default_factory=dict)  # Further settings, for today's script and an earlier one.
     by_default: bool = True
     # The rows of the script, and of --commit's: what each adds to its name, and to its Args.
     ours: dict[str, dict[str, Any]] = field(default_factory=lambda: {"": {}})
     earlier: dict[str, dict[str, Any]] = field(default_factory=lambda: {"": {}})
 
     def settings(self) -> dict[str, Any]:
-        return tomllib.loads((ROOT / "configs" / self.config).read_text()) if self.config else {}
+        return (tomllib.loads((ROOT / "configs" / self.config).read_text()) if self.config else {}) | self.options
 
 
 PONG = "plainrl.envs.atari:Pong-v0"
@@ -38,8 +39,8 @@ NATIVE = {"": {"env_id": "plainrl.envs.envpool:CartPole-v1", "vector": "native"}
 ONLINE = ("sb3", "sbx")
 CASES = {
     "iql": Case("iql", ("d3rlpy", "jax", "jax-unrolled", "jax-stacked"), (256, 256), 256),
-    "dql": Case("dql", (), (256, 256, 256), 256),
-    "bcq": Case("bcq_discrete", ("d3rlpy", "tianshou"), (64, 64), 64),
+    "dql": Case("dql", (), (256, 256, 256), 256, options={"eta": 1.0, "max_q_backup": False, "predict_epsilon": True}),
+    "bcq": Case("bcq_discrete", ("d3rlpy", "tianshou"), (64, 64), 64, options={"n_step": 1}),
     "td3": Case("td3", ONLINE, (256, 256), 256, "HalfCheetah-v5"),
     "ddpg": Case("ddpg", ONLINE, (256, 256), 256, "HalfCheetah-v5"),
     "ppo-cartpole": Case("ppo", ONLINE, (64, 64), 128, "CartPole-v1", num_envs=4, num_steps=128, epochs=4),
@@ -69,7 +70,7 @@ CASES = {
         epochs=4,
         by_default=False,
         ours=NATIVE,
-        earlier=WITH_WORKERS,
+        earlier={"": {}, "-gymnasium": {"vector": "native"}},
     ),
 }
 CASES["ppo-envpool-256"] = replace(CASES["ppo-envpool"], num_envs=256)

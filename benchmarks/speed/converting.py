@@ -1,4 +1,4 @@
-"""CPU time of tools.convert for each kind of recording, at some number of rows and at ten times as many."""
+"""CPU time of plainrl convert for each kind of recording, at some number of rows and at ten times as many."""
 
 import io
 import json

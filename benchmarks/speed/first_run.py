@@ -11,11 +11,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import iql
+from benchmarks import USER_ENVIRONMENT
+from plainrl.errors import TrainingError, exit_codes
+from plainrl.flags import parse_args
 
-from . import USER_ENVIRONMENT
 from .cases import ROOT
-from .speed import machine, unpack
+from .training import machine, unpack
 
 
 @dataclass
@@ -34,13 +35,13 @@ def first_run(tree: Path, command: str) -> tuple[float, float | None]:
         done = subprocess.run(words, cwd=tree, env=USER_ENVIRONMENT | empty, capture_output=True, text=True)
         seconds = time.perf_counter() - started
         if done.returncode:
-            raise iql.TrainingError(f"{command} stopped: {done.stderr[-2000:]}")
+            raise TrainingError(f"{command} stopped: {done.stderr[-2000:]}")
         return seconds, json.loads(Path(folder, "run", "summary.json").read_text())["eval_return"]
 
 
 def main() -> None:
-    with iql.exit_codes(), tempfile.TemporaryDirectory() as folder:
-        args = iql.parse_args(Args, __doc__)
+    with exit_codes(), tempfile.TemporaryDirectory() as folder:
+        args = parse_args(Args, __doc__)
         trees = {"now": ROOT} | ({args.commit: unpack(args.commit, Path(folder))} if args.commit else {})
         print(f"{machine()}\n\n| Command | Scripts | Seconds | Today's share | Return |\n{'|---' * 5}|", flush=True)
         for command in args.commands:

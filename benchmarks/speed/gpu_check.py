@@ -14,10 +14,13 @@ from pathlib import Path
 import torch
 
 import iql
+from benchmarks import USER_ENVIRONMENT
+from plainrl.errors import check_range, exit_codes, require, say
+from plainrl.files import write_file
+from plainrl.flags import parse_args
 
-from . import USER_ENVIRONMENT
 from .cases import ROOT
-from .speed import cores, machine
+from .training import cores, machine
 
 
 @dataclass
@@ -31,7 +34,7 @@ def stages(device: str) -> dict[str, str]:
     """The arguments of `python -m`. The tests mostly wait for the compiler, so they run side by side."""
     workers = min(4, len(cores()))
     return {
-        "Tests": f"pytest tests/test_devices.py --override-ini=addopts= -n {workers} --dist worksteal -v"
+        "Tests": f"pytest tests/scripts/test_devices.py --override-ini=addopts= -n {workers} --dist worksteal -v"
         " --tb=short --no-header",
         "Speed": f"benchmarks.speed --device {device} --cases iql td3 --no-peers --threads 1 --turns 3 --seconds 1",
     }
@@ -59,28 +62,28 @@ def run(words: str, device: str, seconds: float) -> tuple[str, str]:
 
 
 def main() -> None:
-    with iql.exit_codes():
-        args = iql.parse_args(Args, __doc__)
-        iql.check_range(args, "(0, inf)", "minutes")
+    with exit_codes():
+        args = parse_args(Args, __doc__)
+        check_range(args, "(0, inf)", "minutes")
         deadline = time.monotonic() + 60 * args.minutes
         no_gpu = (
             "torch finds no GPU; install a CUDA build of torch in .venv, or rehearse with: make gpu-check DEVICE=cpu"
         )
-        iql.require(args.device == "cpu" or torch.cuda.is_available(), no_gpu)
-        device = iql.start_torch(iql.Args(device=args.device, steps=1)).device
+        require(args.device == "cpu" or torch.cuda.is_available(), no_gpu)
+        device = iql.set_up(iql.Args(device=args.device, steps=1)).device
         versions = f"CUDA {torch.version.cuda or 'none'}; Python {platform.python_version()}; {platform.platform()}"
         report, outcomes = f"# PlainRL on {device}\n\n{machine(device)}; {versions}\n", []
-        iql.require(args.report.parent.is_dir(), f"there is no folder {args.report.parent}; give another --report.")
+        require(args.report.parent.is_dir(), f"there is no folder {args.report.parent}; give another --report.")
         for title, words in stages(device).items():
-            iql.say(f"{title}: python -m {words}")
+            say(f"{title}: python -m {words}")
             started = time.monotonic()
             outcome, output = run(words, device, deadline - started)
-            iql.say(heading := f"{title}: {outcome} after {time.monotonic() - started:.0f} s")
+            say(heading := f"{title}: {outcome} after {time.monotonic() - started:.0f} s")
             outcomes.append(outcome)
             output = output.replace(f"{ROOT}/", "").replace(f"{Path.home()}/", "~/")
             report += f"\n## {heading}\n\n````\n{output.strip()}\n````\n"
-            iql.write_file(args.report, report)
-        iql.say(f"Wrote {args.report}")
+            write_file(args.report, report)
+        say(f"Wrote {args.report}")
     sys.exit(0 if set(outcomes) == {"passed"} else 1)
 
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from plainrl.scripts import SCRIPTS
+from plainrl import scripts
 
 from .cases import CASES, write_data
 
 
 def milliseconds(name: str, folder: Path, **options: Any) -> float:
-    script = SCRIPTS[name]
+    script = scripts.load(name)
     if hasattr(script.Args, "dataset"):
         write_data(CASES["bcq" if name == "bcq_discrete" else "iql"], folder / "data.npz", rows=2000)
         options["dataset"] = str(folder / "data.npz")
@@ -33,7 +33,7 @@ def milliseconds(name: str, folder: Path, **options: Any) -> float:
 
 def main() -> None:
     print("| Policy | ms |\n|---|---|")
-    cases: list[tuple[str, dict[str, int]]] = [(name, {}) for name in SCRIPTS]
+    cases: list[tuple[str, dict[str, int]]] = [(name, {}) for name in scripts.NAMES]
     for name, options in [*cases, ("dql", {"candidates": 1})]:
         with tempfile.TemporaryDirectory() as folder:
             flags = "".join(f" --{key} {value}" for key, value in options.items())

@@ -7,7 +7,7 @@ from __future__ import annotations
 import multiprocessing
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,9 @@ import numpy as np
 
 import bcq_discrete
 import iql
+from plainrl.errors import exit_codes
+from plainrl.flags import parse_args
+from plainrl.training import offline
 
 from .cases import CASES, write_data
 from .contenders.turns import peak_memory
@@ -29,17 +32,11 @@ class Args:
 
 def load(path: Path) -> None:
     before, started = peak_memory(), time.perf_counter()
-    args = iql.Args(dataset=str(path))
-    data, _ = iql.load_data(args)
-    iql.action_bounds(args, data)
-    iql.obs_statistics(data)
-    size = sum(column.nbytes for column in iql.to_device(data, "cpu", 1.0, 0.0))
-    iql.split_rows(data, "cpu", hold_out=True)
-    data.facts()
-    seconds, added = time.perf_counter() - started, peak_memory() - before
-    print(
-        f"{len(data.obs):,} rows: {seconds:.2f} s, {added / 1e6:,.0f} MB, {added / size:.2f} times their float32 size"
-    )
+    log, spaces, _, facts, _ = iql.load_data(args := iql.Args(dataset=str(path)), None, None)
+    iql.box_spaces(args, log, spaces, facts["about"])
+    iql.split_rows(log, "cpu", hold_out=True)
+    seconds, added, size = time.perf_counter() - started, peak_memory() - before, sum(x.nbytes for x in log[:5])
+    print(f"{len(log.obs):,} rows: {seconds:.2f} s, {added / 1e6:,.0f} MB, {added / size:.2f} times their float32 size")
 
 
 def write_pictures(path: Path, rows: int) -> None:
@@ -54,18 +51,17 @@ def write_pictures(path: Path, rows: int) -> None:
 
 
 def load_pictures(path: Path) -> None:
+    """As `plainrl bcq-discrete` does."""
+    args = bcq_discrete.Args(dataset=str(path), cnn=True, frame_stack=4)
     before, started = peak_memory(), time.perf_counter()
-    data, _ = bcq_discrete._load_viewed(bcq_discrete.Args(dataset=str(path), cnn=True, frame_stack=4), None, None)
-    bcq_discrete.to_device(data, "cpu", 1.0, 0.0)
-    bcq_discrete._picture_filler(data, "cpu")
-    data.facts()
-    seconds, added, rows = time.perf_counter() - started, peak_memory() - before, len(data.obs)
+    log = bcq_discrete.load_data(args, offline.load(str(path), asdict(args), None), None)[0]
+    seconds, added, rows = time.perf_counter() - started, peak_memory() - before, len(log.obs)
     print(f"{rows:,} frames: {seconds:.2f} s, {added / 1e6:,.0f} MB, {added / rows / 84**2:.2f} times their bytes")
 
 
 def main() -> None:
-    with iql.exit_codes(), tempfile.TemporaryDirectory() as folder:
-        args, path = iql.parse_args(Args, __doc__), Path(folder, "data.npz")
+    with exit_codes(), tempfile.TemporaryDirectory() as folder:
+        args, path = parse_args(Args, __doc__), Path(folder, "data.npz")
         kinds: Any = (args.rows, partial(write_data, CASES["iql"]), load), (args.frames, write_pictures, load_pictures)
         for sizes, write, read in kinds:
             for rows in sizes:

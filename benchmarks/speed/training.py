@@ -26,9 +26,10 @@ from typing import Any
 
 import torch
 
-import iql
+from benchmarks import USER_ENVIRONMENT
+from plainrl.errors import TrainingError, check_range, exit_codes, require
+from plainrl.flags import parse_args
 
-from . import USER_ENVIRONMENT
 from .cases import CASES, JAX_PEERS, PEERS, PONG, ROOT, VARIANTS, write_data
 
 CPU_INFO = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
@@ -60,7 +61,7 @@ def machine(device: str = "cpu") -> str:
 def unpack(commit: str, folder: Path) -> Path:
     """That commit's tree without its benchmarks, so that today's cases and stopwatch apply to its scripts."""
     archive = subprocess.run(["git", "archive", commit, ".", ":!benchmarks"], cwd=ROOT, capture_output=True)
-    iql.require(archive.returncode == 0, f"git does not know {commit}; give --commit one from git log.")
+    require(archive.returncode == 0, f"git does not know {commit}; give --commit one from git log.")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tree:
         tree.extractall(folder, filter="data")
     return folder
@@ -96,7 +97,7 @@ class Contender:
         self.rates: list[float] = []
         if library in JAX_PEERS and device != "cpu":
             raise Skipped("its JAX is the CPU build")
-        module = f"benchmarks.contenders.{'plainrl' if library == 'commit' else library}"
+        module = f"benchmarks.speed.contenders.{'plainrl' if library == 'commit' else library}"
         words = python_for(library), "-m", module, case, threads, device, folder / "data.npz", json.dumps(options)
         paths = [folder / "commit", ROOT] if library == "commit" else [ROOT]
         pinned = library in JAX_PEERS and sys.platform == "linux"  # XLA sizes its thread pool by the cores it may use.
@@ -118,7 +119,7 @@ class Contender:
     def read(self) -> float:
         assert self.process.stdout
         if not (line := self.process.stdout.readline()):
-            raise iql.TrainingError(f"{self.row} stopped: {self.log.read_text()[-2000:]}")
+            raise TrainingError(f"{self.row} stopped: {self.log.read_text()[-2000:]}")
         report = json.loads(line)
         if "skipped" in report:
             raise Skipped(report["skipped"])
@@ -176,12 +177,12 @@ def time_case(name: str, args: Args) -> None:
 
 
 def main() -> None:
-    with iql.exit_codes():
-        args = iql.parse_args(Args, __doc__)
-        iql.require(set(args.cases) <= set(CASES), f"unknown --cases; choose among {', '.join(CASES)}.")
-        iql.require(set(args.only_peers) <= set(PEERS), f"unknown --only-peers; choose among {', '.join(PEERS)}.")
-        iql.require(args.device == "cpu" or torch.cuda.is_available(), "torch finds no GPU; give --device cpu.")
-        iql.check_range(args, "(0, inf)", "threads", "turns", "seconds")
+    with exit_codes():
+        args = parse_args(Args, __doc__)
+        require(set(args.cases) <= set(CASES), f"unknown --cases; choose among {', '.join(CASES)}.")
+        require(set(args.only_peers) <= set(PEERS), f"unknown --only-peers; choose among {', '.join(PEERS)}.")
+        require(args.device == "cpu" or torch.cuda.is_available(), "torch finds no GPU; give --device cpu.")
+        check_range(args, "(0, inf)", "threads", "turns", "seconds")
         args.mixed |= args.device != "cpu" and not {"--no-mixed", "--no_mixed"} & set(sys.argv)
         print(machine(args.device), end="\n\n")
         columns = "Steps/s (range) | Against the fastest peer | PlainRL's ratio | Start-up, s | Peak memory, MB"

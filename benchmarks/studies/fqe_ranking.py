@@ -3,7 +3,7 @@
 For each seed, PPO learns Pendulum-v1 and leaves ten checkpoints, from untrained to good. Each is played for 100
 episodes, and estimated from a log that none of them made.
 
-    python -m benchmarks.fqe_ranking --dataset pendulum_v1.1.0.h5
+    python -m benchmarks.studies.fqe_ranking --dataset pendulum_v1.1.0.h5
 """
 
 import tempfile

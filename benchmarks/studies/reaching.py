@@ -1,6 +1,6 @@
 """A 9-joint arm with no Gymnasium environment: make a log, train iql.py on it, and score policy.pt2 in a new process.
 
-    python -m benchmarks.reaching
+    python -m benchmarks.studies.reaching
 
 An action is the joint positions to move to. The logged controller drifts to the goal slowly and noisily.
 """
@@ -42,7 +42,7 @@ def logged_controller(seed: int) -> Callable[[np.ndarray], np.ndarray]:
 
 def write_log(path: Path, episodes: int = 1000) -> None:
     log = {name: array.reshape(episodes * STEPS, -1) for name, array in play(logged_controller(0), episodes, 0).items()}
-    log["dones"] = np.zeros_like(log["rewards"])
+    log["timeouts"] = np.arange(episodes * STEPS) % STEPS == STEPS - 1
     log |= {"state_mean": log["states"].mean(0), "state_std": log["states"].std(0)}
     np.savez(path, allow_pickle=False, **log)
 
@@ -58,7 +58,7 @@ def score(policy_file: Path) -> dict[str, float]:
 
 def train_and_score(folder: Path, *flags: str) -> dict[str, float]:
     write_log(folder / "log.npz")
-    command = [sys.executable, Path(__file__).resolve().parent.parent / "iql.py", "--dataset", folder / "log.npz"]
+    command = [sys.executable, Path(__file__).resolve().parents[2] / "iql.py", "--dataset", folder / "log.npz"]
     limits = ["--action-low", *LOW, "--action-high", *HIGH]
     subprocess.run([str(word) for word in (*command, *limits, "--run-dir", folder / "run", *flags)], check=True)
     return score(folder / "run" / "policy.pt2")

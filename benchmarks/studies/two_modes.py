@@ -17,6 +17,7 @@ def trained_actions(eta: float, seed: int, folder: Path) -> torch.Tensor:
     zeros, action = np.zeros((1000, 1)), np.resize([-0.8, 0.8], 1000)
     np.savez(folder / "data.npz", obs=zeros, actions=action, rewards=action > 0, terminated=np.ones(1000))
     args = dql.Args(eta=eta, candidates=1, hidden_sizes=(64, 64), lr=3e-3, steps=1500, seed=seed, threads=1)
+    args.predict_epsilon, args.max_q_backup, args.reward_scale = True, False, 1.0  # As in the paper.
     args.dataset, args.run_dir = str(folder / "data.npz"), str(folder / "run")
     args.action_low, args.action_high = (-1.0,), (1.0,)
     with redirect_stdout(io.StringIO()):

@@ -4,7 +4,7 @@ Each task has a narrow log of a good, slightly noisy controller. The policies ar
 log, and with other experience. A policy holds up if its true return is no further below the log's than a quarter of the
 way to a random policy's. A verdict is right if it trusts a policy that holds up, or distrusts one that does not.
 
-    python -m benchmarks.verdicts
+    python -m benchmarks.studies.verdicts
 """
 
 import io
@@ -18,13 +18,16 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from plainrl.data.transitions import build_dataset
 
+from plainrl import scripts
+from plainrl.data.transitions import build_dataset
 from plainrl.errors import check_range, exit_codes, say
-from plainrl.evaluation import evaluate, fqe
+from plainrl.evaluation import fqe
+from plainrl.evaluation.log import Log
+from plainrl.evaluation.play import play_policy
 from plainrl.flags import parse_args
-from plainrl.runs.policies import load_policy, make_env
-from plainrl.scripts import SCRIPTS
+from plainrl.runs.fitting import env_for
+from plainrl.runs.policies import load_policy
 
 from . import arm
 
@@ -56,20 +59,23 @@ class Task(NamedTuple):
     runs: dict[str, tuple[str, str | None, dict[str, Any]]]  # The script, its data (the log, random or none), its Args.
 
 
-RELATIVE = {"relative_to": ("0", "1", "2")}
+ABSOLUTE, RELATIVE = {"relative_to": ("none",)}, {"relative_to": ("0", "1", "2")}
 TASKS = {
     "arm": Task(
         arm.ENV_ID,
         arm.PATIENCE,
         arm.operator,
-        {"IQL, absolute": ("iql", "log", {"steps": 3000}), "IQL, relative": ("iql", "log", {"steps": 3000} | RELATIVE)},
+        {
+            "IQL, absolute": ("iql", "log", {"steps": 3000} | ABSOLUTE),
+            "IQL, relative": ("iql", "log", {"steps": 3000} | RELATIVE),
+        },
     ),
     "arm, holding": Task(
         "benchmarks.studies.arm:Holding-v0",
         300,
         arm.operator,
         {
-            "IQL, absolute": ("iql", "log", {"steps": 400}),
+            "IQL, absolute": ("iql", "log", {"steps": 400} | ABSOLUTE),
             "IQL, relative": ("iql", "log", {"steps": 400} | RELATIVE),
             "IQL, hardly moving": ("iql", "log", {"steps": 40, "max_step": (0.001,)} | RELATIVE),
         },
@@ -128,7 +134,8 @@ def checkpoints(task: Task, run: str, seed: int, logs: dict[str, Any], folder: P
         options = options | {"env_id": task.env_id, "seed": seed, "run_dir": str(folder), "hidden_sizes": (64, 64)}
         options |= {"device": "cpu", "threads": 1, "compile": False, "eval_freq": 0, "eval_episodes": 1}
         options |= {"save_freq": options["steps"] // CHECKPOINTS} | ({"lr": 1e-3, "batch_size": 128} if source else {})
-        SCRIPTS[name].train(SCRIPTS[name].Args(**options), **({"data": logs[source]} if source else {}))
+        script = scripts.load(name)
+        script.train(script.Args(**options), **({"data": logs[source]} if source else {}))
     return sorted(folder.glob("checkpoints/*.pt"), key=lambda path: int(path.stem[5:]))
 
 
@@ -137,13 +144,14 @@ def cases(task: Task, seed: int, episodes: int, folder: Path) -> Iterator[Case]:
     data, random = (build_dataset(dict(arrays), None, None, "auto") for arrays in logs.values())
     assert data.returns is not None and random.returns is not None
     best, worst = data.returns.mean(), random.returns.mean()
-    with closing(make_env(task.env_id, [], task.time_limit)) as env:
+    with closing(env_for(task.env_id, [], task.time_limit)) as env:
         data.discrete = env.spaces.discrete
-        log = fqe.Log(data, fqe.Settings(), 0)
+        log = Log(data, fqe.Settings(), 0)
         for number, run in enumerate(task.runs):
             for file in checkpoints(task, run, seed, logs, folder / str(number)):
                 policy = load_policy(file)
-                value = (evaluate.play(policy, env, episodes, seed).mean() - worst) / (best - worst)
+                returns = [episode.total for episode in play_policy(policy, env, episodes, seed)]
+                value = (np.mean(returns) - worst) / (best - worst)
                 yield Case(run, value, *log.verdict(policy)[:2])
 
 

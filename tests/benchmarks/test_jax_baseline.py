@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.cases import ROOT
-from tests.scripts.test_traces import Trace, agree
+from benchmarks.speed.cases import ROOT
+from tests.helpers.traces import Trace, agree
 
 
 @pytest.mark.long
@@ -18,7 +18,7 @@ def test_the_jax_baseline_replays_the_iql_trace(critics, tmp_path):
     if not (peer / "installed.json").exists():
         pytest.skip('the jax peer is not installed; make bench ARGS="--cases iql --only-peers jax" installs it')
     given, result = Path(os.environ["PLAINRL_TEST_TRACES"], "iql.npz"), tmp_path / "result.npz"
-    command = [peer / "bin" / "python", ROOT / "tests" / "jax_replay.py", given, result, critics]
+    command = [peer / "bin" / "python", ROOT / "tests" / "helpers" / "jax_replay.py", given, result, critics]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
     with np.load(result) as replayed:
         for name in "loss/v_loss", "loss/q_loss", "loss/policy_loss", *(f"final/{n}" for n in trace.under("final/")):

@@ -16,10 +16,15 @@ def edited(name, *changes, file="mine.py"):
         assert above.count(old) == 1, f"{old!r} stands {above.count(old)} times above the divider of {name}.py"
         above = above.replace(old, new)
     Path(file).write_text(above + divider + below)
+    return imported(file, name)
+
+
+def imported(file, stock):
+    """A copy of the script named `stock`, as a module."""
     spec = importlib.util.spec_from_file_location(f"edited_{uuid.uuid4().hex}", Path(file).resolve())
     script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     exec(compile(Path(file).read_text(), spec.origin, "exec"), vars(script))  # No cached bytecode of an earlier edit.
-    script.STOCK = name
+    script.STOCK = stock
     return script
 
 

@@ -99,4 +99,5 @@ class Machine(Target):
 
 gym.register("Faulty-v0", Faulty, max_episode_steps=7)
 gym.register("FaultyChoice-v0", Faulty, max_episode_steps=7, kwargs={"discrete": True})
+gym.register("WithChild-v0", WithChild, max_episode_steps=7)
 gym.register("Machine-v0", Machine, max_episode_steps=6)

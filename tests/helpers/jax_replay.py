@@ -7,7 +7,7 @@ from operator import itemgetter
 import jax
 import numpy as np
 
-from benchmarks.contenders.jax import Batch, Settings, make_agent, update
+from benchmarks.speed.contenders.jax import Batch, Settings, make_agent, update
 
 
 def weights(agent, stacked):

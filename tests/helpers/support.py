@@ -2,9 +2,11 @@
 
 import csv
 import importlib
+import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,12 @@ TINY = {"hidden_sizes": (16,), "batch_size": 8, "compile": False, "threads": 1, 
 
 def module(name):
     return importlib.import_module(name)
+
+
+def unscaled(name):
+    """The settings under which a script learns from the rewards, and an online one from the observations, as given."""
+    settings = {"reward_scale": 1.0, "norm_obs": False, "norm_reward": False}
+    return {key: value for key, value in settings.items() if key in module(name).Args.__dataclass_fields__}
 
 
 def random_arrays(obs_dim=3, discrete=False, rows=120, episode=20, seed=0):
@@ -76,6 +84,7 @@ def learn(name, arrays=None, **options):
 def flags(options):
     words = []
     for name, value in options.items():
+        value = json.dumps(value) if isinstance(value, dict) else value
         if isinstance(value, bool):
             words.append(f"--{'' if value else 'no-'}{name.replace('_', '-')}")
         elif value is not None:
@@ -126,6 +135,11 @@ def policy(folder="run", name="policy.pt2"):
 def log_rows(folder="run"):
     with open(Path(folder, "training_log.csv"), newline="") as file:
         return list(csv.DictReader(file))
+
+
+def policy_json(path="run/policy.pt2"):
+    with zipfile.ZipFile(path) as file:
+        return json.loads(file.read(next(name for name in file.namelist() if name.endswith("policy.json"))))
 
 
 def files(folder="."):

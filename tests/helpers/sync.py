@@ -2,129 +2,82 @@
 
     make sync FROM=iql.py
 
-A top-level name that two scripts define gets the source's version, unless it belongs to the algorithm. Helpers and
-imports that it needs come along, and those that nothing uses any more are removed. Needs ruff.
+Each function, constant and method that another script shares gets the source's version. A new one, or an import, is
+added by hand: make lint names what is missing.
 """
 
 import ast
-import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 SCRIPTS = ("iql", "dql", "bcq_discrete", "td3", "ddpg", "ppo")
-MAY_DIFFER = {"Args", "Agent", "Policy", "Critics", "mlp", "train", "prepare", "held_out_errors", "print_diagnostics"}
-MAY_DIFFER |= {"ALGORITHM", "ACTION_SPACES", "ALIASES", "_CLEANRL_TAGS", "_CLONING", "main"}
+# These belong to each algorithm, methods and all.
+OWN = {"ALGORITHM", "CLEANRL_TAGS", "WIDER", "Args", "Batch", "batches", "mlp", "Critics", "Policy", "Agent", "train"}
+# What a family of scripts has a version of its own of. The scripts outside the family share the other.
+FAMILIES = {
+    ("iql", "dql", "bcq_discrete"): {"Spaces", "make_env", "Run.evaluate"},
+    ("dql",): {"ActionScale", "box_spaces", "evaluate", "examples"},  # Chunks and histories.
+    ("bcq_discrete",): {"Spaces", "NAMES", "load_data", "random_steps", "read_minari", "read_arrays", "make_log"}
+    | {"describe", "evaluate", "Run.export"},  # Action ids.
+    ("bcq_discrete", "ppo"): {"Spaces", "set_up", "FlatEnv", "make_env", "examples", "Run.export"},  # Pictures, masks.
+    ("td3", "ddpg"): {"FlatEnv.__init__", "read_checkpoint", "Run.save"},  # Either kind of action; a replay buffer.
+    ("td3",): {"Run.log"},
+    ("ppo",): {"ResumableEnv.load_state_dict", "probe"},
+}
 
 
-class Definition(NamedTuple):
-    start: int  # As a slice of the file's lines.
-    stop: int
-    lines: list[str]
+def definitions(source: str) -> dict[str, slice]:
+    """The lines of each function, constant and method. A class's own are those before its first method."""
+    found: dict[str, slice] = {}
 
+    def add(name: str, node: ast.stmt, stop: int | None) -> None:
+        start = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) - 1
+        found[name] = slice(found[name].start if name in found else start, stop)  # A constant may go on with +=.
 
-def definitions(source: str) -> dict[str, Definition]:
-    """Functions, classes and constants, in order."""
-    lines = source.splitlines()
-    found: dict[str, Definition] = {}
     for node in ast.parse(source).body:
-        target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", node)
-        if name := getattr(target, "name", None) or getattr(target, "id", None):
-            start, stop = min(n.lineno for n in [node, *getattr(node, "decorator_list", [])]) - 1, node.end_lineno or 0
-            found.setdefault(name, Definition(start, stop, lines[start:stop]))
+        if isinstance(node, ast.ClassDef):
+            methods = [each for each in node.body if isinstance(each, ast.FunctionDef)]
+            head = [each for each in node.body if not methods or each.lineno < methods[0].lineno]
+            add(node.name, node, head[-1].end_lineno if head else node.lineno)
+            for method in methods:
+                add(f"{node.name}.{method.name}", method, method.end_lineno)
+        elif isinstance(node, ast.FunctionDef):
+            add(node.name, node, node.end_lineno)
+        elif isinstance(node, ast.Assign | ast.AugAssign):
+            add(ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target), node, node.end_lineno)
     return found
 
 
-def global_names(source: str) -> set[str]:
-    """The names that are read somewhere without being a parameter or a variable there."""
-    read = set()
-    for top in ast.parse(source).body:
-        for scope in top.body + top.bases + top.decorator_list if isinstance(top, ast.ClassDef) else [top]:
-            nodes = list(ast.walk(scope))
-            names = [node for node in nodes if isinstance(node, ast.Name)]
-            own = {node.arg for node in nodes if isinstance(node, ast.arg)}
-            own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef) and node is not scope}
-            if isinstance(scope, ast.FunctionDef):
-                own |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
-            read |= {node.id for node in names if isinstance(node.ctx, ast.Load)} - own
-    return read
+def is_shared(name: str, one: str, other: str) -> bool:
+    names = {name, name.partition(".")[0]}
+    apart = (differing for family, differing in FAMILIES.items() if (one in family) != (other in family))
+    return not any(names & each for each in (OWN, *apart))
 
 
-def imports(source: str) -> dict[str, str]:
-    """The statement that imports each name."""
-    found: dict[str, str] = {}
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
-            found |= {alias.asname or alias.name: f"{prefix}import {ast.unparse(alias)}" for alias in node.names}
-    return found
+def synced(source: Path, target: Path) -> str:
+    """The target's text, with the source's version of all that they share."""
+    theirs, ours = source.read_text("utf-8"), target.read_text("utf-8")
+    given, lines = definitions(theirs), ours.splitlines(keepends=True)
+    for name, place in reversed(definitions(ours).items()):
+        if name in given and is_shared(name, source.stem, target.stem):
+            lines[place] = theirs.splitlines(keepends=True)[given[name]]
+    return "".join(lines)
 
 
-def splice(source: str, start: int, stop: int, new: list[str]) -> str:
-    lines = source.splitlines()
-    return "\n".join([*lines[:start], *new, *lines[stop:], ""])
-
-
-def synced(source: str, target: str) -> str:
-    """The target with the source's plumbing, not yet formatted."""
-    theirs = {name: found for name, found in definitions(source).items() if name not in MAY_DIFFER}
-    used_before, source_lines = global_names(target), source.splitlines()
-    for name, old in reversed(definitions(target).items()):
-        if name in theirs:
-            target = splice(target, old.start, old.stop, theirs[name].lines)
-
-    order = list(theirs)
-    while missing := sorted(global_names(target) & theirs.keys() - definitions(target).keys(), key=order.index):
-        ours, new = definitions(target), theirs[missing[0]]
-        earlier = [name for name in order[: order.index(missing[0])] if name in ours]
-        later = [name for name in order[order.index(missing[0]) :] if name in ours]
-        # It goes beside its neighbour in the source, on the same side of a section's heading.
-        between = source_lines[theirs[earlier[-1]].stop : new.start] if earlier else ["#"]
-        if later and any(line.startswith("#") for line in between):
-            target = splice(target, ours[later[0]].start, ours[later[0]].start, [*new.lines, ""])
-        else:
-            target = splice(target, ours[earlier[-1]].stop, ours[earlier[-1]].stop, new.lines)
-
-    # Only what the sync itself left unused: a helper that nothing called before may be somebody's work in progress.
-    while unused := sorted(definitions(target).keys() & used_before - global_names(target) - MAY_DIFFER):
-        old = definitions(target)[unused[0]]
-        target = splice(target, old.start, old.stop, [])
-
-    known, needed = imports(target), global_names(target)
-    added = [line for name, line in imports(source).items() if name not in known and name.split(".")[0] in needed]
-    last = max(node.end_lineno or 0 for node in ast.parse(target).body if isinstance(node, ast.Import | ast.ImportFrom))
-    return splice(target, last, last, added)
-
-
-def tidied(source: str, path: Path) -> str:
-    for action in ["check", "--select", "F401,I", "--fix-only"], ["format"]:
-        command = [sys.executable, "-m", "ruff", *action, "--quiet", "--stdin-filename", str(path)]
-        source = subprocess.run(command, input=source, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
-    return source
-
-
-def sync(path: Path) -> list[Path]:
-    """Returns the scripts that changed. None is written unless all could be worked out."""
-    source = path.read_text("utf-8")
-    ast.parse(source, path.name)
-    others = [other for name in SCRIPTS if (other := path.with_name(f"{name}.py")) != path and other.exists()]
-    results = {other: tidied(synced(source, other.read_text("utf-8")), other) for other in others}
-    changed = [other for other, result in results.items() if result != other.read_text("utf-8")]
-    for other in changed:
-        other.write_text(results[other], "utf-8")
+def sync(source: Path) -> list[Path]:
+    """Returns the scripts that changed. None is written unless all could be read."""
+    results = {(path := source.with_name(f"{name}.py")): synced(source, path) for name in SCRIPTS}
+    changed = [path for path, text in results.items() if text != path.read_text("utf-8")]
+    for path in changed:
+        path.write_text(results[path], "utf-8")
     return changed
 
 
 def main() -> None:
     """Imports no script, so that it works while they are half edited."""
-    path = Path(sys.argv[1] if len(sys.argv) == 2 else "")
-    try:
-        if path.stem not in SCRIPTS or not path.is_file():
-            raise ValueError("name the script whose plumbing you changed, as in: make sync FROM=iql.py")
-        print("Changed:", ", ".join(other.name for other in sync(path)) or "nothing")
-    except (ValueError, SyntaxError, subprocess.CalledProcessError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+    if len(sys.argv) != 2 or Path(sys.argv[1]).stem not in SCRIPTS:
+        sys.exit("Error: name the script whose plumbing you changed, as in: make sync FROM=iql.py")
+    print("Changed:", ", ".join(path.name for path in sync(Path(sys.argv[1]))) or "nothing")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
 """Recordings of the reference implementations. Their README describes the keys."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+
+from tests.helpers.support import ROOT
+
+COLUMNS = "obs", "action", "reward", "next_obs", "terminated"
 
 
 class Trace:
@@ -21,14 +26,16 @@ class Trace:
     def under(self, prefix):
         return {key.removeprefix(prefix): value for key, value in self.arrays.items() if key.startswith(prefix)}
 
-    def args(self, script):
+    def args(self, script, config=None):
+        """The recorded settings, over those of a file in configs/."""
         hyper = {name: value.tolist() for name, value in self.under("hyper/").items()}
         if "cosine_schedule" in hyper:
             hyper["schedule"] = "cosine" if hyper.pop("cosine_schedule") else "vp"
-        return script.Args(**hyper, device="cpu")
+        args = script.parse_args(["--config", str(ROOT / "configs" / f"{config}.toml")] if config else [])
+        return replace(args, **hyper, device="cpu")
 
-    def batch(self, script, update):
-        return script.Batch(*(self[f"batch/{name}"][update].float() for name in script.Batch._fields))
+    def batch(self, update):
+        return [self[f"batch/{name}"][update].float() for name in COLUMNS]
 
     def load(self, **nets):
         self.weights = {"log_std": nets.pop("log_std")} if "log_std" in nets else {}

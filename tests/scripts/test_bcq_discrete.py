@@ -1,11 +1,16 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import bcq_discrete as bcq
-from tests.helpers.support import bandit, checkpoint, learn, policy, set_output, small_run, trained_agent
+from tests.helpers.support import ROOT, bandit, checkpoint, learn, policy, set_output, small_run, trained_agent
+
+
+def spaces(first, last):
+    return bcq.Spaces([{"key": "obs", "size": 1, "one_hot_start": None}], [first], [last], discrete=True)
 
 
 @pytest.mark.parametrize(
@@ -19,26 +24,32 @@ from tests.helpers.support import bandit, checkpoint, learn, policy, set_output,
     ],
 )
 def test_the_best_allowed_action(q, logits, threshold, best):
-    assert bcq.constrained_argmax(torch.tensor([q]).float(), torch.tensor([logits]).float(), threshold) == best
+    acting = bcq.Policy(bcq.Args(unlikely_action_threshold=threshold), spaces(0, 3))
+    set_output(acting.q[-1], *q)
+    set_output(acting.behavior[-1], *logits)
+    assert acting(torch.zeros(1, 1)) == best
 
 
 def test_n_step_returns_stop_at_an_episodes_end():
     obs = torch.tensor([[0.0], [1], [10], [11]])
-    log = bcq.Batch(obs, torch.zeros(4, 1), torch.tensor([1.0, 1, 100, 100]), obs + 1, torch.tensor([0.0, 0, 0, 1]))
-    jumps = bcq.n_step_jumps(log, torch.tensor([1, 1, 3, 3]), 3, 0.9, first_id=-1)
-    assert jumps.reward.tolist() == pytest.approx([1.9, 1, 190, 100])
-    assert jumps.discount.tolist() == pytest.approx([0.81, 0.9, 0, 0])
-    assert jumps.next_obs.flatten().tolist() == [2, 2, 12, 12] and jumps.action.tolist() == [1] * 4
+    reward, terminated = torch.tensor([[1.0, 1, 100, 100], [0, 0, 0, 1]])
+    log = bcq.Log(obs, torch.zeros(4, 1), reward, obs + 1, terminated, torch.tensor([0, 0, 1, 1]))
+    batch = bcq.batches(log, torch.arange(4), bcq.Args(n_step=3, gamma=0.9), spaces(-1, 1))
+    assert batch.reward.tolist() == pytest.approx([1.9, 1, 190, 100])
+    assert batch.discount.tolist() == pytest.approx([0.81, 0.9, 0, 0])
+    assert batch.next_obs.flatten().tolist() == [2, 2, 12, 12] and batch.action.tolist() == [1] * 4
 
 
 def test_one_update_by_hand():
-    spaces = bcq.Spaces([{"key": "obs", "size": 1, "one_hot_start": None}], [0], [2], discrete=True)
-    agent = bcq.Agent(bcq.Args(hidden_sizes=()), spaces)
+    paper = bcq.parse_args(["--config", str(ROOT / "configs" / "bcq_discrete_paper.toml")])
+    agent = bcq.Agent(replace(paper, hidden_sizes=()), spaces(0, 2))
     set_output(agent.policy.q[-1], 1.0, 2.0, 9.0)
     set_output(agent.policy.behavior[-1], 0.0, 0.0, -3.0)  # Action 2 is not allowed, so the online Q picks 1.
     set_output(agent.target_q[-1], 50.0, 6.0, 70.0)
     zero = torch.zeros(1, 1)
-    metrics = agent.update(bcq.Jumps(zero, torch.tensor([0]), torch.ones(1), zero, torch.tensor([0.5])))
+    metrics = agent.update(
+        bcq.Batch(zero, torch.tensor([0]), torch.ones(1), zero, torch.tensor([0.5]), torch.tensor([True]))
+    )
     huber, cross_entropy = (1 + 0.5 * 6 - 1) - 0.5, math.log(2 + math.exp(-3))
     assert metrics["q_loss"] == huber and metrics["loss"].item() == pytest.approx(huber + cross_entropy + 0.01 * 3)
 
@@ -64,14 +75,14 @@ def test_ids_may_start_below_zero():
     assert policy()([[0]]).tolist() == [-1] and summary["eval_return"] == 1
     agent = trained_agent("bcq_discrete")
     agent.args.eval_epsilon = 0.6
-    chosen = torch.cat([bcq.epsilon_greedy(agent)(torch.zeros(1, 1)) for _ in range(300)])
-    assert set(chosen.tolist()) == {-1, 0, 1} and (chosen == -1).float().mean() == pytest.approx(0.6, abs=0.12)
+    chosen = agent.sample(torch.zeros(3000, 1))
+    assert set(chosen.tolist()) == {-1, 0, 1} and (chosen == -1).float().mean() == pytest.approx(0.6, abs=0.05)
 
 
 def ids(actions, **options):
     np.savez("data.npz", **bandit(np.array(actions), np.zeros(len(actions))))
-    args = bcq.Args(dataset="data.npz", **options)
-    return bcq.action_ids(args, bcq.load_data(args)[0])
+    small_run("bcq_discrete", **{"env_id": None, "steps": 1} | options)
+    return checkpoint()["spaces"]["low"], checkpoint()["spaces"]["high"]
 
 
 @pytest.mark.parametrize(
@@ -80,17 +91,17 @@ def ids(actions, **options):
 )
 def test_the_number_of_actions(options, last, unseen, capsys):
     assert ids([0, 2, 3], **options) == ([0], [last])
-    assert capsys.readouterr().err.endswith(f"never chosen: {unseen}\n")
+    assert capsys.readouterr().err.endswith(f"never chosen: [{unseen}]\n")
 
 
 @pytest.mark.parametrize(
     "actions, options, message",
     [
         ([0, 0.5], {}, "row 1 is 0.5"),
-        ([[0, 1], [1, 0]], {}, "2 columns"),
+        ([[0, 1], [1, 0]], {}, r"\(1, 2\) observations and actions"),
         ([0, 1, 7], {"num_actions": 5}, "row 2 is 7"),
-        ([0, 1], {"num_actions": 3, "env_id": "toy_envs:Five-v0"}, "environment has 5"),
-        ([0, 1], {"env_id": "Pendulum-v1"}, "Box actions"),
+        ([0, 1], {"num_actions": 3, "env_id": "toy_envs:Five-v0"}, "has 5 actions"),
+        ([0, 1], {"env_id": "Pendulum-v1"}, "not Discrete.*iql.py"),
     ],
 )
 def test_actions_that_are_no_ids_are_refused(actions, options, message):
@@ -105,24 +116,25 @@ def test_stop_return_ends_the_run_for_good():
     assert small_run("bcq_discrete", stop_return=5.0, resume=True)["steps"] == 20
 
 
-@pytest.mark.parametrize(
-    "values, n_step, warned", [([100.0, 101, 0], 3, True), ([100.0, 110, 0], 3, False), ([100.0, 101, 0], 10, False)]
-)
-def test_a_gap_between_actions_that_drift_can_close_leads_to_longer_returns(values, n_step, warned, capsys):
-    agent = bcq.Agent(bcq.Args(n_step=n_step), bcq.Spaces(**checkpoint(small_run("bcq_discrete")["run_dir"])["spaces"]))
-    set_output(agent.policy.q[-1], *values[: agent.policy.count])
-    obs, zeros = torch.zeros(4, agent.spaces.obs_dim), torch.zeros(4)
-    capsys.readouterr()
-    bcq.print_diagnostics(agent, bcq.Jumps(obs, zeros.long(), zeros, obs, zeros))
-    assert ("1.0% of Q" in (said := capsys.readouterr().err)) == ("bcq_discrete_replay.toml" in said) == warned
+@pytest.mark.parametrize("threshold", [0.0, 0.3])
+def test_an_id_that_never_occurs_is_never_chosen(threshold):
+    """Every logged action is punished, so an untrained output looks best."""
+    rng = np.random.default_rng(0)
+    actions, obs = rng.choice([0, 1, 2, 99], 300), rng.normal(size=(300, 2))
+    learn("bcq_discrete", bandit(actions, -5 - rng.random(300), obs), steps=50, unlikely_action_threshold=threshold)
+    assert set(policy()(100 * rng.normal(size=(500, 2)))) <= {0, 1, 2, 99}
 
 
-@pytest.mark.parametrize("values, warned", [([-100.0, -101, 0, 0], True), ([-100.0, -150, 0, 0], False)])
-def test_ids_that_were_never_logged_take_no_part_in_that_gap(values, warned, capsys):
-    spaces = checkpoint(small_run("bcq_discrete")["run_dir"])["spaces"] | {"low": [0], "high": [3], "unseen": [2, 3]}
-    agent = bcq.Agent(bcq.Args(n_step=3), bcq.Spaces(**spaces))
-    set_output(agent.policy.q[-1], *values)
-    obs, zeros = torch.zeros(4, agent.spaces.obs_dim), torch.zeros(4)
-    capsys.readouterr()
-    bcq.print_diagnostics(agent, bcq.Jumps(obs, zeros.long(), zeros, obs, zeros))
-    assert ("bcq_discrete_replay.toml" in capsys.readouterr().err) == warned
+def test_the_rate_falls_linearly_unless_that_is_switched_off():
+    for anneal, lr in (True, 0.01 / 40), (False, 0.01):
+        small_run("bcq_discrete", lr=0.01, anneal_lr=anneal, run_dir=str(anneal))
+        assert checkpoint(str(anneal))["agent"]["optimizer.lr"].item() == pytest.approx(lr, rel=1e-4)
+
+
+def test_a_row_that_calibrates_teaches_the_behaviour_model_only_doubt():
+    """The model is sure of the wrong action."""
+    agent = bcq.Agent(bcq.Args(hidden_sizes=(), imitation_logits_penalty=0.0, calibrate=True), spaces(0, 1))
+    set_output(agent.policy.behavior[-1], -3.0, 3.0)
+    zero = torch.zeros(1, 1)
+    agent.update(bcq.Batch(zero, torch.tensor([0]), zero[0], zero, zero[0], torch.tensor([True])))
+    assert agent.policy.doubt > 0 and agent.policy.behavior[-1].bias.tolist() == [-3, 3]

@@ -1,5 +1,7 @@
-"""Compiling: its fallbacks, its choice of library, and that no update needs the host."""
+"""The update is one graph that never needs the host, and falls back to eager. test_devices.py really compiles."""
 
+import copy
+import math
 from pathlib import Path
 
 import pytest
@@ -8,81 +10,90 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import iql
+from tests.helpers.editing import edited, run
+from tests.helpers.stopping import crash_at, finish, kill_and_resume
 from tests.helpers.support import SCRIPTS, checkpoint, launch, module, same_weights, small_options, small_run
-from tests.scripts.test_resume import crash_at, kill_and_resume
 
-without_export = pytest.mark.usefixtures("without_export")
+long = pytest.mark.long
 
 
-@without_export
-def test_checkpoints_pass_between_compiled_and_eager(monkeypatch, capsys):
+@pytest.mark.parametrize("max_grad_norm", [0.0, 0.05])
+def test_adam_is_torchs_adam(max_grad_norm):
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    theirs = copy.deepcopy(ours)
+    optimizer = iql.Adam(ours.parameters(), 0.01, max_grad_norm, eps=1e-5)
+    reference = torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
+    for x in torch.randn(30, 5, 3):
+        optimizer.minimize(ours(x).square().mean())
+        reference.zero_grad()
+        theirs(x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_grad_norm or math.inf)
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["bcq_discrete", *(pytest.param(x, marks=long) for x in SCRIPTS if "bcq" not in x)])
+def test_the_update_is_one_graph_for_the_whole_run(name, monkeypatch):
+    """Traced as the compiler would, but run as it is. TD3 has a second graph, without the actor."""
+    graphs, compile = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def without_inductor(*function, options=None, **given):
+        return compile(*function, **given | {"backend": backend})
+
+    monkeypatch.setattr(torch, "compile", without_inductor)
+    assert small_run(name, compile=True, eval_freq=0)["compiled"] and len(graphs) == 1 + (name == "td3")
+
+
+def test_on_a_gpu_the_graph_is_a_cuda_graph(monkeypatch):
+    asked = {}
+    monkeypatch.setattr(torch, "compile", lambda **given: asked.update(given) or (lambda function: function))
+    iql.compiled(dict, iql.Args(device="cuda"))
+    assert asked["fullgraph"] and asked["options"]["triton.cudagraphs"]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "v = v + 0 if v_loss > 1 else v",
+        *(pytest.param(each, marks=long) for each in ("print(v_loss)", "breakpoint()")),
+    ],
+)
+def test_what_cannot_be_compiled_costs_one_line_and_runs_eager(statement, monkeypatch, capsys):
+    """The statement comes after V's step, which must be neither lost nor taken twice."""
+    monkeypatch.setenv("PYTHONBREAKPOINT", "0")
+    step = "self.value_optimizer.minimize(v_loss)\n"
+    assert not run(edited("iql", (step, f"{step}        {statement}\n")), compile=True)["compiled"]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "eager" in line
+    small_run("iql", run_dir="stock")
+    assert same_weights("run", "stock")
+
+
+@long
+@pytest.mark.parametrize("compiler", ["absent", "g++"])
+def test_a_missing_or_failing_compiler_costs_one_line_and_no_update(compiler):
+    """The failing one answers as g++ does, and refuses any source file, as one without C++20 or OpenMP would."""
+    Path("g++").write_text('#!/bin/sh\ncase "$*" in *.cpp*|*.h*) echo "no C++20" >&2; exit 1;; esac\nexec g++ "$@"')
+    Path("g++").chmod(0o755)
+    variables = {"CXX": str(Path.cwd() / compiler), "TORCHINDUCTOR_CACHE_DIR": str(Path.cwd() / "cache")}
+    with launch("bcq_discrete", small_options("bcq_discrete", compile=True, eval_freq=0), variables) as process:
+        (line,) = finish(process, 0).splitlines()
+    small_run("bcq_discrete", run_dir="eager", eval_freq=0)
+    assert "eager" in line and same_weights("run", "eager")
+
+
+@long
+def test_checkpoints_pass_between_compiled_and_eager(monkeypatch):
     small_run("bcq_discrete", run_dir="eager")
     for compile in True, False:
         crash_at("bcq_discrete", 30, monkeypatch, run_dir=str(compile), compile=compile)
-        small_run("bcq_discrete", run_dir=str(compile), compile=not compile, resume=True)
-        assert "no longer bit for bit" in capsys.readouterr().err
+        assert small_run("bcq_discrete", run_dir=str(compile), compile=not compile, resume=True)["compiled"] != compile
         torch.testing.assert_close(checkpoint(str(compile))["agent"], checkpoint("eager")["agent"], atol=1e-4, rtol=0)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-def test_onednn_products_give_the_same_gradients(monkeypatch):
-    monkeypatch.setitem(iql._KEPT, "onednn", True)
-    net, x = iql.mlp(128, [160], 128), torch.randn(144, 128)
-
-    def gradients(x):  # Using the network twice adds a whole matrix to a product, where a layer adds only a row.
-        return dict(enumerate(torch.autograd.grad(net(net(x)).square().mean(), list(net.parameters()))))
-
-    with torch.no_grad():
-        net[0].bias.normal_()
-    compiled, _ = iql.compile_update(gradients, iql.Args(device="cpu"))
-    torch.testing.assert_close(compiled(x), gradients(x))
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("first", [True, False])
-@without_export
-def test_a_resumed_run_keeps_its_library_of_products(first, monkeypatch):
-    monkeypatch.setattr(iql, "_onednn_is_faster", lambda: first)
-    small_run("iql", steps=20)
-    monkeypatch.setattr(iql, "_onednn_is_faster", lambda: not first)
-    small_run("iql", resume=True)
-    assert checkpoint()["onednn"] == first == bool(iql.cpu_options()["post_grad_custom_post_pass"])
-    small_run("iql", run_dir="new")
-    assert checkpoint("new")["onednn"] != first
-
-
-def test_each_compiled_update_keeps_its_own_settings_and_checks_its_inputs():
-    def scaled_by(factor):
-        return iql.compile_update(lambda x: {"sum": factor * x.sum()}, iql.Args(device="cpu"))[0]
-
-    double, triple = scaled_by(2.0), scaled_by(3.0)
-    calls = [(double, 4), (triple, 4), (double, 4), (double, 5)]
-    assert [update(torch.ones(size))["sum"].item() for update, size in calls] == [8, 12, 8, 10]
-
-
-def test_without_a_compiler_it_says_so_and_runs_eager(monkeypatch, capsys):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert small_run("iql", compile=True)["compiled"] is False
-    assert len([line for line in capsys.readouterr().err.splitlines() if "C++ compiler" in line]) == 1
-
-
-@pytest.mark.long
-def test_a_compiler_that_cannot_compile_costs_one_line_and_no_update():
-    """It answers as g++ does, and fails on any source file, as one without C++20 or OpenMP would."""
-    Path("g++").write_text(
-        '#!/bin/sh\ncase "$*" in *.cpp*|*.h*) echo "error: no C++20" >&2; exit 1;; esac\nexec g++ "$@"'
-    )
-    Path("g++").chmod(0o755)
-    options = small_options("bcq_discrete", compile=True, eval_freq=0)
-    with launch(
-        "bcq_discrete",
-        options,
-        env={"CXX": str(Path.cwd() / "g++"), "TORCHINDUCTOR_CACHE_DIR": str(Path.cwd() / "cache")},
-    ) as run:
-        errors = run.communicate()[1]
-    assert run.returncode == 0 and "Traceback" not in errors and errors.count("going on eager") == 1, errors
-    small_run("bcq_discrete", run_dir="eager", eval_freq=0)
-    assert same_weights("run", "eager") and not checkpoint()["facts"]["compiled"]
 
 
 class Watch(TorchDispatchMode):
@@ -105,7 +116,6 @@ class Watch(TorchDispatchMode):
         ("dql", {"horizon_steps": 3, "cond_steps": 2, "max_q_backup": True}),
     ],
 )
-@without_export
 def test_the_update_never_reads_from_the_device(name, changes, monkeypatch):
     """Meta tensors have no values, so any read by the host raises."""
     script, calls = module(name), []
@@ -123,9 +133,8 @@ def test_the_update_never_reads_from_the_device(name, changes, monkeypatch):
     assert {device for device, _ in watch.seen} == {"meta"} and ("meta", torch.float64) not in watch.seen
 
 
-@pytest.mark.long
+@long
 @pytest.mark.parametrize("name", ["dql", "bcq_discrete", "ddpg", "ppo"])  # test_devices.py has the other two.
-@without_export
 def test_a_killed_compiled_run_resumes(name):
     options = {"steps": 1500, "eval_freq": 0, "save_freq": 100, "log_freq": 100, "compile": True}
     small_run(name, run_dir="whole", **options)

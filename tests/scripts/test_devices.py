@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import iql
+from tests.helpers.stopping import kill_and_resume
 from tests.helpers.support import (
     ROOT,
     SCRIPTS,
@@ -15,17 +16,15 @@ from tests.helpers.support import (
     flags,
     launch,
     log_rows,
-    module,
     policy,
     same_weights,
     small_options,
     small_run,
 )
-from tests.scripts.test_resume import kill_and_resume
 
 DEVICE = os.environ.get("PLAINRL_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
 SETTINGS = {"device": DEVICE, "steps": 60, "eval_freq": 0}  # Shared, so that tests find each other's graphs cached.
-without_export = pytest.mark.usefixtures("without_export")
+pytestmark = pytest.mark.long
 
 
 def graphed_agrees_with_eager(name, atol=1e-4, **options):
@@ -35,22 +34,11 @@ def graphed_agrees_with_eager(name, atol=1e-4, **options):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-@without_export
 def test_graphed_updates_agree_with_eager_ones(name):
     """Both draw the same batches and noise, so frozen noise or a frozen schedule would part them."""
     graphed_agrees_with_eager(name)
 
 
-@pytest.mark.long
-@without_export
-def test_graphed_acting_agrees_with_eager(monkeypatch, capsys):
-    monkeypatch.setattr(module("ddpg"), "_graphs_acting", lambda args, spaces: args.compile)
-    graphed_agrees_with_eager("ddpg")
-    assert "eager" not in capsys.readouterr().err
-
-
-@pytest.mark.long
-@without_export
 def test_graphed_mixed_precision_agrees_with_eager():
     graphed_agrees_with_eager("bcq_discrete", atol=5e-3, precision="mixed")
 
@@ -62,14 +50,13 @@ def test_each_replay_draws_fresh_noise_and_keeps_earlier_results():
         total.add_(noise := torch.randn_like(total))
         return {"noise": noise.sum()}
 
-    replay, _ = iql.compile_update(draw, args := iql.Args(device=DEVICE))
+    replay = iql.compiled(draw, args := iql.Args(device=DEVICE))
     draws = [replay()["noise"] for _ in range(8)]
     assert args.compile and len({float(each) for each in draws}) == 8
     torch.testing.assert_close(sum(draws), total.sum())
 
 
-@pytest.mark.parametrize("name", ["iql", pytest.param("td3", marks=pytest.mark.long)])
-@without_export
+@pytest.mark.parametrize("name", ["iql", "td3"])
 def test_a_killed_graphed_run_resumes(name):
     options = SETTINGS | {"steps": 1500, "save_freq": 100, "log_freq": 100, "compile": True}
     small_run(name, run_dir="whole", **options)
@@ -77,9 +64,8 @@ def test_a_killed_graphed_run_resumes(name):
     assert same_weights("run", "whole")
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("name", ["iql", "ppo"])
-def test_a_run_goes_on_where_there_is_no_gpu(name):
+def test_a_run_goes_on_where_there_is_no_gpu(name, real_export):
     summary = small_run(name, **SETTINGS, compile=True)
     assert len(policy()(torch.zeros(7, summary["observations"][0]["size"]).numpy())) == 7
     with launch(name, small_options(name, steps=80, resume=True), env={"CUDA_VISIBLE_DEVICES": ""}) as process:

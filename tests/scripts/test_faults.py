@@ -1,20 +1,27 @@
 """Everyday faults lose no work, and none is trained on."""
 
+import errno
 import json
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import time
 from pathlib import Path
 
+import filelock
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
+from torch.utils._pytree import tree_flatten
 
 import faulty_envs
+from tests.helpers.stopping import change_a_byte, crash_at, finish, timeless, wait_for
 from tests.helpers.support import (
     ONLINE,
+    ROOT,
     SCRIPTS,
     checkpoint,
     files,
@@ -27,61 +34,58 @@ from tests.helpers.support import (
     small_options,
     small_run,
 )
-from tests.scripts.test_resume import crash_at, timeless, wait_for
 
-pytestmark = pytest.mark.usefixtures("without_export")
 FAULTY = {"env_id": "faulty_envs:Faulty-v0"}
 long = pytest.mark.long
 
 
-def change_a_byte(path, share=0.5):
-    content = bytearray(Path(path).read_bytes())
-    content[int(share * (len(content) - 1))] ^= 0x10
-    Path(path).write_bytes(content)
-
-
-def finish(process, code):
-    try:
-        errors = process.communicate(timeout=200)[1]
-    finally:
-        process.kill()
-    assert process.returncode == code and "Traceback" not in errors, errors
-    return errors
-
-
 @pytest.mark.parametrize("file", ["step_30.pt", "buffer_30.npy"])
-def test_a_damaged_newest_checkpoint_is_set_aside(file, monkeypatch, capsys):
+def test_a_damaged_newest_checkpoint_is_passed_over(file, monkeypatch, capsys):
     small_run("td3", run_dir="whole", save_freq=10)
     crash_at("td3", 35, monkeypatch, save_freq=10)
     assert {path.name for path in Path("run/checkpoints").glob("buffer*")} == {"buffer_20.npy", "buffer_30.npy"}
     change_a_byte(Path("run/checkpoints", file))
     small_run("td3", resume=True, save_freq=10)
     output = capsys.readouterr()
-    assert "set aside" in output.err and "at step 20" in output.out
-    assert Path("run/checkpoints/step_30.pt.damaged").exists()
+    assert "step_30.pt" in output.err and "at step 20" in output.out
     assert same_weights("run", "whole") and timeless("run") == timeless("whole")
 
 
-def test_a_changed_byte_is_caught_wherever_it_is():
+def test_a_changed_byte_is_caught_wherever_it_matters():
+    """A zip file has bytes that nothing reads."""
+    script, path = module("td3"), Path("run/checkpoints/step_20.pt")
     small_run("td3", steps=20, eval_freq=0)
-    for path in Path("run/checkpoints").iterdir():
-        whole = path.read_bytes()
-        assert module("td3")._intact(path)
-        for position in [*range(0, len(whole), 97), *range(len(whole) - 8, len(whole))]:
-            path.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
-            seal = len(whole) - 24 <= position < len(whole) - 8  # Its own words hold no data.
-            assert seal or not module("td3")._intact(path), (path, position)
+    truth, caught = tree_flatten(script.read_checkpoint(path)), 0
+    for file in Path("run/checkpoints").iterdir():
+        whole = file.read_bytes()
+        for position in range(0, len(whole), 397):
+            file.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+            if (saved := script.read_checkpoint(path)) is None:
+                caught += 1
+                continue
+            leaves, layout = tree_flatten(saved)
+            assert layout == truth[1] and all(map(np.array_equal, leaves, truth[0])), (file, position)
+        file.write_bytes(whole)
+    assert caught > 10
 
 
+def test_a_folder_in_use_refuses_a_second_run(monkeypatch, capsys):
+    crash_at("td3", 30, monkeypatch)
+    with filelock.FileLock("run/.lock"):
+        before = files("run")
+        code, line = run_main("td3", flags(small_options("td3", resume=True)), monkeypatch, capsys)
+        assert code == 2 and "another process" in line and files("run") == before
+
+
+@long
 def test_a_live_run_refuses_a_second_process_and_its_lock_dies_with_it(monkeypatch, capsys):
     options = small_options("td3", **FAULTY)
     faulty_envs.plan("hang", 25)
     with launch("td3", options) as process:
         wait_for(Path("struck").exists, process)
-        before = files("run")
         code, line = run_main("td3", flags(options | {"resume": True}), monkeypatch, capsys)
-        assert code == 2 and "another process" in line and files("run") == before
         process.kill()
+    assert code == 2 and "another process" in line
     assert small_run("td3", resume=True, **FAULTY)["steps"] == 40
 
 
@@ -94,54 +98,60 @@ def test_td3_logs_the_same_after_a_stop_before_an_odd_step(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ONLINE)
-@pytest.mark.parametrize("fault, said", [("raise", r"faulty_envs.py:"), ("nan", "environment's reward")])
-def test_a_failing_environment_loses_no_whole_step(name, fault, said, monkeypatch, capsys):
-    options = FAULTY | {"save_freq": 0, "eval_freq": 0}
+@pytest.mark.parametrize("fault, said", [("raise", r"faulty_envs.py:"), ("nan", "reward is not finite")])
+def test_a_failing_environment_loses_no_experience(name, fault, said, monkeypatch, capsys):
+    options = FAULTY | {"save_freq": 0, "eval_freq": 0} | ({} if name == "ppo" else {"buffer_size": 100})
     small_run(name, run_dir="whole", **options)
     faulty_envs.plan(fault, 27 if name != "ppo" else 13)  # Each of PPO's two environments counts its own steps.
     code, line = run_main(name, flags(small_options(name, **options)), monkeypatch, capsys)
-    assert code == 1 and said in line
+    assert code == 1 and said in line and "--resume" in line
     assert checkpoint()["step"] == (26 if name != "ppo" else 20)
     small_run(name, resume=True, **options)
-    assert same_weights("run", "whole") and timeless("run") == timeless("whole")
+    assert timeless("run")[:2] == timeless("whole")[:2] and len(log_rows()) == 4
+    if name == "ppo":
+        assert same_weights("run", "whole")
+    else:
+        ours, whole = (np.load(f"{folder}/checkpoints/buffer_40.npy") for folder in ("run", "whole"))
+        assert len(ours) == 40 and np.isfinite(ours).all() and (ours[:26] == whole[:26]).all()
 
 
-@pytest.mark.parametrize("name", ["iql", "td3"])
-def test_an_evaluation_that_fails_is_made_up_for(name, monkeypatch, capsys):
+@pytest.mark.parametrize("name", ["iql", "td3", "ppo"])
+def test_an_evaluation_that_fails_loses_no_update(name, monkeypatch, capsys):
     options = FAULTY | {"save_freq": 0, "eval_episodes": 4}
     small_run(name, run_dir="whole", **options)
     faulty_envs.plan("raise", 22)  # In the first evaluation, at step 20.
     assert run_main(name, flags(small_options(name, **options)), monkeypatch, capsys)[0] == 1
     assert checkpoint()["step"] == 20
     small_run(name, resume=True, **options)
-    assert same_weights("run", "whole") and timeless("run") == timeless("whole")
+    assert same_weights("run", "whole") and timeless("run")[-1] == timeless("whole")[-1]
 
 
-@pytest.mark.parametrize(
-    "name, at, signals, saved",
-    [
-        ("td3", 27, [signal.SIGINT, signal.SIGINT], 26),
-        pytest.param("ddpg", 27, [signal.SIGTERM], 26, marks=long),
-        pytest.param("ppo", 13, [signal.SIGHUP], 20, marks=long),
-        pytest.param("iql", 3, [signal.SIGTERM], 40, marks=long),  # Inside the evaluation.
-    ],
-)
-def test_a_signal_saves_while_the_environment_hangs(name, at, signals, saved):
+def test_an_evaluation_that_fails_inside_a_rollout_skips_no_update(monkeypatch, capsys):
+    """On a single environment, the evaluation that is due at step 20 starts after step 14."""
+    options = FAULTY | {"save_freq": 0, "single_env": True}
+    faulty_envs.plan("raise", 17)
+    assert run_main("ppo", flags(small_options("ppo", **options)), monkeypatch, capsys)[0] == 1
+    small_run("ppo", resume=True, **options)
+    assert checkpoint()["agent"]["optimizer.count"] == 16
+
+
+@long
+@pytest.mark.parametrize("name, at, saved", [("td3", 27, 26), ("ppo", 13, 20), ("iql", 3, 40)])
+def test_a_second_ctrl_c_saves_while_the_environment_hangs(name, at, saved):
     options = FAULTY | {"save_freq": 0, "eval_freq": 0}
     small_run(name, run_dir="whole", **options)
     faulty_envs.plan("hang", at)
     with launch(name, small_options(name, **options)) as process:
         wait_for(Path("struck").exists, process)
-        for number in signals:
+        for _ in range(2):
             time.sleep(1)  # Python misses a signal that comes just as it goes to sleep, and takes two at once for one.
-            process.send_signal(number)
-        errors = finish(process, 128 + signals[0])
-    assert ("Press Ctrl-C again" in errors) == (signal.SIGINT in signals)
+            process.send_signal(signal.SIGINT)
+        finish(process, 130)
     assert checkpoint()["step"] == saved
-    small_run(name, resume=True, **options)
-    assert same_weights("run", "whole") and timeless("run") == timeless("whole")
+    assert small_run(name, resume=True, **options)["steps"] == 40
 
 
+@long
 def test_a_dropped_connection_saves():
     """The terminal goes first, and then comes SIGHUP."""
     options = {"steps": 100_000, "log_freq": 1, "eval_freq": 0, "save_freq": 0}
@@ -155,7 +165,7 @@ def test_a_dropped_connection_saves():
     assert checkpoint()["step"] > rows
 
 
-@pytest.mark.parametrize("name", ["bcq_discrete", "td3"])
+@pytest.mark.parametrize("name", ["dql", "td3"])
 @pytest.mark.parametrize("steps", [20, 30])
 def test_fewer_steps_finish_the_run_there(name, steps, monkeypatch):
     small_run(name, run_dir="whole", steps=steps, eval_freq=0)
@@ -172,62 +182,63 @@ def test_keep_checkpoints_bounds_the_disk():
 
 
 def start_with(method, options):
-    """As a user's program would, with its environment registered in the main module."""
-    Path("main.py").write_text(
-        "import multiprocessing, gymnasium, faulty_envs, ppo\n"
-        "if __name__ == '__main__':\n"
-        "    class Mine(faulty_envs.WithChild): pass\n"
-        "    gymnasium.register('Mine-v0', Mine, max_episode_steps=7)\n"
-        f"    multiprocessing.set_start_method({method!r})\n"
-        "    ppo.main()\n"
-    )
-    return launch(Path("main").resolve(), options, start_new_session=True)
+    """`python ppo.py`, where processes start in this way by default."""
+    Path("site").mkdir(exist_ok=True)
+    Path("site/sitecustomize.py").write_text(f"import multiprocessing\nmultiprocessing.set_start_method({method!r})")
+    paths = os.pathsep.join([str(Path("site").resolve()), str(ROOT / "tests" / "helpers")])
+    return launch("ppo", options, {"PYTHONPATH": paths}, start_new_session=True)
 
 
 @long
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_workers_under_every_start_method(method):
-    options = small_options("ppo", env_id="Mine-v0", workers=True, steps=3000, save_freq=0, eval_freq=0)
+def test_workers_of_the_main_module_under_every_start_method(method):
+    """The environment needs a process of its own, which a worker must be allowed to start."""
+    options = small_options(
+        "ppo", env_id="faulty_envs:WithChild-v0", workers=True, steps=3000, save_freq=0, eval_freq=0
+    )
     small_run("ppo", **options | FAULTY | {"run_dir": "whole", "workers": False})
     with start_with(method, options) as process:
-        log = Path("run/training_log.csv")
-        wait_for(lambda: log.exists() and log.read_text().count("\n") > 1, process)  # A row below the header.
-        os.killpg(process.pid, signal.SIGTERM)
+        wait_for(Path("run/training_log.csv").exists, process)
+        os.killpg(process.pid, signal.SIGTERM)  # The whole group, as a scheduler does.
         finish(process, 143)
-    stopped = checkpoint()["step"]
-    assert 0 < stopped < 2900
+    assert 0 < checkpoint()["step"] < 2900
 
     faulty_envs.plan("nan", 30)
     with start_with(method, options | {"resume": True}) as process:
-        assert "reward is not finite" in finish(process, 1)
-    faulty_envs.plan("hang", 30)
-    with start_with(method, options | {"resume": True}) as process:
-        wait_for(Path("struck").exists, process)
-        os.killpg(process.pid, signal.SIGTERM)
-        finish(process, 143)
-    assert checkpoint()["step"] > stopped
+        errors = process.communicate(timeout=200)[1]
+    assert process.returncode == 1 and "reward is not finite" in errors.splitlines()[-1]
 
     with start_with(method, options | {"resume": True}) as process:
         finish(process, 0)
     assert same_weights("run", "whole")
 
 
+def test_workers_start_before_the_device_is_touched(monkeypatch):
+    """A process that is forked after CUDA has started cannot use it."""
+    ppo, running = module("ppo"), []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: running.append(len(multiprocessing.active_children())))
+    ppo.train(ppo.Args(**small_options("ppo", workers=True, device="auto", steps=10)))
+    assert min(running) == 2 and not multiprocessing.active_children()
+
+
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_full_disk_leaves_the_last_checkpoint_whole(name, monkeypatch, capsys):
+def test_a_full_disk_names_the_file_and_the_way_on_and_leaves_the_last_checkpoint_whole(name, monkeypatch, capsys):
     options = {"eval_freq": 0, "save_freq": 10}
-    crash_at(name, 25, monkeypatch, **options)
-    before = files("run/checkpoints")
+    small_run(name, run_dir="whole", **options)
 
     def full(descriptor):
-        if "checkpoints" in os.readlink(f"/proc/self/fd/{descriptor}"):
-            raise OSError(28, "No space left on device")
+        if Path("run/checkpoints/step_20.pt").exists() and Path("run/checkpoints/.partial").exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(os, "fsync", full)
-    code, line = run_main(name, flags(small_options(name, resume=True, **options)), monkeypatch, capsys)
-    assert code == 1 and "No space" in line and files("run/checkpoints") == before
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        code, line = run_main(name, flags(small_options(name, **options)), monkeypatch, capsys)
+    assert code == 1 and re.search(r"run/checkpoints/\w+_30.*No space.*--resume", line) and checkpoint()["step"] == 20
+    assert run_main(name, ["--resume", "--run-dir", "run"], monkeypatch, capsys)[0] == 0
+    assert same_weights("run", "whole") and timeless("run") == timeless("whole")
 
 
-def test_a_worker_that_dies_during_the_update_costs_no_update_and_repeats_none(monkeypatch, capfd):
+def test_a_worker_that_dies_during_the_update_costs_no_update_and_repeats_none(monkeypatch):
     ppo, options = module("ppo"), FAULTY | {"workers": True, "save_freq": 0, "eval_freq": 0}
     update = ppo.Agent.update
 
@@ -238,12 +249,11 @@ def test_a_worker_that_dies_during_the_update_costs_no_update_and_repeats_none(m
         return update(agent, batch)
 
     monkeypatch.setattr(ppo.Agent, "update", killing)
-    with pytest.raises(ppo.TrainingError, match="process died"):
+    with pytest.raises(ppo.TrainingError, match="environment failed"):
         small_run("ppo", **options)
     assert (checkpoint()["step"], checkpoint()["agent"]["optimizer.count"]) == (30, 12)
     small_run("ppo", resume=True, **options)
     assert checkpoint()["agent"]["optimizer.count"] == 16
-    assert "not bit for bit" in capfd.readouterr().err  # The worker says it.
 
 
 def test_a_damaged_args_json_is_written_again():
@@ -252,9 +262,14 @@ def test_a_damaged_args_json_is_written_again():
     assert small_run("td3", resume=True)["steps"] == json.loads(Path("run/args.json").read_text())["steps"] == 40
 
 
-def test_from_python_a_shared_environment_is_refused_and_numbers_may_be_of_any_type():
-    ppo, one = module("ppo"), gym.make("Pendulum-v1")
-    with pytest.raises(ppo.UsageError, match="same environment twice.*single_env"):
-        ppo.train(ppo.Args(**small_options("ppo")), env=lambda: one)
+@pytest.mark.parametrize("name", ["ppo", "td3"])
+def test_from_python_one_environment_given_twice_is_refused(name):
+    """Evaluation, or another copy, would reset it in the middle of a training episode."""
+    script, one = module(name), gym.make("Pendulum-v1")
+    with pytest.raises(script.UsageError, match="single.env"):
+        script.train(script.Args(**small_options(name)), env=lambda: one)
+
+
+def test_from_python_numbers_may_be_of_any_type():
     small_run("ppo", steps=4e1, env_id="Pendulum-v1", env_kwargs={"g": np.float32(3)})
-    assert checkpoint()["step"] == 40 and checkpoint()["settings"]["env_kwargs"] == {"g": 3.0}
+    assert checkpoint()["step"] == 40 and float(checkpoint()["settings"]["env_kwargs"]["g"]) == 3

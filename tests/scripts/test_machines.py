@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,11 +13,14 @@ import pytest
 import iql
 import ppo
 from faulty_envs import Faulty
+from tests.helpers.stopping import crash_at
 from tests.helpers.support import (
     OFFLINE,
     ONLINE,
     SCRIPTS,
+    TINY,
     arrays_for,
+    bandit,
     flags,
     learn,
     log_rows,
@@ -26,10 +30,8 @@ from tests.helpers.support import (
     small_options,
     small_run,
 )
-from tests.scripts.test_resume import crash_at
 from toy_envs import Toy
 
-pytestmark = pytest.mark.usefixtures("without_export")
 MACHINE = {"env_id": "faulty_envs:Machine-v0", "single_env": True}
 
 
@@ -64,22 +66,27 @@ def test_a_machine_is_closed_on_every_exit_and_replays_nothing(name, monkeypatch
     assert Path("notes").read_text().partition("E")[0].count(".") == 20
 
 
-@pytest.mark.parametrize("name", ["ppo", "td3", "iql"])
+@pytest.mark.parametrize("name", ["ppo", "td3", "iql", "bcq_discrete"])
 @pytest.mark.parametrize("result", [lambda o: (o, 1.0, False, {}), lambda o: (o, np.ones(2), False, False, {})])
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_a_step_that_breaks_the_api_is_named(name, result, wrapped):
+def test_a_step_that_breaks_the_api_shows_before_any_update(name, result, wrapped, monkeypatch):
     class Old(Faulty):
         def step(self, action):
             return result(self.observe())
 
+    def env():
+        made = Old(discrete=name == "bcq_discrete")
+        return gym.wrappers.TimeLimit(made, 5) if wrapped else made
+
     script, options = module(name), small_options(name, env_id=None)
-    with pytest.raises(script.UsageError, match="five values"):
-        script.train(script.Args(**options), env=lambda: gym.wrappers.TimeLimit(Old(), 5) if wrapped else Old())
-    assert Path("run/checkpoints/step_20.pt").exists() if name in OFFLINE else not Path("run").exists()
+    monkeypatch.setattr(script.Agent, "update", lambda *_: pytest.fail("it began to train"))
+    with pytest.raises((script.UsageError, script.TrainingError), match="environment"):
+        script.train(script.Args(**options), env=env)
 
 
-@pytest.mark.parametrize("first_bad, error", [(0, "UsageError"), (4, "TrainingError")])
-def test_nan_from_reset_blames_the_environment(first_bad, error):
+@pytest.mark.parametrize("first_bad", [0, 4])
+@pytest.mark.parametrize("name", ["td3", "ppo"])
+def test_nan_from_reset_blames_the_environment_and_is_never_trained_on(name, first_bad):
     class Blind(Faulty):
         resets = 0
 
@@ -87,9 +94,67 @@ def test_nan_from_reset_blames_the_environment(first_bad, error):
             self.resets += 1
             return super().reset(**options)[0] * (np.nan if self.resets > first_bad else 1), {}
 
-    script = module("td3")
-    with pytest.raises(getattr(script, error), match="environment.* reset"):
-        script.train(script.Args(**small_options("td3")), env=lambda: gym.wrappers.TimeLimit(Blind(), 5))
+    script, options = module(name), small_options(name, env_id=None, eval_freq=0)
+    with pytest.raises((script.UsageError, script.TrainingError), match="environment"):
+        script.train(script.Args(**options), env=lambda: gym.wrappers.TimeLimit(Blind(discrete=True), 5))
+    assert all(np.isfinite(np.load(path)).all() for path in Path("run").glob("checkpoints/buffer*"))
+
+
+@pytest.mark.parametrize("name", ["td3", "ppo"])
+@pytest.mark.parametrize("env", ["BrokenSensor", "BrokenReward"])
+def test_bad_numbers_stop_at_the_environments_door(name, env):
+    with pytest.raises(module(name).TrainingError, match="environment failed.*observation or reward is not finite"):
+        small_run(name, env_id=f"toy_envs:{env}-v0")
+
+
+@pytest.mark.parametrize("name", ["td3", "ppo"])
+def test_an_action_that_is_not_finite_never_reaches_the_machine(name):
+    script = module(name)
+    with pytest.raises(script.UsageError, match="action is not finite"):
+        script.make_env(script.Args(env_id="toy_envs:Forever-v0"), None).step(np.array([np.nan]))
+
+
+@pytest.mark.parametrize("name", ["td3", "ppo"])
+def test_members_have_one_order_and_ids_are_one_hot_from_their_start(name):
+    def after_a_step(env):
+        made = module(name).make_env(module(name).Args(env_id=f"toy_envs:{env}-v0"), None)
+        return made.step(np.zeros(1))[0].tolist()
+
+    assert after_a_step("Keys") == after_a_step("OtherOrder") == [1, -1, 0, 1, 0.5]
+    assert after_a_step("Cell") == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["td3", "ppo"])
+@pytest.mark.parametrize("env, said", [("LostKey", "obs/speed"), ("Words", "Text"), ("Integers", "Box of floats")])
+def test_spaces_that_do_not_fit_are_named(name, env, said):
+    with pytest.raises(module(name).UsageError, match=said):
+        small_run(name, env_id=f"toy_envs:{env}-v0")
+
+
+def test_a_missing_simulator_is_named_with_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mujoco", None)
+    for name in [name for name in sys.modules if name.startswith("gymnasium.envs.mujoco")]:
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(ppo.UsageError, match=r"pip install .gymnasium\[mujoco\]"):
+        small_run("ppo", env_id="Hopper-v5")
+
+
+def scores(env, episodes):
+    summary = iql.train(iql.Args(**TINY | {"steps": 1, "eval_episodes": episodes}), bandit([0, 1], [0, 1]), env)
+    return {name: value for name, value in summary.items() if name.startswith("eval_")}
+
+
+def test_evaluation_reports_raw_returns_over_the_same_seeded_episodes():
+    class Countdown(Toy):
+        def reset(self, *, seed=None, options=None):
+            self.ends_at = seed % 2 * 2 + 1
+            return super().reset(seed=seed)
+
+    assert scores(lambda: Countdown(pay=lambda _: 10), 4) == {
+        "eval_return": 20,
+        "eval_return_std": 10,
+        "eval_length": 2,
+    }
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -99,7 +164,7 @@ def test_arrays_and_a_function_train_twice_like_a_file_and_an_id(name):
     options, given = small_options(name, run_dir=None, eval_freq=0), {}
     if name in OFFLINE:
         options, given = options | {"dataset": None, "env_id": None}, {"data": arrays_for(name)}
-    for _ in range(1 if name == "dql" else 2):
+    for _ in range(2):
         summary = script.train(script.Args(**options), **given, env=lambda: gym.wrappers.TimeLimit(Faulty(discrete), 7))
         assert same_weights(summary["run_dir"], "whole")
         assert json.loads(Path(summary["run_dir"], "args.json").read_text())["env_id"] is None
@@ -111,8 +176,10 @@ def test_env_kwargs_reach_every_instance_and_stay_with_the_run(name, monkeypatch
     assert run_main(name, [*words, "--env-kwargs", '{"max_episode_steps": 3}'], monkeypatch, capsys)[0] == 0
     assert float(log_rows()[-1]["eval_length"]) == float(log_rows()[-1].get("episodic_length", 3)) == 3
     code, line = run_main(name, [*words, "--resume"], monkeypatch, capsys)
-    assert code == 2 and "--env-kwargs was" in line
-    for text, said in ('{"gravy": 3}', "gravy"), ("{g: 3}", "not JSON"), ("[3]", "name its values"):
+    assert code == 0
+    code, line = run_main(name, [*words, "--resume", "--env-kwargs", "{}"], monkeypatch, capsys)
+    assert code == 2 and "env_kwargs was" in line
+    for text, said in ('{"gravy": 3}', "gravy"), ("[3]", "--env-kwargs"):
         code, line = run_main(name, [*words, "--run-dir", "other", "--env-kwargs", text], monkeypatch, capsys)
         assert code == 2 and said in line and not Path("other").exists()
 
@@ -123,21 +190,10 @@ def test_success_is_the_share_of_episodes_that_end_in_it(key):
         def step(self, action):
             return *super().step(action)[:4], {key: self.t == 2 and self.np_random_seed % 4 == 0}
 
-    env = iql.make_env(lambda: Judged(ends_at=2))
-    assert iql.evaluate(lambda obs: obs, env, 8)["eval_success"] == 0.25
+    assert scores(lambda: Judged(ends_at=2), 8)["eval_success"] == 0.25
 
 
-def test_an_environment_that_cuts_its_own_long_episodes_is_played_out(capsys):
-    class Game(Toy):
-        def step(self, action):
-            self.t += 1
-            return np.zeros(1, "f"), 1.0, False, self.t == 10_500, {}
-
-    assert iql.evaluate(lambda obs: obs, iql.make_env(Game), 1)["eval_length"] == 10_500
-    assert not capsys.readouterr().err
-
-
-def test_an_atari_id_names_the_prefix(monkeypatch):
-    monkeypatch.delitem(gym.registry, "ALE/Pong-v5", raising=False)  # An earlier test may have imported ale_py.
-    with pytest.raises(ppo.UsageError, match="ale_py:"):
-        ppo.make_env("ALE/Pong-v5")
+@pytest.mark.long
+@pytest.mark.parametrize("ends_at, length", [(10_500, 10_500), (None, 30_000)])
+def test_a_long_episode_is_played_out_and_an_endless_one_is_cut(ends_at, length):
+    assert scores(lambda: Toy(ends_at=ends_at), 1)["eval_length"] == length

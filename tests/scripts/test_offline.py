@@ -1,12 +1,18 @@
 """Pitfalls that the offline scripts share."""
 
+import json
+from dataclasses import asdict
+
 import numpy as np
 import pytest
+import torch
 
 from tests.helpers.support import (
     OFFLINE,
     arrays_for,
     bandit,
+    box_spaces,
+    checkpoint,
     learn,
     module,
     policy,
@@ -39,12 +45,11 @@ def test_without_an_environment_it_logs_held_out_errors_and_that_changes_nothing
 
 @pytest.mark.parametrize("name", OFFLINE)
 def test_without_a_dataset_it_collects_one(name, monkeypatch, capsys):
-    script, collect = module(name), module(name).collect_random
-    monkeypatch.setattr(script, "collect_random", lambda env, steps, seed: collect(env, steps // 100, seed))
+    script, collect = module(name), module(name).random_steps
+    monkeypatch.setattr(script, "random_steps", lambda env, seed: collect(env, seed, 1000))
     assert small_run(name, dataset=None, env_id=None)["transitions"] == 1000
     assert "No --dataset" in capsys.readouterr().out
-    assert script.prepare(script.Args()).steps == (10_000 if name == "bcq_discrete" else 5_000)
-    assert script.prepare(script.Args(dataset="file")).steps == 100_000
+    assert checkpoint()["settings"]["env_id"] == ("CartPole-v1" if name == "bcq_discrete" else "Pendulum-v1")
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
@@ -63,28 +68,39 @@ def test_real_units_and_an_unmoving_joint(name):
     extreme = act([[1e30, -1e30], [-3e38, 3e38], [0, 0]])
     assert (extreme >= bounds["action_low"]).all() and (extreme <= bounds["action_high"]).all()
     standardize = trained_agent(name).policy.standardize
-    assert standardize.std.tolist() == [50, 1] and standardize.mean[0] == 1000  # So a drift of 1e-3 stays 1e-3.
+    assert standardize(torch.tensor([1050, 0.701])).tolist() == pytest.approx([1, 0], abs=2e-3)
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_bounds_come_from_flags_then_the_environment_then_the_data(name, capsys):
-    script = module(name)
     np.savez("data.npz", **arrays_for(name) | {"actions": np.resize([-1.5, 0.5], 120)})
 
-    def bounds(**options):
-        args = script.Args(dataset="data.npz", **options)
-        return script.action_bounds(args, script.load_data(args)[0])
+    def bounds(env_id=None, **options):
+        spaces = checkpoint(small_run(name, env_id=env_id, steps=1, run_dir=None, **options)["run_dir"])["spaces"]
+        return spaces["low"], spaces["high"]
 
-    assert bounds() == ([-1.5], [0.5]) and bounds(env_id="Pendulum-v1") == ([-2], [2])
-    assert bounds(env_id="Pendulum-v1", action_low=(-1.0,)) == ([-1], [2])
-    assert "is clipped" in capsys.readouterr().err
+    assert bounds() == ([-1.5], [0.5]) and bounds("Pendulum-v1") == ([-2], [2])
+    assert bounds("Pendulum-v1", action_low=(-1.0,)) == ([-1], [2])
+    assert "is clipped" in capsys.readouterr().out
     for options, message in [
-        ({"action_low": (0.0, 0.0)}, "has 2 values"),
+        ({"action_low": (0.0, 0.0)}, "one value each"),
         ({"action_low": (1.0,)}, "keep --action-low below"),
-        ({"action_high": (3.0,), "env_id": "Pendulum-v1"}, "exceed the environment's"),
+        ({"action_high": (3.0,), "env_id": "Pendulum-v1"}, "within the environment's"),
     ]:
-        with pytest.raises(script.UsageError, match=message):
+        with pytest.raises(module(name).UsageError, match=message):
             bounds(**options)
+
+
+@pytest.mark.parametrize("name", [*CONTINUOUS, "td3", "ppo"])
+def test_no_action_lies_beyond_a_bound_that_float32_cannot_hold(name):
+    """In float32, 0.05 rounds up and -1.606 down."""
+    script, low, high = module(name), [0.0, -1.606], [0.05, 3.142]
+    acting = script.Policy(script.Args(hidden_sizes=()), script.Spaces(box_spaces(script).obs_parts, low, high))
+    for weight in acting.parameters():
+        weight.data.fill_(1.0)
+    actions = acting(torch.tensor([[-1e4], [1e4]])).detach().double().numpy()
+    assert (actions >= low).all() and (actions <= high).all()
+    np.testing.assert_allclose(np.sort(actions, 0), [low, high], atol=1e-6)
 
 
 def test_whole_numbered_floats_are_continuous_and_declared_ids_are_not():
@@ -92,21 +108,22 @@ def test_whole_numbered_floats_are_continuous_and_declared_ids_are_not():
     learn("iql", arrays, steps=100)
     action = policy()([[0]])
     assert action.dtype == np.float32 and 25 < action.item() < 35
+    declared = {"spaces": asdict(box_spaces(module("iql"))) | {"discrete": True}}
     with pytest.raises(module("iql").UsageError, match="bcq_discrete.py"):
-        learn("iql", arrays | {"discrete_action": True, "version": 1}, run_dir="other")
+        learn("iql", arrays | {"plainrl": json.dumps(declared)}, run_dir="other")
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
-def test_reward_scaling(name, capsys):
-    script, arrays = module(name), arrays_for(name)
+def test_reward_scaling(name, monkeypatch):
+    script, arrays, seen, update = module(name), arrays_for(name), set(), module(name).Agent.update
+    monkeypatch.setattr(script.Agent, "update", lambda a, batch: seen.update(batch.reward.tolist()) or update(a, batch))
     np.savez("data.npz", **arrays | {"rewards": np.repeat([0, 1, 2, 3, 4, 5], 20)})  # Returns of 0 to 100.
-    assert small_run(name, normalize_returns=True, reward_scale=2.0)["reward_multiplier"] == 20
-    data, _ = script.load_data(script.Args(dataset="data.npz"))
-    assert script.to_device(data, "cpu", 20, -1).reward[-1] == 99 and data.reward[-1] == 5
+    assert small_run(name, normalize_returns=True, reward_scale=2.0, reward_shift=-1.0)["reward_multiplier"] == 20
+    assert seen == {-1, 19, 39, 59, 79, 99}
 
     np.savez("data.npz", **arrays | {"rewards": np.ones(120)})
-    assert small_run(name, normalize_returns=True, run_dir="equal")["reward_multiplier"] == 1
-    assert "same return" in capsys.readouterr().err
+    with pytest.raises(script.UsageError, match="--normalize-returns needs .*differ"):
+        small_run(name, normalize_returns=True, run_dir="equal")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +138,7 @@ def test_reward_scaling(name, capsys):
 def test_shuffled_rows_train_but_what_needs_order_is_refused_by_name(name, option):
     order = np.random.default_rng(0).permutation(120)
     np.savez("data.npz", **{key: array[order] for key, array in arrays_for(name).items()})
-    with pytest.raises(module(name).UsageError, match=f"{next(iter(option)).replace('_', '-')}.*shuffled"):
+    with pytest.raises(module(name).UsageError, match=f"{next(iter(option)).replace('_', '-')}"):
         small_run(name, **option)
     assert small_run(name)["episodes"] is None
 
@@ -136,4 +153,37 @@ def test_a_cut_off_is_bootstrapped_through(name):
         "dql": {"steps": 300, "lr": 0.01, "target_update_rate": 0.5, "denoising_steps": 1},
         "bcq_discrete": {"steps": 300, "lr": 0.01, "target_update_freq": 5},
     }
-    assert learn(name, arrays, gamma=0.9, **options[name])["q_mean"] == pytest.approx(10, abs=0.5)
+    assert learn(name, arrays, gamma=0.9, reward_scale=1.0, **options[name])["q_mean"] == pytest.approx(10, abs=0.5)
+
+
+CLONING = {
+    "iql": {"beta": 0},
+    "dql": {"eta": 0, "candidates": 1},
+    "bcq_discrete": {"unlikely_action_threshold": 1},
+}
+
+
+@pytest.mark.parametrize("name", OFFLINE)
+def test_a_log_without_rewards_is_cloned(name, capsys):
+    np.savez("data.npz", **arrays_for(name) | {"rewards": np.zeros(120), "plainrl": '{"no_rewards": true}'})
+    small_run(name, eval_freq=0, steps=20)
+    assert "cloning" in capsys.readouterr().out and CLONING[name].items() <= checkpoint()["settings"].items()
+    assert small_run(name, eval_freq=0, resume=True)["steps"] == 40
+
+
+@pytest.mark.parametrize("name", OFFLINE)
+def test_held_out_rows_are_whole_episodes_that_training_never_sees(name, monkeypatch):
+    """An observation holds its row's number, and an episode has ten rows."""
+    script, trained, checked = module(name), set(), set()
+    for method, rows in ("update", trained), ("errors", checked):
+
+        def watched(agent, batch, rows=rows, method=getattr(script.Agent, method)):
+            rows.update(batch.obs.flatten().tolist())
+            return method(agent, batch)
+
+        monkeypatch.setattr(script.Agent, method, watched)
+    obs = np.arange(400.0)
+    arrays = {"obs": obs, "next_obs": obs + 1, "actions": obs % 2, "rewards": obs % 3, "timeouts": obs % 10 == 9}
+    learn(name, arrays, steps=5, batch_size=2048, hidden_sizes=())
+    assert sorted([*trained, *checked]) == obs.tolist()
+    assert len(checked) == 20 and len({row // 10 for row in checked}) == 2

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers.support import ONLINE, learn, log_rows, module, policy, small_run, trained_agent
+from tests.helpers.support import ONLINE, learn, log_rows, module, policy, small_run, trained_agent, unscaled
 from toy_envs import HIGH, LOW, PEAK
 
 every_script = pytest.mark.parametrize("name", ONLINE)
+learners = pytest.mark.parametrize("name", ["td3", pytest.param("ddpg", marks=pytest.mark.long), "ppo"])
 
 
 def learn_in(name, env, steps, **options):
@@ -18,30 +19,30 @@ def learn_in(name, env, steps, **options):
     return learn(name, env_id=f"toy_envs:{env}-v0", **options)
 
 
-@every_script
+@learners
 @pytest.mark.parametrize("env, value", [("Forever", 10), ("BothFlags", 1)])
 def test_a_time_limit_is_bootstrapped_through_and_a_terminal_is_not(name, env, value):
-    raw = {"norm_reward": False, "lr": 0.02} if name == "ppo" else {}
+    raw = unscaled(name) | ({"lr": 0.02} if name == "ppo" else {})
     summary = learn_in(name, env, 700 if value == 10 else 400, gamma=0.9, **raw)
-    learnt = trained_agent(name).value(torch.zeros(1)).item() if name == "ppo" else summary["q_mean"]
+    learnt = trained_agent(name).state_value(torch.zeros(1, 1)).item() if name == "ppo" else summary["q_mean"]
     assert learnt == pytest.approx(value, rel=0.05)
 
 
-@every_script
+@learners
 def test_it_learns_what_depends_on_the_observation(name):
     """Ignoring the observation earns -1.5 at best with Box actions, and 2.5 of 5 with Discrete ones."""
     assert learn_in(name, "Target", 800, gamma=0.5, eval_episodes=20)["eval_return"] > -0.5
     assert learn_in(name, "Side", 600, gamma=0.5, eval_episodes=20, run_dir="discrete")["eval_return"] > 4.5
 
 
-@every_script
+@learners
 def test_bounds_that_are_not_centred_on_zero(name):
     """The environment itself checks that every action is in bounds and a float64."""
     learn_in(name, "OffCenter", 900)
     assert (np.abs(policy()([[0]])[0] - PEAK) / (HIGH - LOW)).max() < 0.1
 
 
-@every_script
+@learners
 def test_ids_may_start_below_zero(name):
     learn_in(name, "FromMinusOne", 350)
     assert policy()([[0]]).tolist() == [-1]
@@ -51,14 +52,14 @@ def test_only_ppo_takes_multidiscrete_actions():
     learn_in("ppo", "Multi", 300)
     assert policy()([[0]]).tolist() == [[2, 0]]
     for name in "td3", "ddpg", "iql", "dql", "bcq_discrete":
-        with pytest.raises(module(name).UsageError, match="MultiDiscrete actions"):
+        with pytest.raises(module(name).UsageError, match="MultiDiscrete"):
             small_run(name, env_id="toy_envs:Multi-v0")
 
 
-@pytest.mark.parametrize("env, dimension", [("Unbounded", 1), ("HugeBounds", 0)])
-def test_only_ppo_takes_infinite_bounds(env, dimension):
+@pytest.mark.parametrize("env, bounds", [("Unbounded", r"\[-1.0, -inf\] to \[1.0, inf\]"), ("HugeBounds", r"\[-3.4")])
+def test_only_ppo_takes_infinite_bounds(env, bounds):
     for name in "td3", "ddpg":
-        with pytest.raises(module(name).UsageError, match=f"dimension {dimension} "):
+        with pytest.raises(module(name).UsageError, match=bounds):
             small_run(name, env_id=f"toy_envs:{env}-v0")
     assert small_run("ppo", env_id=f"toy_envs:{env}-v0")["eval_return"] == 5
 

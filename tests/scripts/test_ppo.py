@@ -20,14 +20,23 @@ def test_advantages_bootstrap_through_a_time_limit_but_carry_over_no_end():
     assert result.ravel().tolist() == [4 + 0.25 * 4, 4, 4 + 0.25 * -1, -1, 4]  # Each delta is 4, or -1 at the terminal.
 
 
+def update_by_hand(ratio, advantage, value=0.0, **options):
+    """One sample whose action is the mean, and whose value was 0 before."""
+    agent, zero = ppo.Agent(ppo.Args(hidden_sizes=(), norm_adv=False, **options), box_spaces(ppo)), torch.zeros(1, 1)
+    set_output(agent.policy.actor[-1], 0.0)
+    set_output(agent.value[-1], value)
+    log_prob = torch.tensor([-0.5 * math.log(2 * math.pi) - math.log(ratio)])
+    return agent.update(ppo.Samples(zero, zero, log_prob, zero[0], torch.tensor([advantage])))
+
+
 @pytest.mark.parametrize("ratio, advantage, loss", [(1.5, 2, -2.4), (0.5, 2, -1), (1.5, -2, 3), (0.5, -2, 1.6)])
 def test_the_clip_ignores_gains_but_not_losses(ratio, advantage, loss):
-    assert ppo.clipped_policy_loss(torch.tensor([ratio]), torch.tensor([advantage]), 0.2).item() == pytest.approx(loss)
+    assert update_by_hand(ratio, advantage, clip_coef=0.2)["policy_loss"].item() == pytest.approx(loss)
 
 
-@pytest.mark.parametrize("value, clip, loss", [(1.0, 0.5, 1.125), (-1.0, 0.5, 4.5), (1.0, math.inf, 0.5)])
+@pytest.mark.parametrize("value, clip, loss", [(1.0, True, 1.125), (-1.0, True, 4.5), (1.0, False, 0.5)])
 def test_the_value_loss(value, clip, loss):
-    assert ppo.clipped_value_loss(torch.tensor([value]), torch.zeros(1), torch.tensor([2.0]), clip) == loss
+    assert update_by_hand(1.0, 2.0, value, clip_coef=0.5, clip_vloss=clip)["value_loss"] == loss
 
 
 def test_one_update_by_hand():
@@ -52,21 +61,22 @@ def test_multidiscrete_probabilities_leave_out_the_padding():
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
-def test_the_numpy_actor_is_the_torch_actor(activation):
+def test_the_numpy_actor_is_the_torch_actor_and_does_without_torch(activation):
     policy = ppo.Policy(ppo.Args(activation=activation, orthogonal=False), box_spaces(ppo, 3, 2))
-    policy.standardize.set(torch.randn(3), torch.tensor([0.01, 0.0, 2.0]))
+    policy.encoder.adapt(torch.randn(3), torch.tensor([0.01, 0.0, 2.0]))
     obs = torch.randn(9, 3)
-    expected = policy.actor(policy.standardize(obs)).detach()
-    np.testing.assert_allclose(ppo.numpy_actor(policy)(obs.numpy()), expected, atol=1e-5)
+    expected, actor = policy.output(obs)[0].detach(), ppo.numpy_actor(policy)
+    policy.actor.register_forward_hook(lambda *_: pytest.fail("it called torch"))
+    np.testing.assert_allclose(actor(obs.numpy()), expected, atol=1e-5)
 
 
-def test_rollouts_hold_no_reset_steps():
-    args = ppo.Args(env_id="toy_envs:Counter-v0", num_envs=2)
-    with ppo.vector_env(args) as envs:
-        start = np.stack(envs.call("resume", None))
-        steps, obs = ppo.play(ppo.Policy(args, box_spaces(ppo)), envs, start, 7, np.random.default_rng(0))
-    for env in range(2):
-        assert steps.obs[:, env, 0].tolist() == [0, 1, 2, 0, 1, 2, 0] and obs[env] == 1
+@pytest.mark.parametrize("workers", [False, True])
+def test_rollouts_hold_no_reset_steps(workers, monkeypatch):
+    seen, assess = [], ppo.Agent.assess
+    monkeypatch.setattr(ppo.Agent, "assess", lambda agent, steps: seen.append(steps) or assess(agent, steps))
+    small_run("ppo", env_id="toy_envs:Counter-v0", num_steps=7, steps=28, workers=workers)
+    steps = ppo.Rollout(*map(np.concatenate, zip(*seen, strict=True)))
+    assert steps.obs[..., 0].T.tolist() == [[0, 1, 2] * 4 + [0, 1]] * 2
     assert (steps.next_obs == steps.obs + 1).all() and (steps.truncated == (steps.obs[..., 0] == 2)).all()
     assert np.abs(steps.action).max() > 1  # The action to learn from is not clipped.
 
@@ -91,9 +101,9 @@ def test_running_moments_equal_those_of_all_rows():
     rows = np.random.default_rng(0).normal([1000, 0.7], [50, 0], (300, 2))
     moments = ppo.RunningMoments(2)
     for part in np.split(rows, [1, 40]):
-        mean, std = moments.add(part)
-    np.testing.assert_allclose(mean, rows.mean(0), rtol=1e-5)
-    assert std.tolist() == [pytest.approx(rows[:, 0].std(), rel=1e-4), 0]
+        moments.add(part)
+    np.testing.assert_allclose(moments.mean, rows.mean(0), rtol=1e-5)
+    assert moments.std().tolist() == [pytest.approx(rows[:, 0].std(), rel=1e-4), 0]
 
 
 def test_rewards_are_scaled_by_the_spread_of_the_discounted_return():
@@ -109,7 +119,7 @@ def test_rewards_far_from_zero_stay_apart():
 
 
 def test_a_worker_that_dies_fails_the_run():
-    with pytest.raises(ppo.TrainingError, match="process died"):
+    with pytest.raises(ppo.TrainingError, match="environment failed"):
         small_run("ppo", env_id="toy_envs:Crash-v0", workers=True)
 
 
@@ -126,3 +136,10 @@ def test_worker_processes_change_nothing():
 
 def test_the_last_rollout_is_shortened():
     assert small_run("ppo", steps=33)["steps"] == 34
+
+
+def test_a_half_bounded_action_starts_at_its_bound_and_an_unbounded_one_keeps_its_scale():
+    spaces = ppo.Spaces(box_spaces(ppo).obs_parts, [10.0, -math.inf, -math.inf], [math.inf, -3.0, math.inf])
+    acting = ppo.Policy(ppo.Args(), spaces)
+    set_output(acting.actor[-1], 0.5, -0.5, 7.0)
+    assert acting(torch.zeros(1, 1)).tolist() == [[10.5, -3.5, 7]]

@@ -1,4 +1,5 @@
-"""Seeded faults at random moments, after each of which the run resumes to the uninterrupted run's weights and log."""
+"""Seeded faults at random moments. After each the run resumes to the uninterrupted run's weights and log, except that
+a failing environment need only lose nothing."""
 
 import itertools
 import os
@@ -12,16 +13,15 @@ from pathlib import Path
 import pytest
 
 import faulty_envs
-from tests.helpers.support import SCRIPTS, flags, module, same_weights, small_options, small_run
-from tests.scripts.test_faults import change_a_byte
-from tests.scripts.test_resume import timeless
+from tests.helpers.stopping import change_a_byte, timeless
+from tests.helpers.support import SCRIPTS, checkpoint, flags, log_rows, module, same_weights, small_options, small_run
 
 KINDS = {  # With the exit codes that each may end in.
     "kill": {-signal.SIGKILL},
     "signal": {0, 129, 130, 143, -signal.SIGTERM, -signal.SIGHUP},  # Once the run has finished, nothing catches one.
     "full disk": {0, 1, 2},
     "changed byte": {-signal.SIGKILL},
-    "environment": {1},
+    "environment": {1, 2},  # An offline script tries a step before it starts.
 }
 
 
@@ -54,6 +54,17 @@ def run_in_child(name, options, moment=None, strike=None):
         os._exit(code)
 
 
+def survive_the_environment(name, changes):
+    """Every logged row is in the newest checkpoint, and after resuming no update is missing or made twice."""
+    logged = [row["step"] for row in log_rows()] if Path("run/training_log.csv").exists() else []
+    if logged:
+        assert checkpoint()["step"] >= int(logged[-1])
+    small_run(name, **changes, resume=Path("run/args.json").exists())
+    ours, whole = checkpoint()["agent"], checkpoint("whole")["agent"]
+    assert all(ours[key] == whole[key] for key in whole if key.endswith("count"))
+    assert [row["step"] for row in log_rows()] == [row["step"] for row in log_rows("whole")]
+
+
 def survive(name, faults):
     env_id = f"faulty_envs:Faulty{'Choice' * (name == 'bcq_discrete')}-v0"
     changes = {"env_id": env_id, "save_freq": 10, "eval_freq": 10, "log_freq": 5}
@@ -79,17 +90,20 @@ def survive(name, faults):
         code = run_in_child(name, options, moment, strike)
         assert code in KINDS[kind], (number, kind)
         if kind == "changed byte":
-            newest = max(module(name)._by_step(Path("run")))
+            newest = checkpoint()["step"]
             change_a_byte(rng.choice(sorted(Path("run/checkpoints").glob(f"*_{newest}.*"))), rng.random())
+        if kind == "environment":
+            survive_the_environment(name, changes)
+            continue
         small_run(name, **changes, resume=Path("run/args.json").exists())
         assert same_weights("run", "whole") and timeless("run") == timeless("whole"), (number, kind)
 
 
-def test_one_fault_of_each_kind(without_export):
+def test_one_fault_of_each_kind():
     survive("td3", len(KINDS))
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_fifty_faults(name, without_export):
+def test_fifty_faults(name):
     survive(name, 50)

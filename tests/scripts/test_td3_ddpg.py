@@ -1,11 +1,13 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import ddpg
 import td3
-from tests.helpers.support import box_spaces, checkpoint, module, same_weights, set_output, small_run
-from tests.scripts.test_resume import crash_at
+from tests.helpers.stopping import crash_at
+from tests.helpers.support import box_spaces, checkpoint, module, same_weights, set_output, small_run, unscaled
 
 both = pytest.mark.parametrize("name", ["td3", "ddpg"])
 ZEROS = torch.zeros(2, 1)
@@ -14,7 +16,9 @@ BATCH = td3.Batch(ZEROS, ZEROS, torch.ones(2), ZEROS, torch.tensor([0.0, 1.0]))
 
 def linear_agent(script, **options):
     """Without hidden layers, and Adam's first step moves each weight by exactly the learning rate."""
-    args = script.Args(hidden_sizes=(), lr=0.5, gamma=0.9, target_update_rate=0.1, **options)
+    args = script.Args(
+        hidden_sizes=(), lr=0.5, gamma=0.9, target_update_rate=0.1, **unscaled(script.ALGORITHM), **options
+    )
     agent = script.Agent(args, box_spaces(script))
     set_output(agent.policy.actor[-1], 0.0)
     set_output(agent.target_actor[-1], 0.0)
@@ -84,7 +88,7 @@ def test_discrete_actions_are_one_hots_drawn_once():
 
 @both
 def test_the_ring_holds_only_true_transitions(name):
-    small_run(name, env_id="toy_envs:Counter-v0", buffer_size=7, steps=20)
+    small_run(name, env_id="toy_envs:Counter-v0", buffer_size=7, steps=20, **unscaled(name))
     rows = np.load("run/checkpoints/buffer_20.npy")
     assert len(rows) == 7 and {(row[0], row[3], row[4]) for row in rows} == {(0, 1, 0), (1, 2, 0), (2, 3, 0)}
 
@@ -99,7 +103,7 @@ def test_the_ring_holds_only_true_transitions(name):
     ],
 )
 def test_n_step_returns_stop_at_an_episode_s_end_and_wrap_with_the_ring(name, env, n_step, expected):
-    small_run(name, env_id=f"toy_envs:{env}-v0", n_step=n_step, gamma=0.5, buffer_size=7, steps=24)
+    small_run(name, env_id=f"toy_envs:{env}-v0", n_step=n_step, gamma=0.5, buffer_size=7, steps=24, **unscaled(name))
     rows = np.load("run/checkpoints/buffer_24.npy")
     assert [tuple(row[2:]) for row in rows] == [expected[int(row[0])] for row in rows] and len(rows) == 7
 
@@ -120,24 +124,19 @@ def test_n_step_must_fit_the_buffer(name, n_step):
         small_run(name, n_step=n_step, buffer_size=7)
 
 
-@both
-@pytest.mark.parametrize("n_step", [1, 10])
-def test_one_step_targets_on_football_lead_to_its_config(name, n_step, capsys):
-    module(name).prepare(module(name).Args(env_id="plainrl_tools.football:academy_corner-v0", n_step=n_step))
-    assert ("configs/td3_ddpg_football.toml" in capsys.readouterr().err) == (n_step == 1)
-
-
 def test_only_filled_rows_are_sampled_and_the_oldest_go_first():
     buffer = td3.ReplayBuffer(7, 1, 1, "cpu")
     for step in range(1, 21):
         buffer.add(np.array([step]), np.zeros(1), 0.0, np.array([step + 1]), False)
-        batch = buffer.sample(300)
+        batch = buffer.take(buffer.draw(300))
         assert set(batch.obs.flatten().tolist()) == set(range(max(1, step - 6), step + 1))
         assert (batch.next_obs == batch.obs + 1).all()
 
 
 @both
-def test_the_buffer_is_no_larger_than_the_run_or_than_memory(name):
-    assert small_run(name, buffer_size=10**13)["steps"] == 40
+def test_a_short_run_saves_only_its_own_rows_and_a_buffer_beyond_memory_is_refused(name):
+    small_run(name, buffer_size=10**7)
+    assert len(np.load("run/checkpoints/buffer_40.npy")) == 40
     with pytest.raises(module(name).UsageError, match="needs 360,000.0 GB.*--buffer-size"):
-        small_run(name, buffer_size=10**13, steps=10**13, run_dir="huge")
+        small_run(name, buffer_size=10**13, run_dir="huge")
+    assert not Path("huge").exists()

@@ -4,13 +4,9 @@ The recordings' README describes their keys, and the known differences that the 
 """
 
 import math
-import os
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import bcq_discrete
 import ddpg
@@ -19,50 +15,16 @@ import iql
 import ppo
 import td3
 from tests.helpers.support import box_spaces
+from tests.helpers.traces import COLUMNS, Trace, agree
 
 UPDATES = range(12)
-
-
-class Trace:
-    def __init__(self, name):
-        if not (folder := os.environ.get("PLAINRL_TEST_TRACES")):
-            pytest.skip("PLAINRL_TEST_TRACES does not name a folder of reference traces")
-        self.arrays = dict(np.load(Path(folder, f"{name}.npz"), allow_pickle=False))
-
-    def __getitem__(self, key):
-        return torch.from_numpy(self.arrays[key])
-
-    def under(self, prefix):
-        return {key.removeprefix(prefix): value for key, value in self.arrays.items() if key.startswith(prefix)}
-
-    def args(self, script):
-        hyper = {name: value.tolist() for name, value in self.under("hyper/").items()}
-        if "cosine_schedule" in hyper:
-            hyper["schedule"] = "cosine" if hyper.pop("cosine_schedule") else "vp"
-        return script.Args(**hyper, device="cpu")
-
-    def batch(self, script, update):
-        return script.Batch(*(self[f"batch/{name}"][update].float() for name in script.Batch._fields))
-
-    def load(self, **nets):
-        self.weights = {"log_std": nets.pop("log_std")} if "log_std" in nets else {}
-        for name, net in nets.items():
-            for depth, layer in enumerate(layer for layer in net.modules() if isinstance(layer, nn.Linear)):
-                self.weights |= {f"{name}/{depth}/{kind}": value for kind, value in layer.named_parameters()}
-        assert self.weights.keys() == self.under("init/").keys()
-        for name, weight in self.weights.items():
-            weight.data.copy_(self[f"init/{name}"])
-
-    def check(self, metrics, **factors):
-        for name, expected in self.under("loss/").items():
-            agree([row[name].item() * factors.get(name, 1) for row in metrics if name in row], expected, name)
-        for name, weight in self.weights.items():
-            agree(weight.detach(), self.arrays[f"final/{name}"], name)
-
-
-def agree(ours, reference, name):
-    assert np.shape(ours) == reference.shape, name
-    assert (np.abs(np.asarray(ours) - reference) / np.maximum(1, np.abs(reference))).max() < 1e-4, name
+PAPERS = {  # Each replay starts from the paper's config, so that must switch off every departure of the defaults.
+    "iql": "iql_paper_locomotion",
+    "dql": "dql_paper_locomotion",
+    "bcq_discrete": "bcq_discrete_paper",
+    "td3": "td3_paper",
+    "ddpg": "ddpg_paper",
+}
 
 
 def twins(critics, targets):
@@ -79,20 +41,20 @@ def draws(monkeypatch, name, values):
 @pytest.mark.parametrize("name", ["iql", "iql_state_std"])
 def test_iql(name):
     trace = Trace(name)
-    agent = iql.Agent(args := trace.args(iql), box_spaces(iql, 4, 3))
+    agent = iql.Agent(args := trace.args(iql, PAPERS["iql"]), box_spaces(iql, 4, 3))
     std = {} if args.state_dependent_std else {"log_std": agent.policy.log_std}
     trace.load(actor=agent.policy.net, value=agent.value, **twins(agent.critics.nets, agent.target_critics.nets), **std)
     metrics = []
     for update in UPDATES:
-        agent.policy_optimizer.lr.fill_(args.lr * iql.cosine_decay(update / args.steps))
-        metrics.append(agent.update(trace.batch(iql, update)))
+        agent.policy_optimizer.lr.fill_(args.lr * (1 + math.cos(math.pi * update / args.steps)) / 2)
+        metrics.append(agent.update(iql.Log(*trace.batch(update), episode=None)))
     trace.check(metrics)
 
 
 @pytest.mark.parametrize("name", ["dql", "dql_max_q"])
 def test_dql(name, monkeypatch):
     trace = Trace(name)
-    agent = dql.Agent(args := trace.args(dql), box_spaces(dql, 4, 2))
+    agent = dql.Agent(args := trace.args(dql, PAPERS["dql"]), box_spaces(dql, 4, 2))
     actor, averaged = agent.policy.actor, agent.averaged_actor
     critics = twins(agent.critics.nets, agent.policy.target_critics.nets)
     trace.load(actor=actor.net, time=actor.time, averaged_actor=averaged.net, averaged_time=averaged.time, **critics)
@@ -103,9 +65,9 @@ def test_dql(name, monkeypatch):
     draws(monkeypatch, "rand", trace["draw/critic"] - 1.0)
     metrics = []
     for update in UPDATES:
-        obs, action, reward, next_obs, terminated = trace.batch(dql, update)
+        obs, action, reward, next_obs, terminated = trace.batch(update)
         real, discount = torch.ones_like(action[:, None], dtype=torch.bool), args.gamma * (1 - terminated)
-        batch = dql.Windows(obs[:, None], action[:, None], real, reward, next_obs[:, None], discount)
+        batch = dql.Batch(obs[:, None], action[:, None], real, reward, next_obs[:, None], discount)
         metrics.append(agent.update(batch))
     trace.check(metrics)
 
@@ -115,36 +77,35 @@ def test_bcq(name):
     trace, script = Trace(name), bcq_discrete
     count = len(trace["init/q/2/bias"])
     spaces = script.Spaces(box_spaces(script, 4).obs_parts, [0], [count - 1], discrete=True)
-    agent = script.Agent(args := trace.args(script), spaces)
+    agent = script.Agent(args := trace.args(script, PAPERS["bcq_discrete"]), spaces)
     trace.load(q=agent.policy.q, behavior=agent.policy.behavior, target_q=agent.target_q)
-    log = script.Batch(*(trace[f"log/{column}"].float() for column in script.Batch._fields))
-    ends = np.append(np.flatnonzero(trace["log/terminated"] + trace["log/truncated"]), 95)
-    last = torch.from_numpy(ends[np.searchsorted(ends, np.arange(96))])
-    jumps = script.n_step_jumps(log._replace(action=log.action[:, None]), last, args.n_step, args.gamma, 0)
+    obs, action, reward, next_obs, terminated = (trace[f"log/{column}"].float() for column in COLUMNS)
+    ends = (trace["log/terminated"] + trace["log/truncated"] > 0).long()
+    log = script.Log(obs, action[:, None], reward, next_obs, terminated, ends.cumsum(0) - ends)
     metrics, history = [], []
     for done, source in enumerate(trace["reference/target_source"]):
         history.append({key: value.clone() for key, value in agent.policy.q.state_dict().items()})
         if source > 0:
             agent.target_q.load_state_dict(history[source])
         if done in UPDATES:
-            metrics.append(agent.update(script.take(jumps, trace["draw/rows"][done])))
+            metrics.append(agent.update(script.batches(log, trace["draw/rows"][done], args, spaces)))
     trace.check(metrics)
 
 
 def test_td3(monkeypatch):
     trace = Trace("td3")
-    agent = td3.Agent(trace.args(td3), box_spaces(td3, 4, 2))
+    agent = td3.Agent(trace.args(td3, PAPERS["td3"]), box_spaces(td3, 4, 2))
     trace.load(actor=agent.policy.actor, target_actor=agent.target_actor, **twins(agent.critics, agent.target_critics))
     draws(monkeypatch, "randn_like", trace["draw/target_noise"])
-    trace.check([agent.update(trace.batch(td3, update), update % 2 == 1) for update in UPDATES])
+    trace.check([agent.update(td3.Batch(*trace.batch(update)), update % 2 == 1) for update in UPDATES])
 
 
 def test_ddpg():
     trace = Trace("ddpg")
-    agent = ddpg.Agent(trace.args(ddpg), box_spaces(ddpg, 4, 2))
+    agent = ddpg.Agent(trace.args(ddpg, PAPERS["ddpg"]), box_spaces(ddpg, 4, 2))
     critics = twins([agent.critic], [agent.target_critic])
     trace.load(actor=agent.policy.actor, target_actor=agent.target_actor, **critics)
-    trace.check([agent.update(trace.batch(ddpg, update)) for update in UPDATES])
+    trace.check([agent.update(ddpg.Batch(*trace.batch(update))) for update in UPDATES])
 
 
 @pytest.mark.parametrize("name", ["ppo_discrete", "ppo_continuous"])

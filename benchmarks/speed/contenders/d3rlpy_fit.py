@@ -1,4 +1,4 @@
-"""The training half of benchmarks/d3rlpy_iql.py, which runs in d3rlpy's environment."""
+"""The training half of benchmarks/scores/d3rlpy_iql.py, which runs in d3rlpy's environment."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """IQL in Flax and Optax, written for speed: the data on the device, and many updates, with their sampling, in one jit.
 
-It logs and saves nothing. tests/test_jax_baseline.py checks that its update is the reference's.
+It logs and saves nothing. tests/benchmarks/test_jax_baseline.py checks that its update is the reference's.
 """
 
 from __future__ import annotations

@@ -1,9 +1,10 @@
-"""A script's own train(), logging and checkpoints included. It must also run the scripts of earlier commits."""
+"""A script as `plainrl iql` runs it, logging and checkpoints included. It must also run those of earlier commits."""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ..cases import LEARNING_STARTS
@@ -15,8 +16,6 @@ def script_and_args(turns: Turns) -> tuple[Any, Any]:
     options: dict[str, Any] = case.settings() | ({"env_id": case.env_id} if case.env_id else {"dataset": turns.data})
     if case.script == "ppo":
         options |= {"num_envs": case.num_envs, "num_steps": case.num_steps, "update_epochs": case.epochs}
-    elif case.script == "bcq_discrete":
-        options |= {"n_step": 1}
     elif case.env_id:
         options |= {"learning_starts": LEARNING_STARTS}
     options |= {"hidden_sizes": case.hidden_sizes, "batch_size": case.batch_size, "steps": 10**8, "eval_freq": 0}
@@ -39,7 +38,10 @@ def main() -> None:
                 turns.tick(stride)
 
     script.Run.steps = timed_steps
-    script.train(args)
+    if Path(script.__file__).with_name("plainrl").is_dir():
+        importlib.import_module("plainrl.training.launch").launch(script, args)
+    else:  # A commit from before the package.
+        script.train(args)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def main() -> None:
         with recorder:
             return update(*inputs)
 
-    script.compile_update = lambda update, _: (partial(recording, update), False)
+    script.compiled = lambda update, *_, **__: update if update.__name__ == "explore" else partial(recording, update)
     with suppress(KeyboardInterrupt):
         script.train(args)
     products = [fastest_product(a, b) for a, b in recorder.factors]

@@ -1,0 +1,3 @@
+from benchmarks.speed.training import main
+
+main()
