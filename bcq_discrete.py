@@ -790,6 +790,9 @@ def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Space
     about |= {key: np.asarray(data[key]).astype(str).tolist() for key in ("obs_names", "action_names") if key in data}
     stated = about.pop("spaces", None)
     spaces = env.spaces if env else Spaces(**stated) if stated else guess_spaces(args, arrays)
+    if (picture := spaces.obs_parts[0].get("shape")) and (obs := arrays["obs"]).ndim > 2:
+        same = list(obs.shape[1:]) == picture[1 - obs.ndim :] and (obs.max() > 1) == (spaces.obs_parts[0]["high"] > 1)
+        require(same, "the pictures differ from the environment's in shape or scale; save them as it gives them.")
     arrays = {role: array.reshape(len(array), -1) for role, array in arrays.items()}
     obs, action, reward, next_obs = arrays["obs"], arrays["action"], arrays["reward"][:, 0], arrays.get("next_obs")
     sizes = [part["size"] // args.frame_stack for part in spaces.obs_parts if part["key"] != "action_mask"]
@@ -838,7 +841,7 @@ def split_rows(log: Log, device: str, hold_out: bool) -> tuple[Tensor, Tensor]:
     rng, rows = np.random.default_rng(0), np.arange(len(log.obs))
     group = log.episode.numpy() if log.episode[-1] + 1 >= 20 else rows
     held = np.isin(group, rng.choice(group[-1] + 1, (group[-1] + 1) // 20 if hold_out else 0, replace=False))
-    check = rng.permutation(rows[held] if held.any() else rows[:20])[:2048]
+    check = rng.permutation(rows[held] if held.any() else rows[:20])[:2048]  # Under 20 rows, none can be spared.
     return torch.from_numpy(rows[~held]).to(device), torch.from_numpy(check)
 
 
@@ -1115,11 +1118,8 @@ class Run(ExitStack):
     def finish(self) -> dict:
         self.evaluate()  # Unless the last step has been evaluated.
         self.export("policy.pt2")
-        summary: dict = {
-            "steps": self.step,
-            "eval_return": None,
-            "best_eval_return": self.best() if self.eval_env else None,
-        }
+        best = self.best() if self.eval_env else None
+        summary: dict = {"steps": self.step, "eval_return": None, "best_eval_return": best}
         summary |= {"compiled": self.args.compile, "observations": self.agent.spaces.obs_parts, **self.latest()}
         summary |= self.facts | self.facts.get("about", {}) | {"run_dir": str(self.folder)}
         write_whole(self.folder / "summary.json", json.dumps(summary, indent=2).encode())

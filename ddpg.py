@@ -366,6 +366,7 @@ def train(args: Args, env: Callable[..., gym.Env] | None = None) -> dict:
 
     eval_env = make_env(args, env)
     train_env = ResumableEnv(eval_env if args.single_env else make_env(args, env), args)
+    require(args.single_env or train_env.unwrapped is not eval_env.unwrapped, "env= must make new ones.")
     agent = Agent(args, eval_env.spaces).to(args.device)
     buffer = ReplayBuffer(args.buffer_size, agent.spaces.obs_dim, agent.policy.actions.size, args.device)
 
@@ -583,6 +584,7 @@ class ResumableEnv(gym.Wrapper):
         if self.ended:
             seed = np.random.SeedSequence([self.args.seed, self.index, self.episode + 1]).generate_state(1)[0] >> 1
             self.obs, _ = self.env.reset(seed=int(seed))
+            require(np.isfinite(self.obs).all(), "its observation is not finite after a reset")
             self.episode, self.actions, self.score, self.ended = self.episode + 1, [], 0.0, False
         return self.obs
 
@@ -893,11 +895,8 @@ class Run(ExitStack):
     def finish(self) -> dict:
         self.evaluate()  # Unless the last step has been evaluated.
         self.export("policy.pt2")
-        summary: dict = {
-            "steps": self.step,
-            "eval_return": None,
-            "best_eval_return": self.best() if self.eval_env else None,
-        }
+        best = self.best() if self.eval_env else None
+        summary: dict = {"steps": self.step, "eval_return": None, "best_eval_return": best}
         summary |= {"compiled": self.args.compile, "observations": self.agent.spaces.obs_parts, **self.latest()}
         summary |= self.facts | self.facts.get("about", {}) | {"run_dir": str(self.folder)}
         write_whole(self.folder / "summary.json", json.dumps(summary, indent=2).encode())

@@ -722,7 +722,7 @@ def split_rows(log: Log, device: str, hold_out: bool) -> tuple[Tensor, Tensor]:
     rng, rows = np.random.default_rng(0), np.arange(len(log.obs))
     group = log.episode.numpy() if log.episode[-1] + 1 >= 20 else rows
     held = np.isin(group, rng.choice(group[-1] + 1, (group[-1] + 1) // 20 if hold_out else 0, replace=False))
-    check = rng.permutation(rows[held] if held.any() else rows[:20])[:2048]
+    check = rng.permutation(rows[held] if held.any() else rows[:20])[:2048]  # Under 20 rows, none can be spared.
     return torch.from_numpy(rows[~held]).to(device), torch.from_numpy(check)
 
 
@@ -1016,11 +1016,8 @@ class Run(ExitStack):
     def finish(self) -> dict:
         self.evaluate()  # Unless the last step has been evaluated.
         self.export("policy.pt2")
-        summary: dict = {
-            "steps": self.step,
-            "eval_return": None,
-            "best_eval_return": self.best() if self.eval_env else None,
-        }
+        best = self.best() if self.eval_env else None
+        summary: dict = {"steps": self.step, "eval_return": None, "best_eval_return": best}
         summary |= {"compiled": self.args.compile, "observations": self.agent.spaces.obs_parts, **self.latest()}
         summary |= self.facts | self.facts.get("about", {}) | {"run_dir": str(self.folder)}
         write_whole(self.folder / "summary.json", json.dumps(summary, indent=2).encode())

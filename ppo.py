@@ -479,7 +479,7 @@ def train(args: Args, env: Callable[..., gym.Env] | None = None, envs: Envs | No
         for step in run.steps(stride=args.num_envs * args.num_steps):
             act = acting(agent.policy, np.random.default_rng([args.seed, step]))
             if args.single_env and run.due(args.eval_freq):  # It waits for an episode's end, or for the run's.
-                envs.at_next_end = run.evaluate if step < args.steps else None
+                envs.at_next_end = partial(run.evaluate, in_rollout=True) if step < args.steps else None
             with run.saving_on_failure(run.previous_step):
                 rollout = Rollout(*envs.play(act, (step - run.previous_step) // count))
             if run.previous_step == 0:
@@ -766,6 +766,7 @@ class ResumableEnv(gym.Wrapper):
         if self.ended:
             seed = np.random.SeedSequence([self.args.seed, self.index, self.episode + 1]).generate_state(1)[0] >> 1
             self.obs, _ = self.env.reset(seed=int(seed))
+            require(np.isfinite(self.obs).all(), "its observation is not finite after a reset")
             self.episode, self.actions, self.score, self.ended = self.episode + 1, [], 0.0, False
         return self.obs
 
@@ -826,6 +827,7 @@ class Envs:
             self.workers = gym.vector.AsyncVectorEnv(makers, daemon=False, autoreset_mode="Disabled")
         else:
             self.local = [ResumableEnv(eval_env, args)] if args.single_env else [each() for each in makers]
+            require(args.single_env or self.local[0].unwrapped is not eval_env.unwrapped, "env= must make new ones.")
         self.at_next_end: Callable[[], None] | None = None  # Called once, between two episodes.
         self.states, self.finished = self.call("state_dict"), list[tuple[float, int]]()
 
@@ -1060,9 +1062,9 @@ class Run(ExitStack):
             problem = f"the environment or the policy failed ({error!r} at {place.filename}:{place.lineno})"
             raise TrainingError(f"{problem}; mend it, and go on with --resume.") from error
 
-    def evaluate(self) -> None:
+    def evaluate(self, in_rollout: bool = False) -> None:
         if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
-            with self.saving_on_failure(self.step), frozen(self.agent) as agent:
+            with self.saving_on_failure(0 if in_rollout else self.step), frozen(self.agent) as agent:
                 scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
                 if scores["eval_return"] > self.best():
                     self.export("policy_best.pt2")
@@ -1138,11 +1140,8 @@ class Run(ExitStack):
     def finish(self) -> dict:
         self.evaluate()  # Unless the last step has been evaluated.
         self.export("policy.pt2")
-        summary: dict = {
-            "steps": self.step,
-            "eval_return": None,
-            "best_eval_return": self.best() if self.eval_env else None,
-        }
+        best = self.best() if self.eval_env else None
+        summary: dict = {"steps": self.step, "eval_return": None, "best_eval_return": best}
         summary |= {"compiled": self.args.compile, "observations": self.agent.spaces.obs_parts, **self.latest()}
         summary |= self.facts | self.facts.get("about", {}) | {"run_dir": str(self.folder)}
         write_whole(self.folder / "summary.json", json.dumps(summary, indent=2).encode())
