@@ -21,7 +21,7 @@ COUNTER, IDS = "PolicyTestCounter-v0", "PolicyTestCounterIds-v0"
     "name, options",
     [
         ("iql", {}),
-        ("dql", {"horizon_steps": 8, "act_steps": 7, "cond_steps": 2, "eval_episodes": 1}),
+        ("dql", {"horizon_steps": 8, "act_steps": 7, "cond_steps": 2, "eval_episodes": 1, "denoising_steps": 1}),
         ("bcq_discrete", {"eval_epsilon": 0.0}),
         ("td3", {"env_id": "CartPole-v1"}),
         ("ppo", {"env_id": "PolicyTestCounterNested-v0"}),

@@ -43,9 +43,11 @@ def far_from_zero(policy):
         policy.standardize.std.fill_(50.0)
 
 
-def test_every_kind_of_policy_matches_torch_in_a_process_without_torch(tmp_path):
+@pytest.mark.parametrize("names", ["iql bcq multi", pytest.param("chunks td3 ddpg ppo", marks=pytest.mark.long)])
+def test_every_kind_of_policy_matches_torch_in_a_process_without_torch(names, tmp_path):
     wanted = {}
-    for name, (algorithm, env_id, options) in RUNS.items():
+    for name in names.split():
+        algorithm, env_id, options = RUNS[name]
         policy = save_run(name, algorithm, env_id, far_from_zero, **options)
         run_tool(export, name)
         for batch in 1, 7:
