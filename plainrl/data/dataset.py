@@ -99,7 +99,8 @@ def as_mapping(data: Dataset, settings: Mapping[str, Any] | None = None) -> Arra
             require(settings["num_actions"] or count <= 10_000, f"the action ids reach {last}; number them from 0.")
             low, high = [first], [first + count - 1]
     spaces = {"obs_parts": data.obs_parts, "low": low, "high": high}
-    notes: dict[str, Any] = {"spaces": spaces | {"discrete": data.discrete or "num_actions" in settings}}
+    notes: dict[str, Any] = {"described": True}  # The loader has printed its summary.
+    notes["spaces"] = spaces | {"discrete": data.discrete or "num_actions" in settings}
     notes |= {"reference_returns": [*map(float, data.reference_returns)]} if data.reference_returns else {}
     return named_arrays(replace(data, about={k: v for k, v in data.about.items() if k != "ends_assumed"}), **notes)
 

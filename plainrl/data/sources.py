@@ -31,16 +31,9 @@ from plainrl.envs.spaces import Part, numeric_parts
 from plainrl.errors import optional_package, require
 
 # Each has `matches(archive)`, `read(archive, options)` and the FLAGS that it heeds. The first match reads the file,
-# and the last reads any other.
-LAYOUTS = (tianshou, d3rlpy, robomimic, imitation, dppo, ogbench, flat)
+# and `flat` any other.
+LAYOUTS = (tianshou, d3rlpy, robomimic, imitation, dppo, ogbench)
 TABLE_SUFFIXES = tuple(suffix for kind in folders.TABLE_KINDS for suffix in kind)
-
-
-def read_source(source: str, options: Options) -> tuple[Arrays, list[Part] | None]:
-    """The arrays for build_dataset, and the parts of an observation where the source describes them."""
-    (_, arrays, parts), *others = read_sources([source], options)
-    require(not others, f"{source} holds several datasets; name one of them.")
-    return arrays, parts
 
 
 def read_sources(
@@ -131,7 +124,7 @@ def is_episode(path: Path, options: Options) -> bool:
 
 
 def layout_of(archive: Archive, options: Options) -> Any:
-    layout = next((layout for layout in LAYOUTS[:-1] if layout.matches(archive)), flat)
+    layout = next((layout for layout in LAYOUTS if layout.matches(archive)), flat)
     named = any(getattr(options, name) not in (None, (), False, "none") for name in {*flat.FLAGS} - {"image_encoder"})
     return flat if layout is ogbench and named else layout  # Home-made files use OGBench's names too.
 
@@ -155,13 +148,6 @@ def read_file(path: Path, options: Options) -> Arrays:
         if options.reads_success and "success" not in arrays:
             arrays["success"] = success_in(shelf_of(archive), options, path)
         return arrays
-
-
-def tables_in(folder: Path) -> list[Path]:
-    """The folder's tables in natural order, without hidden files, Excel's lock files, and notes in .txt files."""
-    tables = folders.tables_among(folders.visible(folder))
-    require(tables, f"{folder} holds no tables and is no Minari dataset; name a file in it, or another folder.")
-    return tables
 
 
 def read_tables(paths: list[Path], options: Options) -> Arrays:

@@ -10,10 +10,6 @@ from plainrl.data.shelf import Shelf, chosen, numbered_groups, shelf_of
 FLAGS = array_roles.FLAGS
 
 
-def matches(archive: Archive) -> bool:
-    return {"obs", "action"} <= array_roles.find_roles(archive.path, shelf_of(archive), Options()).keys()
-
-
 def read(archive: Archive, options: Options) -> Arrays:
     return read_shelf(archive.path, shelf_of(archive), options)
 

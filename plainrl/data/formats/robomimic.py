@@ -56,7 +56,7 @@ def observations_of(archive: Archive, demo: str, role: str = "obs") -> Shelf:
     return {"obs": shelf_of(archive, demo)[role]}
 
 
-def observation_keys(archive: Archive, demo: str, patterns: tuple[str, ...], cameras: bool = False) -> list[str]:
+def observation_keys(archive: Archive, demo: str, patterns: tuple[str, ...], cameras: bool) -> list[str]:
     """The keys that the patterns choose, else all but images and text, in alphabetical order."""
     remedy = "extract them with robomimic's dataset_states_to_obs.py"
     require(f"{demo}/obs" in archive, f"{archive.path} holds simulator states but no observations; {remedy}.")
@@ -76,14 +76,10 @@ def observation_keys(archive: Archive, demo: str, patterns: tuple[str, ...], cam
     return [key for key in keys if key not in flaws]
 
 
-def read_demo(
-    archive: Archive, demo: str, keys: list[str], options: Options | None = None, cameras: Cameras | None = None
-) -> Arrays:
-    options = options or Options()
-
+def read_demo(archive: Archive, demo: str, keys: list[str], options: Options, cameras: Cameras) -> Arrays:
     def joined(names: list[str], role: str | None = None) -> np.ndarray:
         seen: Shelf = {}
-        if role and cameras and options.image_encoder:
+        if role and options.image_encoder:
             shelf = cameras.encoded(f"{demo} of {archive.path}", observations_of(archive, demo, role), keys)
             seen = {name: shelf[key] for name, key in zip(names, keys, strict=False) if key in shelf}
         members = {name: seen[name].load() if name in seen else archive.array(f"{demo}/{name}") for name in names}

@@ -49,10 +49,7 @@ class Column:
         return text.str.replace("\N{MINUS SIGN}", "-")
 
     def numbers(self) -> np.ndarray:
-        """float32 [rows, width], for a column of numbers, truth values or vectors."""
-        return self.exact_numbers().astype(np.float32)
-
-    def exact_numbers(self) -> np.ndarray:
+        """[rows, width], for a column of numbers, truth values or vectors."""
         first = next(iter(self.cells.dropna()), None)
         if any(isinstance(first, type(start)) and first.startswith(start) for start in PICKLES):  # type: ignore
             problem = f"column {self.name} of {self.path} is packed as pickles, which can run any code and are never"

@@ -29,7 +29,6 @@ BLOCK_ROWS = 100_000
 HEADER_ROWS = 100  # The header is sought among this many rows, and the decimal mark in as many below it.
 LONGEST_LINE = 20_000_000
 SEPARATORS = ",;\t| "
-SUMMARY = junk.SUMMARY
 
 
 @dataclass
@@ -41,15 +40,12 @@ class Table:
     comments: list[int] = field(default_factory=list)  # The numbers of the comment lines, once the blocks are read.
 
 
-def open_table(path: Path, options: Options) -> Table:
-    openers = {".xlsx": open_workbook, ".parquet": open_parquet, ".pq": open_parquet}
-    openers |= dict.fromkeys((".json", ".jsonl", ".ndjson"), open_json)
-    return openers.get(format_suffix(path), open_text)(path, options)
-
-
 def open_tables(path: Path, options: Options) -> dict[Path, Table]:
     """A file's tables, by what messages call them. A workbook may have one for each run."""
-    return open_sheets(path, options) if format_suffix(path) == ".xlsx" else {path: open_table(path, options)}
+    if format_suffix(path) == ".xlsx":
+        return open_sheets(path, options)
+    openers = {".parquet": open_parquet, ".pq": open_parquet} | dict.fromkeys((".json", ".jsonl", ".ndjson"), open_json)
+    return {path: openers.get(format_suffix(path), open_text)(path, options)}
 
 
 def open_parquet(path: Path, options: Options) -> Table:
@@ -72,12 +68,6 @@ def open_json(path: Path, options: Options) -> Table:
     comments: list[int] = []
     blocks = json_lines.blocks(path, text, names, BLOCK_ROWS, comments)
     return Table(names, choose_columns(path, names, options), False, blocks, comments)
-
-
-def open_workbook(path: Path, options: Options) -> Table:
-    first, *others = open_sheets(path, options).values()
-    require(not others, f"several sheets of {path} hold data; choose one with --sheet.")
-    return first
 
 
 def open_sheets(path: Path, options: Options) -> dict[Path, Table]:
@@ -285,7 +275,7 @@ def check_widths(path: Path, body: IO[str], separator: str, first_row: int, widt
                 continue
             widest = max(widest, len(cells))
             filled = [cell.strip() for cell in (cells[width:] if len(cells) > width else cells) if cell.strip()]
-            if filled and not (len(cells) < width and SUMMARY.fullmatch(filled[0])):
+            if filled and not (len(cells) < width and junk.SUMMARY.fullmatch(filled[0])):
                 cause = "the file may be cut off" if len(cells) < width else "a comma within a cell needs quotes"
                 problem = f"row {number} of {path} has {len(cells)} cells and the header {width}"
                 raise UsageError(f"{problem} ({cause}); mend or remove that row, which starts {cells[0][:40]!r}.")
@@ -293,11 +283,6 @@ def check_widths(path: Path, body: IO[str], separator: str, first_row: int, widt
         problem = f"row {number + 1} of {path} has a quote that does not close its cell (the file may be cut off)"
         raise UsageError(f"{problem}; mend or remove that row.") from error
     return widest
-
-
-def data_rows(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    """The blocks without their empty rows and rows of totals."""
-    return junk.steps_only(path, blocks, (), (), ())
 
 
 def only_steps(

@@ -21,7 +21,7 @@ from plainrl.data.tables.columns import VECTORS, Roles, categorical_columns, rep
 from plainrl.data.tables.files import Table, open_tables
 from plainrl.errors import UsageError, check_memory, require, say, warn
 
-PARSERS = dict.fromkeys((*VECTORS, "reward"), Column.exact_numbers)
+PARSERS = dict.fromkeys((*VECTORS, "reward"), Column.numbers)
 PARSERS |= {"episode": Column.ids, "env": Column.ids, "time": Column.clock_readings}
 LIKE_A_CLOCK = re.compile(r"(^|_)(time(stamp)?|elapsed|clock|date(time)?|stamp|sec(ond)?s?|millis|ms|ticks?|zeit)(_|$)")
 Key = tuple[str, str]  # A role, and a column's name.
@@ -175,14 +175,14 @@ def without_copies(rows: Rows) -> Rows:
     return rows.take(~np.isin(rows.file, files[twice])) if twice else rows
 
 
-def announce(table: Table, options: Options | None = None) -> None:
+def announce(table: Table, options: Options) -> None:
     say("Columns: " + "; ".join(f"{role} = {shorten(names)}" for role, names in table.roles.items()))
     unused = [name for name in table.names if name and not any(name in names for names in table.roles.values())]
-    report_unused(unused, unused, options or Options())
+    report_unused(unused, unused, options)
 
 
 def parse_blocks(
-    path: Path, table: Table, roles: Roles, vocabularies: dict[Key, dict[str, int]] | None = None
+    path: Path, table: Table, roles: Roles, vocabularies: dict[Key, dict[str, int]]
 ) -> Iterator[tuple[np.ndarray, dict[Key, np.ndarray]]]:
     """Each block's row numbers, and its values by role and column. The first table's `roles` set the order."""
     positions = {}
@@ -196,7 +196,7 @@ def parse_blocks(
             positions[role, name] = table.names.index(twin)
 
     def parsed(key: Key, cells: Column) -> np.ndarray:
-        if vocabularies and key in vocabularies:
+        if key in vocabularies:
             return cells.codes(vocabularies[key])
         return PARSERS.get(key[0], Column.flags)(cells)
 
