@@ -78,7 +78,7 @@ class Args:
     anneal_lr: bool = True  # Lower it linearly to 0, so that the last policy settles.
     batch_size: int = 64  # Transitions per update.
     hidden_sizes: tuple[int, ...] = (64, 64)  # Widths of the hidden layers of both networks.
-    reward_scale: float | None = None  # Train on reward * scale + shift. By default 1 / the rewards' deviation.
+    reward_scale: float | None = None  # Train on reward * scale + shift. By default the largest becomes 1.
     reward_shift: float | None = None  # With a shift, the scale is 1 unless it is given.
 
     # An .npz or HDF5 file, or a Minari id or folder. Without one, random steps are used.
@@ -347,10 +347,10 @@ class Agent(nn.Module):
 
 
 def scale_rewards(args: Args, log: Log) -> tuple[Log, float]:
-    """Unless a flag says otherwise, divide them by their deviation, so that their units do not matter."""
+    """Unless a flag says otherwise, the largest becomes 1: the Huber loss would underrate rare ones beyond that."""
     reward, scale = log.reward.double(), float(args.reward_scale or 1)
-    if args.reward_scale is None and args.reward_shift is None:  # With floors for constant and very sparse rewards.
-        scale /= float(max(reward.std(correction=0), reward.mean().abs() / 5, reward.abs().max() / 100)) or 1
+    if args.reward_scale is None and args.reward_shift is None:
+        scale /= float(reward.abs().max()) or 1
     return log._replace(reward=(reward * scale + (args.reward_shift or 0)).float()), scale
 
 

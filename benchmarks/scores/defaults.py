@@ -21,7 +21,6 @@ import torch
 
 from benchmarks.studies import arm, choices, grasp
 from plainrl import scripts
-from plainrl.data.dataset import as_mapping
 from plainrl.data.loader import load_dataset
 from plainrl.errors import exit_codes, require
 from plainrl.flags import parse_args
@@ -29,7 +28,7 @@ from plainrl.flags import parse_args
 SIZES: dict[str, dict[str, Any]] = {
     "iql": {"hidden_sizes": (64, 64), "steps": 20_000},
     "dql": {"hidden_sizes": (64, 64), "steps": 8_000},
-    "bcq_discrete": {"steps": 20_000},
+    "bcq_discrete": {"steps": 10_000},
     "td3": {"hidden_sizes": (64, 64)},
     "ddpg": {"hidden_sizes": (64, 64)},
     "ppo": {},
@@ -93,7 +92,13 @@ def random_pendulum(_: Path) -> dict[str, np.ndarray]:
 
 
 def replay(name: str, folder: Path) -> dict[str, np.ndarray]:
-    return as_mapping(load_dataset(str(folder / f"d3rlpy1-{name}-replay" / f"{name}_v1.1.0.h5")))
+    data = load_dataset(str(folder / f"d3rlpy1-{name}-replay" / f"{name}_v1.1.0.h5"))
+    columns = {"observations": data.obs, "actions": data.action, "rewards": data.reward}
+    return columns | {
+        "next_observations": data.next_obs,
+        "terminations": data.terminated,
+        "truncations": data.truncated,
+    }
 
 
 def rungs_right(policy: Policy) -> float:
