@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from plainrl.envs.making import open_env
+from plainrl.envs.recorded import check_entry_points, spec_in
 from plainrl.envs.views import seen_by
 from plainrl.errors import UsageError
-
-ROOT = Path(__file__).resolve().parents[2]
+from tests.helpers.commands import ROOT, plainrl
 
 
 @pytest.mark.parametrize(
@@ -82,3 +82,14 @@ def test_a_game_of_two_players_is_refused():
     pytest.importorskip("envpool")
     with pytest.raises(UsageError, match="has 2 players"):
         open_env("plainrl.envs.envpool:TicTacToe-v1")
+
+
+def test_a_minari_dataset_that_records_an_adapter_of_an_earlier_release_finds_it(monkeypatch):
+    pytest.importorskip("envpool")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
+    words = "random", "--env-id", "plainrl.envs.envpool:CartPole-v1", "--steps", 5, "--minari-id", "old-v0"
+    assert plainrl("collect", *words) == 0
+    text = (file := Path("old-v0/data/metadata.json")).read_text()
+    file.write_text(text.replace("plainrl.envs.adapters.envpool:", "plainrl_tools.envpool:_"))
+    check_entry_points(spec := spec_in("old-v0"))
+    assert file.read_text() != text and "envpool" in type(open_env(spec).unwrapped).__module__
