@@ -16,13 +16,13 @@ OWN = {"ALGORITHM", "CLEANRL_TAGS", "WIDER", "Args", "Batch", "batches", "mlp", 
 # What a family of scripts has a version of its own of. The scripts outside the family share the other.
 FAMILIES = {
     ("iql", "dql", "bcq_discrete"): {"Spaces", "make_env", "Run.evaluate"},
-    ("dql",): {"ActionScale", "box_spaces", "evaluate", "examples"},  # Chunks and histories.
+    ("dql",): {"ActionScale", "box_spaces", "try_step", "evaluate", "examples"},  # Chunks and histories.
     ("bcq_discrete",): {"Spaces", "NAMES", "load_data", "random_steps", "read_minari", "read_arrays", "make_log"}
-    | {"describe", "evaluate", "Run.export"},  # Action ids.
+    | {"scale_rewards", "describe", "FlatEnv.step", "try_step", "evaluate", "Run.export"},  # Action ids.
     ("bcq_discrete", "ppo"): {"Spaces", "set_up", "FlatEnv", "make_env", "examples", "Run.export"},  # Pictures, masks.
     ("td3", "ddpg"): {"FlatEnv.__init__", "read_checkpoint", "Run.save"},  # Either kind of action; a replay buffer.
     ("td3",): {"Run.log"},
-    ("ppo",): {"ResumableEnv.load_state_dict", "probe"},
+    ("ppo",): {"ResumableEnv.load_state_dict", "probe", "Run.evaluate"},
 }
 
 

@@ -1,3 +1,4 @@
+import gymnasium as gym
 import pytest
 import torch
 
@@ -13,6 +14,8 @@ def real_export():
 def quick_runs(request, monkeypatch):
     if "real_export" not in request.fixturenames:
         keep_in_memory(monkeypatch)
+    if not {"long", "smoke"} & {mark.name for mark in request.node.iter_markers()}:  # These start other processes.
+        monkeypatch.setattr(gym.spec("Pendulum-v1"), "max_episode_steps", 25)  # Or evaluating would take the most time.
     yield
     torch.set_float32_matmul_precision("highest")  # A run sets these for the whole process.
     torch.set_num_threads(1)

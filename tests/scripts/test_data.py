@@ -280,7 +280,9 @@ def test_minari_trains_on_without_its_environment_and_keeps_its_bounds(entry_poi
 
 
 def test_random_data_is_a_clipped_gaussian():
-    arrays = iql.random_steps(iql.make_env(iql.Args(env_id="Pendulum-v1"), None), 0, 2000)
+    arrays = iql.random_steps(
+        iql.make_env(iql.Args(env_id="Pendulum-v1", env_kwargs={"max_episode_steps": 200}), None), 0, 2000
+    )
     assert (np.abs(arrays["action"]) == 2).mean() == pytest.approx(0.317, abs=0.04)  # Beyond one deviation.
     assert arrays["truncated"].sum() == 10 and not arrays["terminated"].any()
 
@@ -295,3 +297,12 @@ def test_a_real_minari_dataset(real_data):
 def test_real_datasets_in_rarer_layouts_are_never_misread(real_data, path):
     with pytest.raises(iql.UsageError, match="plainrl iql"):
         small_run("iql", dataset=str(real_data / path))
+
+
+def test_on_shuffled_rows_only_flags_are_ends_and_a_time_limit_cannot_be_applied():
+    order = np.random.default_rng(0).permutation(120)
+    arrays = {key: array[order] for key, array in random_arrays().items() if key != "terminations"}
+    arrays["dones"] = arrays.pop("truncations")
+    np.testing.assert_array_equal(load(arrays, episode_ends="terminal")[0].terminated, arrays["dones"])
+    with pytest.raises(iql.UsageError, match="--time-limit needs rows in time order"):
+        load(arrays, time_limit=20)

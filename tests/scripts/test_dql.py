@@ -133,7 +133,8 @@ def test_the_averaged_actor_is_a_copy_until_it_starts_and_then_moves_every_fifth
     assert averaged == pytest.approx([online[0], *[online[1]] * 3, 0.75 * online[1] + 0.25 * online[4]])
 
 
-@pytest.mark.parametrize("eta, least, most", [pytest.param(0.0, 0.3, 0.7, marks=pytest.mark.long), (2.0, 0.9, 1.0)])
+@pytest.mark.long
+@pytest.mark.parametrize("eta, least, most", [(0.0, 0.3, 0.7), (2.0, 0.9, 1.0)])
 def test_cloning_keeps_both_modes_and_q_moves_to_the_better(eta, least, most):
     """An actor that cloned its own samples, and not the data, would have no reason to be near either mode."""
     arrays = bandit(np.resize([-0.8, 0.8], 200), np.resize([0.0, 1.0], 200))

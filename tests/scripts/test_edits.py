@@ -215,7 +215,7 @@ FURTHER = {
         "td3",
         ("class Batch(NamedTuple):\n", "class Batch(NamedTuple):\n    weight: Tensor\n"),
         ("return Batch(obs,", "return Batch(1 + reward.abs().squeeze(1), obs,"),
-        ("q_loss = ((q - target).square() +", "q_loss = (batch.weight * (q - target).square() +"),
+        ("self.critic_optimizer.minimize(q_loss)", "self.critic_optimizer.minimize(batch.weight.mean() * q_loss)"),
     ),
     "td3 with dropout and layer norm in its networks": (
         "td3",
@@ -229,6 +229,14 @@ FURTHER = {
             "        self.drift = nn.Buffer(torch.zeros(self.size))\n        self.low, self.high =",
         ),
         ("self.noise * torch.randn_like(output)", "self.drift.mul_(0.85).add_(0.2 * torch.randn_like(output))"),
+    ),
+    "ddpg with that noise from NumPy, in a plain tensor": (
+        "ddpg",
+        ("        self.policy = Policy", "        self.drift = torch.zeros(1)\n        self.policy = Policy"),
+        (
+            "actions.explore(output)",
+            "actions.best(output, self.drift.mul_(0.85).add_(0.2 * np.random.randn()))",
+        ),
     ),
     "ppo with a weight that adapts to the KL": (
         "ppo",

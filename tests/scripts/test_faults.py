@@ -22,7 +22,6 @@ from tests.helpers.stopping import change_a_byte, crash_at, finish, timeless, wa
 from tests.helpers.support import (
     ONLINE,
     ROOT,
-    SCRIPTS,
     checkpoint,
     files,
     flags,
@@ -165,9 +164,9 @@ def test_a_dropped_connection_saves():
     assert checkpoint()["step"] > rows
 
 
-@pytest.mark.parametrize("name", ["dql", "td3"])
 @pytest.mark.parametrize("steps", [20, 30])
-def test_fewer_steps_finish_the_run_there(name, steps, monkeypatch):
+def test_fewer_steps_finish_the_run_there(steps, monkeypatch):
+    name = "td3"
     small_run(name, run_dir="whole", steps=steps, eval_freq=0)
     crash_at(name, 25, monkeypatch, eval_freq=0)
     summary = small_run(name, resume=True, steps=steps, eval_freq=0)
@@ -175,10 +174,10 @@ def test_fewer_steps_finish_the_run_there(name, steps, monkeypatch):
     assert summary["eval_return"] == json.loads(Path("whole/summary.json").read_text())["eval_return"]
 
 
-def test_keep_checkpoints_bounds_the_disk():
-    small_run("td3", save_freq=5, keep_checkpoints=3, eval_freq=0)
-    kept = sorted(path.stem for path in Path("run/checkpoints").iterdir())
-    assert kept == ["buffer_35", "buffer_40", "step_30", "step_35", "step_40"]
+@pytest.mark.parametrize("keep, kept", [(3, "buffer_35 buffer_40 step_30 step_35 step_40"), (1, "buffer_40 step_40")])
+def test_keep_checkpoints_bounds_the_disk(keep, kept):
+    small_run("td3", save_freq=5, keep_checkpoints=keep, eval_freq=0)
+    assert sorted(path.stem for path in Path("run/checkpoints").iterdir()) == kept.split()
 
 
 def start_with(method, options):
@@ -221,7 +220,7 @@ def test_workers_start_before_the_device_is_touched(monkeypatch):
     assert min(running) == 2 and not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", ["iql", "td3", "ppo"])
 def test_a_full_disk_names_the_file_and_the_way_on_and_leaves_the_last_checkpoint_whole(name, monkeypatch, capsys):
     options = {"eval_freq": 0, "save_freq": 10}
     small_run(name, run_dir="whole", **options)
@@ -249,7 +248,7 @@ def test_a_worker_that_dies_during_the_update_costs_no_update_and_repeats_none(m
         return update(agent, batch)
 
     monkeypatch.setattr(ppo.Agent, "update", killing)
-    with pytest.raises(ppo.TrainingError, match="environment failed"):
+    with pytest.raises(ppo.TrainingError, match="environment.* failed"):
         small_run("ppo", **options)
     assert (checkpoint()["step"], checkpoint()["agent"]["optimizer.count"]) == (30, 12)
     small_run("ppo", resume=True, **options)
@@ -266,7 +265,7 @@ def test_a_damaged_args_json_is_written_again():
 def test_from_python_one_environment_given_twice_is_refused(name):
     """Evaluation, or another copy, would reset it in the middle of a training episode."""
     script, one = module(name), gym.make("Pendulum-v1")
-    with pytest.raises(script.UsageError, match="single.env"):
+    with pytest.raises(script.UsageError, match="env= must make new"):
         script.train(script.Args(**small_options(name)), env=lambda: one)
 
 

@@ -32,7 +32,7 @@ def test_one_update_by_hand():
     assert agent.target_critics.nets[0][-1].bias.item() == pytest.approx(0.9 * 2 + 0.1 * 0.5, rel=1e-4)
 
 
-@pytest.mark.parametrize("tau", [0.5, 0.9])
+@pytest.mark.parametrize("tau", [pytest.param(0.5, marks=pytest.mark.long), 0.9])
 def test_v_is_the_expectile_and_the_policy_takes_the_better_action(tau):
     arrays = bandit(np.resize([-0.5, 0.5], 200), np.resize([0.0, 1.0], 200))
     options = {"action_low": (-1.0,), "action_high": (1.0,), "state_dependent_std": tau == 0.5}

@@ -44,7 +44,7 @@ def test_bcqs_target_takes_the_best_legal_action_and_a_legal_one_beats_the_rule_
 
 
 @pytest.mark.parametrize("name", ["ppo", "bcq_discrete"])
-def test_the_file_takes_the_highest_legal_action(name, real_export):
+def test_the_policy_takes_the_highest_legal_action(name):
     options = {"steps": 2048, "num_steps": 64} if name == "ppo" else {"arrays": doors_log(), "steps": 200}
     summary = learn(name, **DOORS, **options, gamma=0.0, **{"eval_epsilon": 0.5} if name != "ppo" else {})
     assert summary["observations"] == PARTS
@@ -100,3 +100,11 @@ def test_a_member_named_like_the_mask_is_not_taken_twice():
     members = {"action_mask": gym.spaces.MultiBinary(3), "camera": gym.spaces.Box(0, 255, (8, 8), np.uint8)}
     spaces = ppo.describe(gym.spaces.Dict(members), gym.spaces.Discrete(3), ppo.Args(cnn=True, action_mask=True))
     assert [part["key"] for part in spaces.obs_parts] == ["obs/camera", "action_mask"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["ppo", "bcq_discrete"])
+def test_the_exported_file_takes_only_legal_actions(name, real_export):
+    np.savez("data.npz", **doors_log())
+    small_run(name, **DOORS, eval_freq=0)
+    assert policy()(np.c_[np.zeros(4), np.eye(4)]).tolist() == [0, 1, 2, 3]

@@ -52,7 +52,7 @@ def test_without_a_dataset_it_collects_one(name, monkeypatch, capsys):
     assert checkpoint()["settings"]["env_id"] == ("CartPole-v1" if name == "bcq_discrete" else "Pendulum-v1")
 
 
-@pytest.mark.parametrize("name", CONTINUOUS)
+@pytest.mark.parametrize("name", ["iql", pytest.param("dql", marks=pytest.mark.long)])
 def test_real_units_and_an_unmoving_joint(name):
     rng = np.random.default_rng(0)
     obs = np.column_stack([rng.normal(1000, 50, 500), np.full(500, 0.7)])
@@ -143,7 +143,7 @@ def test_shuffled_rows_train_but_what_needs_order_is_refused_by_name(name, optio
     assert small_run(name)["episodes"] is None
 
 
-@pytest.mark.parametrize("name", OFFLINE)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.long] * (x != "bcq_discrete")) for x in OFFLINE])
 def test_a_cut_off_is_bootstrapped_through(name):
     """Reward 1 for ever at gamma 0.9 is worth 10, though every episode stops after five steps."""
     obs, zeros = np.resize([-1, 1], 100), np.zeros(100)
@@ -176,10 +176,11 @@ def test_held_out_rows_are_whole_episodes_that_training_never_sees(name, monkeyp
     """An observation holds its row's number, and an episode has ten rows."""
     script, trained, checked = module(name), set(), set()
     for method, rows in ("update", trained), ("errors", checked):
+        original = getattr(script.Agent, method)
 
-        def watched(agent, batch, rows=rows, method=getattr(script.Agent, method)):
+        def watched(agent, batch, rows=rows, original=original):
             rows.update(batch.obs.flatten().tolist())
-            return method(agent, batch)
+            return original(agent, batch)
 
         monkeypatch.setattr(script.Agent, method, watched)
     obs = np.arange(400.0)

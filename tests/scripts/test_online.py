@@ -8,7 +8,13 @@ from tests.helpers.support import ONLINE, learn, log_rows, module, policy, small
 from toy_envs import HIGH, LOW, PEAK
 
 every_script = pytest.mark.parametrize("name", ONLINE)
-learners = pytest.mark.parametrize("name", ["td3", pytest.param("ddpg", marks=pytest.mark.long), "ppo"])
+
+
+def quick_for(*quick):
+    """Every script, with the others left to the long tests."""
+    return pytest.mark.parametrize(
+        "name", [pytest.param(x, marks=[pytest.mark.long] * (x not in quick)) for x in ONLINE]
+    )
 
 
 def learn_in(name, env, steps, **options):
@@ -19,7 +25,7 @@ def learn_in(name, env, steps, **options):
     return learn(name, env_id=f"toy_envs:{env}-v0", **options)
 
 
-@learners
+@quick_for("td3", "ppo")
 @pytest.mark.parametrize("env, value", [("Forever", 10), ("BothFlags", 1)])
 def test_a_time_limit_is_bootstrapped_through_and_a_terminal_is_not(name, env, value):
     raw = unscaled(name) | ({"lr": 0.02} if name == "ppo" else {})
@@ -28,21 +34,21 @@ def test_a_time_limit_is_bootstrapped_through_and_a_terminal_is_not(name, env, v
     assert learnt == pytest.approx(value, rel=0.05)
 
 
-@learners
+@quick_for("ppo")
 def test_it_learns_what_depends_on_the_observation(name):
     """Ignoring the observation earns -1.5 at best with Box actions, and 2.5 of 5 with Discrete ones."""
     assert learn_in(name, "Target", 800, gamma=0.5, eval_episodes=20)["eval_return"] > -0.5
     assert learn_in(name, "Side", 600, gamma=0.5, eval_episodes=20, run_dir="discrete")["eval_return"] > 4.5
 
 
-@learners
+@quick_for("td3")
 def test_bounds_that_are_not_centred_on_zero(name):
     """The environment itself checks that every action is in bounds and a float64."""
     learn_in(name, "OffCenter", 900)
     assert (np.abs(policy()([[0]])[0] - PEAK) / (HIGH - LOW)).max() < 0.1
 
 
-@learners
+@quick_for("ddpg", "ppo")
 def test_ids_may_start_below_zero(name):
     learn_in(name, "FromMinusOne", 350)
     assert policy()([[0]]).tolist() == [-1]

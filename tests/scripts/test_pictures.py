@@ -43,7 +43,7 @@ def train(name, options, long=1):
     return learn(name, arrays, **options, steps=150 * long, gamma=0.0, lr=2e-3, eval_episodes=20)
 
 
-@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize("name", [pytest.param("ppo", marks=pytest.mark.long), "bcq_discrete"])
 def test_it_learns_from_a_picture_and_the_file_takes_that_as_it_comes(name, real_export):
     assert train(name, DOT)["eval_return"] >= 9  # Of 10; guessing gives 5.
     frames, exported = torch.from_numpy(record(7)["obs"]), torch.export.load("run/policy.pt2").module()

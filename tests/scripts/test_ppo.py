@@ -119,7 +119,7 @@ def test_rewards_far_from_zero_stay_apart():
 
 
 def test_a_worker_that_dies_fails_the_run():
-    with pytest.raises(ppo.TrainingError, match="environment failed"):
+    with pytest.raises(ppo.TrainingError, match="environment.* failed"):
         small_run("ppo", env_id="toy_envs:Crash-v0", workers=True)
 
 

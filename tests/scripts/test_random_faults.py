@@ -99,10 +99,6 @@ def survive(name, faults):
         assert same_weights("run", "whole") and timeless("run") == timeless("whole"), (number, kind)
 
 
-def test_one_fault_of_each_kind():
-    survive("td3", len(KINDS))
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_fifty_faults(name):

@@ -59,7 +59,8 @@ def test_sync_copies_a_method_to_all_and_a_familys_version_only_to_the_family():
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_every_definition_is_used_and_none_has_an_underscore_name(name):
     nodes, defined = ast.walk(ast.parse(source(name))), sync.definitions(source(name))
-    used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    read = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load)]
+    used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in read}
     assert {each for each in defined if "." not in each} <= used
     assert not [each for each in defined if re.search(r"(^|\.)_[^_]", each)]
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tests.helpers.stopping import crash_at
-from tests.helpers.support import SCRIPTS, checkpoint, module, same_weights, small_run
+from tests.helpers.support import checkpoint, module, same_weights, small_run
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", ["bcq_discrete", "td3"])  # All six have one or the other's set_up.
 def test_mixed_precision_reaches_the_update_and_the_run_resumes_exactly(name, monkeypatch):
     seen, update = [], module(name).Agent.update
     mixed = {"precision": "mixed", "hidden_sizes": (24, 24), "eval_freq": 0}

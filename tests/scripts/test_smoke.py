@@ -24,10 +24,14 @@ class Case(NamedTuple):
 
 
 CASES = {name: Case((ROOT / f"{name}.py").read_text, name) for name in SCRIPTS}
+QUICK = "iql", "td3", "ppo"  # Those that make test runs too. make smoke runs all.
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, id=name, marks=[pytest.mark.long] * (name not in QUICK)) for name, case in CASES.items()],
+)
 def test_a_lone_copy_trains_resumes_and_exports(case, real_export):
     Path("mine.py").write_text(case.source())
     words = flags(small_options(case.stock, run_dir=None, eval_freq=0, **case.changes))
