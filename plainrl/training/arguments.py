@@ -2,7 +2,6 @@
 
 import inspect
 import io
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
@@ -11,7 +10,7 @@ from types import ModuleType
 from typing import Annotated, Any, NoReturn, get_args, get_origin, get_type_hints
 
 from plainrl import scripts
-from plainrl.errors import UsageError, check_range, flag
+from plainrl.errors import UsageError, flag
 from plainrl.flags import json_object, plain_words, whole_number, whole_numbers
 
 # The settings that a resumed run may change, and the notes in args.json that change with them.
@@ -94,7 +93,6 @@ def check(script: ModuleType, args: Any) -> None:
         raise Checked
 
     changes = {"device": "cpu", "threads": 1} | ({"vector": "copies"} if takes(script, "envs") else {})
-    check_range(args, f"[1, {max(256, os.cpu_count() or 1)}]", "threads")  # Of many more, torch dies without a word.
     with scripts.own_errors(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), suppress(Checked):
         script.train(replace(args, **changes), env=stop)
 

@@ -6,7 +6,6 @@ The result is a new run folder; the offline run is left as it is.
 """
 
 import math
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -24,6 +23,7 @@ from plainrl.files import at_home
 from plainrl.flags import parse_args
 from plainrl.randomness import own_randomness
 from plainrl.runs.rebuild import Opened, open_agent
+from plainrl.runs.threads import use_threads
 from plainrl.training import offline
 from plainrl.training.experience import Experience, set_aside_damaged
 from plainrl.training.rates import Rates
@@ -69,7 +69,7 @@ def finetune(args: Args) -> dict[str, Any]:
     check_range(args, "(0, 10000]", "updates_per_step")
     check_range(args, "(0, inf)", "lr")
     check_range(args, "(0, 1]", "online_share")
-    check_range(args, f"[1, {max(256, os.cpu_count() or 1)}]", "threads")
+    use_threads(args)
     source = open_agent(args.run, args.script)
     check_script(source)
     settings = new_settings(at_home(args, "dataset", "run_dir"), source)

@@ -16,6 +16,7 @@ from plainrl.envs.making import Maker, find_spec
 from plainrl.envs.native import NativeEnvs
 from plainrl.errors import UsageError, check_range, exit_with, flag, require, say
 from plainrl.flags import command
+from plainrl.runs.threads import use_threads
 from plainrl.training import arguments, offline
 from plainrl.training.starting import started
 
@@ -72,6 +73,7 @@ def launch(script: ModuleType, args: Any) -> dict[str, Any]:
             stack.enter_context(importable(script))
         else:
             arguments.check(script, args)
+        use_threads(args)
         args = stack.enter_context(started(script, args))
         args, inputs = offline_inputs(stack, args) if arguments.takes(script, "data") else online_inputs(args)
         with scripts.own_errors():

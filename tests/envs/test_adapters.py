@@ -61,7 +61,9 @@ for name in "minatar:Breakout-v0", "minatar:Breakout-v0", "atari:Pong-v0", "mina
         print(error)
     import ale_py
 """
-    lines = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True).stdout.split("\n")
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    lines = done.stdout.splitlines()
+    assert "out of date" not in done.stderr
     assert lines[:3] == ["(10, 10, 4)", "(10, 10, 4)", "(84, 84)"]
     assert "two adapters" in lines[3] and "plainrl ppo" in lines[4]
 

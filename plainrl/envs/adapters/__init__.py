@@ -54,3 +54,5 @@ def register(specs: Mapping[str, EnvSpec]) -> None:
             entry_point = partial(refuse, name) if name in REGISTERED else each.entry_point
             gym.register(name, entry_point, max_episode_steps=each.max_episode_steps, kwargs=each.kwargs)
     REGISTERED.update(specs)
+    # Gymnasium would advise Breakout-v4, which is ALE's and no newer version of ours.
+    warnings.filterwarnings("ignore", rf".*environment ({'|'.join(map(re.escape, specs))}) is out of date")
