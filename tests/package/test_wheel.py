@@ -10,10 +10,11 @@ import venv
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.helpers.pages import blocks, page
-from tests.helpers.support import ROOT, SCRIPTS
+from tests.helpers.support import ROOT, SCRIPTS, random_arrays
 
 SHIPPED = ("plainrl", "configs", "recipes")
 
@@ -59,10 +60,14 @@ def test_the_wheel_holds_the_scripts_the_package_and_the_configs(wheel):
 
 
 @pytest.mark.long
-def test_the_first_command_a_config_by_name_and_a_printed_command(shell):
+def test_the_first_command(shell):
     shell("plainrl iql --tau 0.9")
     assert json.loads(next(Path("runs").glob("*/summary.json")).read_text())["eval_return"] > -400
-    shell("plainrl collect --env-id Pendulum-v1 --episodes 3 --out data.npz")
+
+
+@pytest.mark.long
+def test_a_printed_command_and_a_config_by_name(shell):
+    np.savez("data.npz", **random_arrays())
     (printed,) = [line for line in shell("python -m plainrl describe data.npz").splitlines() if "To train" in line]
     assert printed == "To train: plainrl iql --dataset data.npz"
     shell(
