@@ -57,18 +57,18 @@ def rllib_shards(folder: Path, episodes: Episodes) -> dict[str, Any]:
     steps = table(episodes)
     for first in range(0, len(steps), 750):
         steps[first : first + 750].to_parquet(folder / f"shard{first}.parquet", index=False)
-    return {}
+    return {"unscaled": True}
 
 
 def rllib_batches(folder: Path, episodes: Episodes) -> dict[str, Any]:
     batches = [json.dumps(batch.to_dict("list")) for _, batch in table(episodes).groupby("eps_id")]
     (folder / "output.json").write_text("\n".join(batches))
-    return {}
+    return {"unscaled": True}
 
 
 def json_lines(folder: Path, episodes: Episodes) -> dict[str, Any]:
     table(episodes).to_json(folder / "steps.jsonl", orient="records", lines=True)
-    return {}
+    return {"unscaled": True}
 
 
 def isaac_lab(folder: Path, episodes: Episodes) -> dict[str, Any]:

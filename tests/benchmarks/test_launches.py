@@ -5,7 +5,7 @@ import pytest
 from benchmarks import launches
 from plainrl import scripts
 
-MOST = {"td3": (2, 2, 4), "ddpg": (2, 2, 4), "ppo": (1, 1.2, 6)}  # Replays, other operations and copies.
+MOST = {"td3": (2, 2, 4), "ddpg": (2, 2, 4), "ppo": (1, 1.15, 6)}  # Replays, other operations and copies.
 
 
 @pytest.mark.long

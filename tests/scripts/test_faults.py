@@ -114,13 +114,13 @@ def test_a_failing_environment_loses_no_experience(name, fault, said, monkeypatc
         assert len(ours) == 40 and np.isfinite(ours).all() and (ours[:26] == whole[:26]).all()
 
 
-@pytest.mark.parametrize("name", ["iql", "td3", "ppo"])
-def test_an_evaluation_that_fails_loses_no_update(name, monkeypatch, capsys):
+@pytest.mark.parametrize("name, fault", [("iql", "raise"), ("iql", "nan"), ("td3", "nan"), ("ppo", "raise")])
+def test_an_evaluation_that_fails_loses_no_update(name, fault, monkeypatch, capsys):
     options = FAULTY | {"save_freq": 0, "eval_episodes": 4}
     small_run(name, run_dir="whole", **options)
-    faulty_envs.plan("raise", 22)  # In the first evaluation, at step 20.
-    assert run_main(name, flags(small_options(name, **options)), monkeypatch, capsys)[0] == 1
-    assert checkpoint()["step"] == 20
+    faulty_envs.plan(fault, 22)  # In the first evaluation, at step 20.
+    code, line = run_main(name, flags(small_options(name, **options)), monkeypatch, capsys)
+    assert code == 1 and "environment" in line and checkpoint()["step"] == 20
     small_run(name, resume=True, **options)
     assert same_weights("run", "whole") and timeless("run")[-1] == timeless("whole")[-1]
 

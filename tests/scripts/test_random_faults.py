@@ -21,7 +21,7 @@ KINDS = {  # With the exit codes that each may end in.
     "signal": {0, 129, 130, 143, -signal.SIGTERM, -signal.SIGHUP},  # Once the run has finished, nothing catches one.
     "full disk": {0, 1, 2},
     "changed byte": {-signal.SIGKILL},
-    "environment": {1, 2},  # An offline script tries a step before it starts.
+    "environment": {1},
 }
 
 
@@ -86,7 +86,7 @@ def survive(name, faults):
                 os.kill(os.getpid(), sent)
 
         if kind == "environment":
-            faulty_envs.plan(rng.choice(["raise", "nan"]), rng.randint(1, 28))
+            faulty_envs.plan(rng.choice(["raise", "nan"]), rng.randint(2, 28))  # Step 1 is an offline script's trial.
         code = run_in_child(name, options, moment, strike)
         assert code in KINDS[kind], (number, kind)
         if kind == "changed byte":
