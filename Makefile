@@ -14,21 +14,21 @@ smoke: .venv/requirements-dev.installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m smoke
 
 sync: .venv/requirements-dev.installed
-	$(BIN)/python -m tools.sync $(FROM)
+	$(BIN)/python -m tests.helpers.sync $(FROM)
 
 test-slurm: .venv/requirements-dev.installed
-	tests/with_slurm.sh $(BIN)/python -m pytest -m slurm tests/test_slurm.py
+	tests/helpers/with_slurm.sh $(BIN)/python -m pytest -m slurm tests/sweeps/test_slurm.py
 
 lint: .venv/requirements-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(wildcard *.py) tools benchmarks
+	$(BIN)/mypy $(wildcard *.py) plainrl benchmarks
 
 bench: .venv/requirements-dev.installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 gpu-check: .venv/requirements-dev.installed
-	$(BIN)/python -m benchmarks.gpu_check --device $(DEVICE) $(ARGS)
+	$(BIN)/python -m benchmarks.speed.gpu_check --device $(DEVICE) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

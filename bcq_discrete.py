@@ -74,7 +74,7 @@ class Args:
     n_step: Annotated[int | None, arg(aliases=["--estimation-step"])] = None
     target_update_freq: int = 320  # Updates between copies of Q to its target.
     gamma: Annotated[float, arg(aliases=["--discount-factor"])] = 0.99  # Discount per step.
-    lr: Annotated[float, arg(aliases=["--learning-rate"])] = 3e-4  # Adam's learning rate.
+    lr: Annotated[float, arg(aliases=["--learning-rate"])] = 1e-3  # Adam's learning rate.
     anneal_lr: bool = True  # Lower it linearly to 0, so that the last policy settles.
     batch_size: int = 64  # Transitions per update.
     hidden_sizes: tuple[int, ...] = (64, 64)  # Widths of the hidden layers of both networks.
@@ -678,7 +678,7 @@ WIDER = "`plainrl bcq-discrete` takes the same flags and reads more layouts, and
 def load_data(args: Args, data: Mapping | None, env: Callable[..., gym.Env] | None) -> tuple:
     """The Log, its Spaces, the observations' statistics, facts for the summary, and any environment to evaluate in."""
     eval_env = make_env(args, env) if env or args.env_id else None
-    source = str(args.dataset) if data is None else "the data"
+    source = os.path.expanduser(str(args.dataset)) if data is None else "the data"
     try:
         if data is None and eval_env and args.dataset is None:
             require(args.frame_stack == 1 and not args.action_mask, "give a --dataset for a stack or a mask.")
@@ -1040,6 +1040,7 @@ class Run(ExitStack):
         if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
             with self.saving_on_failure(self.step), frozen(self.agent) as agent:
                 scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
+                require(math.isfinite(scores["eval_return"]), "a reward is not finite")
                 if scores["eval_return"] > self.best():
                     self.export("policy_best.pt2")
             if scale := self.facts["about"].get("reference_returns"):  # Those of a random policy and of an expert.

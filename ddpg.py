@@ -817,6 +817,7 @@ class Run(ExitStack):
         if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
             with self.saving_on_failure(self.step), frozen(self.agent) as agent:
                 scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
+                require(math.isfinite(scores["eval_return"]), "a reward is not finite")
                 if scores["eval_return"] > self.best():
                     self.export("policy_best.pt2")
             self.log(scores)

@@ -722,7 +722,7 @@ WIDER = "`plainrl dql` takes the same flags and reads more layouts, and `plainrl
 def load_data(args: Args, data: Mapping | None, env: Callable[..., gym.Env] | None) -> tuple:
     """The Log, its Spaces, the observations' statistics, facts for the summary, and any environment to evaluate in."""
     eval_env = make_env(args, env) if env or args.env_id else None
-    source = str(args.dataset) if data is None else "the data"
+    source = os.path.expanduser(str(args.dataset)) if data is None else "the data"
     try:
         if data is None and eval_env and args.dataset is None:
             data = random_steps(eval_env, args.seed)
@@ -1100,6 +1100,7 @@ class Run(ExitStack):
         if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
             with self.saving_on_failure(self.step), frozen(self.agent) as agent:
                 scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
+                require(math.isfinite(scores["eval_return"]), "a reward is not finite")
                 if scores["eval_return"] > self.best():
                     self.export("policy_best.pt2")
             if scale := self.facts["about"].get("reference_returns"):  # Those of a random policy and of an expert.

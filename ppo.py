@@ -449,7 +449,9 @@ def acting(policy: Policy, rng: np.random.Generator) -> Callable[[np.ndarray], t
 def minibatches(samples: Samples, size: int) -> Iterator[Samples]:
     """One shuffled pass. A short last minibatch is filled up from the first, so that all have one shape."""
     count, device = len(samples.obs), samples.obs.device
-    order = torch.randperm(count, device=device)[torch.arange(size * math.ceil(count / size), device=device) % count]
+    order = torch.randperm(count, device=device)
+    if count % size:
+        order = order[torch.arange(size * math.ceil(count / size), device=device) % count]
     return map(Samples, *(column[order].split(size) for column in samples))
 
 
@@ -647,7 +649,7 @@ def numpy_actor(policy: Policy) -> Callable[[np.ndarray], np.ndarray]:
             for layer in policy.actor:
                 layers.append(arrays(layer.weight.T, layer.bias) if type(layer) is nn.Linear else simple[type(layer)])
             (obs,) = arrays(examples(policy, 16))
-            if np.abs(fast(obs) - plain(obs)).max() <= 1e-4 * np.abs(plain(obs)).max():
+            if np.abs(fast(obs) - (wanted := plain(obs))).max() <= 1e-4 * np.abs(wanted).max():
                 return fast
     return plain
 
@@ -809,7 +811,7 @@ def episode_means(episodes: Sequence[tuple[float, int]]) -> dict[str, float]:
 def training_env(args: Args, env: Callable[..., gym.Env] | None, index: int, parent: int) -> ResumableEnv:
     if os.getpid() != parent:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and the rollout must finish.
-    np.random.seed([args.seed, index])  # For an environment that draws from NumPy's own generator.
+    np.random.seed([args.seed % 2**32, index])  # For an environment that draws from NumPy's own generator.
     return ResumableEnv(make_env(args, env), args, index)
 
 
@@ -1066,6 +1068,7 @@ class Run(ExitStack):
         if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
             with self.saving_on_failure(0 if in_rollout else self.step), frozen(self.agent) as agent:
                 scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
+                require(math.isfinite(scores["eval_return"]), "a reward is not finite")
                 if scores["eval_return"] > self.best():
                     self.export("policy_best.pt2")
             self.log(scores)

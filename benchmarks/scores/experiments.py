@@ -12,7 +12,7 @@ OTHER_SEEDS: dict[str, tuple[int, ...]] = {  # By task.
 UNSCALED = "--no-norm-obs --no-norm-reward"
 PLAIN_IQL = "--reward-scale 1 --relative-to none"
 PLAIN_DQL = f"{PLAIN_IQL} --eta 1 --candidates 50 --softmax-pick --no-max-q-backup"
-PLAIN_BCQ = "--reward-scale 1 --n-step 3 --no-anneal-lr --no-calibrate"
+PLAIN_BCQ = "--lr 3e-4 --reward-scale 1 --n-step 3 --no-anneal-lr --no-calibrate"
 
 PPO_MUJOCO = (
     "--config configs/ppo_cleanrl_mujoco.toml --log-freq 50000 --eval-freq 50000 --eval-episodes 10 --save-freq 0"
@@ -33,8 +33,7 @@ MIXED = (
 )
 DQL_SHORT = "--steps 15000 --batch-size 128 --no-predict-epsilon"
 PENDULUM = "--eval-freq 2500 --eval-episodes 100"
-NARROW = "--hidden-sizes 64 64 --lr 1e-3 --eval-freq 0 --eval-episodes 100"
-CARTPOLE = f"--config configs/td3_ddpg_cartpole.toml {UNSCALED}"
+CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
 FOOTBALL = "--config configs/td3_ddpg_football.toml"  # Needs the game: see docs/football.md.
 BREAKOUT = "--env-id plainrl.envs.minatar:Breakout-v0"
 
@@ -85,14 +84,6 @@ TASKS = {
     "pendulum": {"TD3": f"td3.py {UNSCALED} {PENDULUM}", "DDPG": f"ddpg.py {UNSCALED} {PENDULUM}"},
     "cartpole": {"TD3": f"td3.py {CARTPOLE}", "DDPG": f"ddpg.py {CARTPOLE}"},
     "football": {"TD3": f"td3.py {FOOTBALL}", "DDPG": f"ddpg.py {FOOTBALL}"},
-    "precision": {
-        f"{name} {mode}": f"{command} {NARROW} --precision {mode}"
-        for name, command in {
-            "IQL": f"iql.py {PLAIN_IQL} --tau 0.9",
-            "TD3": f"td3.py {UNSCALED} --batch-size 128",
-        }.items()
-        for mode in ("float32", "mixed")
-    },
     "cartpole-ppo": {"PPO": "ppo.py --eval-freq 20000 --eval-episodes 100"},
     "pendulum-ppo": {"PPO": "ppo.py --env-id Pendulum-v1 --steps 200000 --eval-episodes 100"},
     "acrobot-ppo": {"PPO": "ppo.py --env-id Acrobot-v1 --steps 300000 --eval-freq 50000 --eval-episodes 100"},
