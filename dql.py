@@ -76,8 +76,8 @@ CLEANRL_TAGS |= {"steps_per_second": "charts/SPS"}
 
 @dataclass
 class Args:
-    eta: float | None = None  # Weight of the Q term in the actor's loss: 0.02, or 0 for chunks, which it leads astray.
-    candidates: int = 10  # Actions drawn when acting, of which Q picks the best. 1 with --eta 0 is plain cloning.
+    eta: float | None = None  # Weight of the Q term in the actor's loss: 0.01, or 0 for chunks, which it leads astray.
+    candidates: int = 30  # Actions drawn when acting, of which Q picks the best. 1 with --eta 0 is plain cloning.
     softmax_pick: bool = False  # Pick by softmax(Q) instead, as the paper does.
     max_q_backup: bool = True  # Bootstrap from the best of 10 next actions, as the paper does for AntMaze.
     denoising_steps: int = 5  # Steps from pure noise to an action.
@@ -466,7 +466,7 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
     check_range(args, "[1, 10000]", "denoising_steps", "candidates", "horizon_steps", "cond_steps")
     check_range(args, f"[1, {args.horizon_steps}]", "act_steps")
     if args.eta is None:
-        args = replace(args, eta=0.02 if args.horizon_steps == 1 else 0.0)
+        args = replace(args, eta=0.01 if args.horizon_steps == 1 else 0.0)
     args = set_up(replace(args, steps=args.steps or 100_000))
 
     log, spaces, statistics, facts, eval_env = load_data(args, data, env)

@@ -42,7 +42,7 @@ class Args:
     data: Path  # Holds d3rlpy's replay datasets, as docs/results.md describes.
     tasks: tuple[str, ...] = ()  # By default all.
     scripts: tuple[str, ...] = tuple(SIZES)
-    seeds: tuple[int, ...] = (1, 2, 3)  # Of training; a task's log is the same for all.
+    seeds: tuple[int, ...] = (11, 12, 13)  # Of training; a task's log is the same for all.
     settings: dict[str, Any] = field(default_factory=dict)  # Other settings to try, as JSON.
 
 
