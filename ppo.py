@@ -1088,15 +1088,17 @@ class Run(ExitStack):
         values["seconds"] = self.latest().get("seconds", 0.0) + self.clock[1] - then
         if self.step not in self.rows:
             values["steps_per_second"] = (self.step - step) / max(self.clock[1] - then, 1e-9)
+        new = {name: value for name, value in values.items() if name not in self.rows.get(self.step, {})}
         self.rows.setdefault(self.step, {"step": self.step}).update(values)
         table = csv.DictWriter(text := io.StringIO(), list(self.latest()))
         table.writeheader()
         table.writerows(self.rows.values())
         write_whole(self.folder / "training_log.csv", text.getvalue().encode())
-        for name, value in values.items():
+        for name, value in new.items():
             self.board.add_scalar(name, value, self.step)
             if tag := CLEANRL_TAGS.get(name):
                 self.board.add_scalar(tag, value, self.step)
+        self.board.flush()
         say(f"step {self.step:,}: " + ", ".join(f"{name} {value:.5g}" for name, value in values.items()))
 
     def identity(self) -> dict:
