@@ -961,6 +961,8 @@ def main() -> None:
     except (UsageError, TrainingError, OSError) as error:
         say(f"Error: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:  # Before the run had begun.
+        sys.exit(128 + signal.SIGINT)
     except Interrupted as stop:
         command = shlex.join([sys.executable, sys.argv[0], "--resume", "--run-dir", str(stop.args[1])])
         say(f"Stopped. To go on: {command}")

@@ -48,6 +48,7 @@ def test_the_weights_are_the_releases(name, changes):
         changes = changes | {"norm_obs": False}
     args = released.Args(**small_options(name, **WIDE | changes, run_dir="then"))
     settings = asdict(args) | AS_THEN[name] | {"run_dir": "now"}
+    released.Run.export = released.Run.finish = lambda *_: {}  # Only its checkpoint is needed.
     released.train(args)
     script.train(script.Args(**{key: settings[key] for key in script.Args.__dataclass_fields__ if key in settings}))
     then, now = checkpoint("then")["agent"], dict(trained_agent(name, "now").named_parameters())
