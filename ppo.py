@@ -872,6 +872,7 @@ class Envs:
             return
         with suppress(Exception):  # A worker may have died, or hang.
             self.workers.close(timeout=5)
+        self.workers.closed = True
         for process in self.workers.processes:
             process.kill()
 
