@@ -29,6 +29,7 @@ import hashlib
 import importlib.util
 import io
 import json
+import logging
 import math
 import os
 import re
@@ -451,6 +452,7 @@ def compiled(update: Callable[..., dict], args: Args, static: Iterable[Tensor] =
     say("The first update compiles: up to a minute, or seconds once cached. --no-compile skips this.")
     torch.compiler.reset()  # An earlier run's graphs would count against the limit on recompiling.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # Without a compiler it prints pages.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor, guard=False)  # Or a CUDA graph would copy it on each replay.
     # On a CPU: call the kernels from C++, and skip checks and trial builds. Everywhere: draw as eager mode does.
@@ -580,7 +582,8 @@ def load_data(args: Args, data: Mapping | None, env: Callable[..., gym.Env] | No
             data, eval_env = read_minari(args, source, eval_env)
         elif data is None:
             is_hdf5 = source.lower().endswith((".h5", ".hdf5"))
-            require(is_hdf5 or zipfile.is_zipfile(source), f"{source} is missing, or no whole NPZ or HDF5; {WIDER}.")
+            require(os.path.exists(source), f"there is no {source}; give its path with --dataset.")
+            require(is_hdf5 or zipfile.is_zipfile(source), f"{source} is no whole NPZ or HDF5 file; {WIDER}.")
             data = importlib.import_module("h5py").File(source) if is_hdf5 else np.load(source)
         log, spaces, statistics, facts = make_log(args, data, eval_env)
     except UsageError:
@@ -636,7 +639,7 @@ def read_arrays(data: Mapping) -> dict[str, np.ndarray]:
     for role in "obs", "action", "reward":
         require(role in found, f"the data has no array of {NAMES[role][0]}, only {', '.join(keys):.300}; {WIDER}.")
     unknown = [key for key in keys.values() if key not in found.values() and re.search(OTHER_ENDS, key.lower())]
-    require(not unknown or {"terminated", "truncated"} <= set(found), f"{unknown} may mark episodes' ends; {WIDER}.")
+    require(not unknown or set(COLUMNS) <= set(found), f"{unknown} may mark the episodes; {WIDER}.")
     for role, key in found.items():
         require(not isinstance(array := data[key], Mapping), f"{key} is a group of arrays; {WIDER}.")
         array = arrays[role] = np.ascontiguousarray(array, np.float32).reshape(len(array), -1)

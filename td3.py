@@ -29,6 +29,7 @@ import hashlib
 import importlib.util
 import io
 import json
+import logging
 import math
 import os
 import re
@@ -508,6 +509,7 @@ def compiled(update: Callable[..., dict], args: Args, static: Iterable[Tensor] =
     say("The first update compiles: up to a minute, or seconds once cached. --no-compile skips this.")
     torch.compiler.reset()  # An earlier run's graphs would count against the limit on recompiling.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # Without a compiler it prints pages.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor, guard=False)  # Or a CUDA graph would copy it on each replay.
     # On a CPU: call the kernels from C++, and skip checks and trial builds. Everywhere: draw as eager mode does.
