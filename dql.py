@@ -496,9 +496,7 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
                 with frozen(agent) as cpu_copy:
                     run.log(run.metrics | ({} if eval_env else cpu_copy.errors(check_batch)))
                 if abs(run.metrics.get("q_mean", 0)) * (1 - args.gamma) > 1.1 * log.reward.abs().max() + 0.01:
-                    say(
-                        "Warning: the critic has diverged, beyond what the rewards allow. Start anew with a lower --eta."
-                    )
+                    say("Warning: the critic has diverged beyond what the rewards allow; start anew with less --eta.")
             if run.due(args.eval_freq):
                 run.evaluate()
         return run.finish()

@@ -93,7 +93,7 @@ class Args:
     time_limit: int | None = None  # Steps after which logged episodes were cut off. Else the environment's limit.
     episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
 
-    steps: Annotated[int, arg(aliases=["--num-iterations"])] = 0  # Updates; 0 is 100,000 on a dataset, else 5,000.
+    steps: Annotated[int, arg(aliases=["--num-iterations"])] = 0  # Updates; 0 is 100,000 on a dataset, else 10,000.
     seed: int = 0  # Seed of everything random.
     device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA where it works.
     threads: int = min(4, torch.get_num_threads())  # CPU threads; use 1 when several runs share the machine.
@@ -315,7 +315,7 @@ def scale_rewards(args: Args, log: Log, return_range: float) -> tuple[Log, float
 def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] | None = None) -> dict:
     """Train, write the run folder and return its summary. `data` holds arrays by name; `env` makes an environment."""
     if args.dataset is None and data is None:
-        args = replace(args, env_id=args.env_id or (None if env else "Pendulum-v1"), steps=args.steps or 5_000)
+        args = replace(args, env_id=args.env_id or (None if env else "Pendulum-v1"), steps=args.steps or 10_000)
     check_range(args, "[0, 1]", "tau", "gamma", "target_update_rate", "dropout")
     check_range(args, "[0, inf)", "beta")
     check_range(args, "(0, inf)", "lr", "batch_size", "hidden_sizes", "reward_scale")
