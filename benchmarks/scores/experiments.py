@@ -10,8 +10,6 @@ OTHER_SEEDS: dict[str, tuple[int, ...]] = {  # By task.
 
 # The papers' own algorithms, without the departures that the scripts have by default.
 UNSCALED = "--no-norm-obs --no-norm-reward"
-PLAIN_IQL = "--reward-scale 1 --relative-to none"
-PLAIN_DQL = f"{PLAIN_IQL} --eta 1 --candidates 50 --softmax-pick --no-max-q-backup"
 PLAIN_BCQ = "--lr 3e-4 --reward-scale 1 --n-step 3 --no-anneal-lr --no-calibrate"
 
 PPO_MUJOCO = (
@@ -27,23 +25,17 @@ HOPPER_DQL = (
     "--config configs/dql_paper_locomotion.toml --env-id Hopper-v5 --steps 50000 --max-grad-norm 4 --eval-freq 10000"
 )
 MEDIUM, MEDIUM_REPLAY = "--dataset {out}/hopper-medium.npz", "--dataset {out}/hopper-medium-replay.npz"
-MIXED = (
-    "--dataset {out}/mixed.npz --env-id HalfCheetah-v5 --hidden-sizes 128 128 --lr 1e-3 --target-update-rate 0.02"
-    " --eval-freq 5000 --eval-episodes 10"
-)
-DQL_SHORT = "--steps 15000 --batch-size 128 --no-predict-epsilon"
 PENDULUM = "--eval-freq 2500 --eval-episodes 100"
 CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
-FOOTBALL = "--config configs/td3_ddpg_football.toml"  # Needs the game: see docs/football.md.
+FOOTBALL = "--config configs/td3_ddpg_football.toml"  # Needs the game: see docs/environments.md.
 BREAKOUT = "--env-id plainrl.envs.minatar:Breakout-v0"
 
 COLLECTED = {  # For a task on collected data: the file, and the module that makes it.
     "hopper-medium": ("hopper-medium.npz", "benchmarks.scores.hopper_data"),
     "hopper-medium-replay": ("hopper-medium-replay.npz", "benchmarks.scores.hopper_data"),
-    "halfcheetah-mixed": ("mixed.npz", "benchmarks.scores.mixed_data"),
     "breakout-noisy": ("breakout.npz", "benchmarks.scores.breakout_data"),
 }
-ON_REQUEST = ("football", "halfcheetah-mixed")  # The first needs its game, and the docs list no scores of the second.
+ON_REQUEST = ("football",)  # It needs its game.
 
 # By task, then by the label of a curve. {data} is the folder of real datasets, and {out} that of the runs.
 TASKS = {
@@ -69,13 +61,6 @@ TASKS = {
         "DDPG": f"ddpg.py --config configs/ddpg_paper.toml {CHEETAH} --steps 300000",
     },
     "halfcheetah-1m": {"TD3": f"{TD3} {CHEETAH} --learning-starts 10000"},
-    "halfcheetah-mixed": {
-        "IQL": f"iql.py {PLAIN_IQL} {MIXED} --steps 20000 --normalize-returns",
-        "IQL cloning": f"iql.py {PLAIN_IQL} {MIXED} --steps 20000 --normalize-returns --beta 0",
-        "IQL in d3rlpy": f"benchmarks/scores/d3rlpy_iql.py {MIXED} --steps 20000",
-        "DQL": f"dql.py {PLAIN_DQL} {MIXED} {DQL_SHORT}",
-        "DQL cloning": f"dql.py {PLAIN_IQL} {MIXED} {DQL_SHORT} --eta 0 --candidates 1",
-    },
     "door-human": {
         "IQL": "iql.py --config configs/iql_paper_adroit.toml --dataset {data}/minari-door-human/D4RL/door/human-v2"
         " --steps 10000 --eval-freq 2500 --eval-episodes 20"

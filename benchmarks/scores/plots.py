@@ -25,7 +25,6 @@ PLOTS = {  # By file: each task's title.
     "offline": {
         "hopper-medium": "Hopper-v5, from medium data",
         "hopper-medium-replay": "Hopper-v5, from medium-replay data",
-        "halfcheetah-mixed": "HalfCheetah-v5, from mixed data",
     },
     "others": {
         "door-human": "AdroitHandDoor-v1, from human data",

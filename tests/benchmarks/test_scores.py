@@ -72,9 +72,8 @@ def test_every_experiment_is_accepted_by_its_script(monkeypatch):
     commands = [command.split() for runs in TASKS.values() for command in runs.values()]
     for file, *words in commands:
         assert Path(file).is_file()
-        if "/" not in file:
-            script = scripts.load(file.removesuffix(".py"))
-            arguments.check(script, script.parse_args(words))
+        script = scripts.load(file.removesuffix(".py"))
+        arguments.check(script, script.parse_args(words))
 
 
 def test_every_curve_has_its_command_and_every_plot_its_task():
