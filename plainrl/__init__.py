@@ -18,6 +18,7 @@ __all__ = ["TrainingError", "UsageError"]
 
 FUNCTIONS = {"load": "runs.agents", "load_policy": "runs.policies"}
 TOOLS = {  # Each of these modules has Args, a function of the tool's name, and main(words).
+    "new": "training.new",
     "convert": "data.convert",
     "describe": "data.describe",
     "collect": "training.collect",

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import plainrl
 from plainrl.errors import exit_codes, require, say
-from plainrl.files import PACKAGE
+from plainrl.files import PACKAGE, shipped
 
 SCRIPTS = {
     "iql": "Implicit Q-learning: offline, continuous actions",
@@ -20,6 +20,7 @@ SCRIPTS = {
     "train": "An edited copy of a script: plainrl train FILE.py",
 }
 TOOLS = {
+    "new": "Write a script to edit: a plain copy, or a recipe such as SAC",
     "convert": "Turn logs, tables and recordings into a dataset",
     "describe": "See what a dataset holds, on one page",
     "collect": "Make a dataset by playing policies",
@@ -43,6 +44,8 @@ def run(words: Sequence[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
         return say(usage())
     name, known = words[0].replace("_", "-"), [*SCRIPTS, *TOOLS]
+    is_recipe = name.replace("-", "_") in [file.stem for file in shipped("recipes").glob("*.diff")]
+    require(not is_recipe, f"{words[0]} is a recipe; first write its script with: plainrl new {words[0]}")
     close = " or ".join(difflib.get_close_matches(name, known, 2)) or f"one of {', '.join(known)}"
     require(name in known, f"plainrl has no command {words[0]}; write {close}.")
     if name in SCRIPTS:

@@ -5,6 +5,7 @@ import sys
 import uuid
 from pathlib import Path
 
+from plainrl.training.new import base_of, recipes, source
 from tests.helpers.stopping import crash_in
 from tests.helpers.support import ROOT, small_options
 
@@ -28,9 +29,21 @@ def imported(file, stock):
     return script
 
 
+def written(name, file=None):
+    """A script or a recipe, written to NAME.py as plainrl new does it, and imported."""
+    Path(file := file or f"{name}.py").write_text(source(name))
+    return imported(file, base_of(name) if name in recipes() else name)
+
+
+def fitting_options(script, **changes):
+    """The small settings of a copy's stock script, as far as the copy has them."""
+    small = small_options(script.STOCK, **changes)
+    return {name: value for name, value in small.items() if name in script.Args.__dataclass_fields__} | changes
+
+
 def run(script, **changes):
-    return script.train(script.Args(**small_options(script.STOCK, **changes)))
+    return script.train(script.Args(**fitting_options(script, **changes)))
 
 
 def crash(script, stop, monkeypatch, **changes):
-    crash_in(script, stop, monkeypatch, small_options(script.STOCK, **changes))
+    crash_in(script, stop, monkeypatch, fitting_options(script, **changes))

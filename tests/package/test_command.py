@@ -12,7 +12,7 @@ from plainrl.flags import command, parse_args
 from tests.helpers.converting import plainrl as run
 from tests.helpers.support import ROOT
 
-TOOLS = ["convert", "describe", "collect", "evaluate", "export", "finetune", "sweep", "report", "upgrade"]
+TOOLS = ["new", "convert", "describe", "collect", "evaluate", "export", "finetune", "sweep", "report", "upgrade"]
 SCRIPTS = ["iql", "dql", "bcq-discrete", "td3", "ddpg", "ppo"]
 
 

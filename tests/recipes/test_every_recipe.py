@@ -1,0 +1,95 @@
+"""What holds for each diff in recipes/. tests/scripts/test_smoke.py trains, resumes and exports each, too."""
+
+import ast
+import re
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import plainrl
+from plainrl import scripts
+from plainrl.sweeps.planning import plan
+from plainrl.training.new import base_of, recipes, source, title
+from tests.helpers.converting import plainrl as command
+from tests.helpers.editing import fitting_options, written
+from tests.helpers.recipes import diff_of
+from tests.helpers.support import ROOT, flags, log_rows
+
+every_recipe = pytest.mark.parametrize("name", recipes())
+
+
+@every_recipe
+def test_it_is_up_to_date(name):
+    assert recipes()[name].read_text() == diff_of(name, base_of(name), source(name)), "run: make recipes"
+
+
+@pytest.mark.parametrize(
+    "words", [["ruff", "check"], ["ruff", "format", "--diff"], ["mypy", "--no-error-summary"]], ids=" ".join
+)
+def test_all_pass_the_linters(words):
+    files = [Path(f"{name}.py").absolute() for name in recipes()]
+    for file in files:
+        file.write_text(source(file.stem))
+    config = "--config-file" if "mypy" in words else "--config", "pyproject.toml"
+    done = subprocess.run([sys.executable, "-m", *words, *config, *files], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@cache
+def unused(text):
+    """Functions, classes, constants, fields and attributes that nothing reads, and parameters likewise."""
+    tree, made, read = ast.parse(text), set(), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name | ast.Attribute):
+            (read if isinstance(node.ctx, ast.Load) else made).add(getattr(node, "id", None) or node.attr)
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            made.add(node.name)
+        if isinstance(node, ast.FunctionDef):
+            inside = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+            made |= {f"{node.name}({each.arg})" for each in node.args.args if each.arg not in {"self", *inside}}
+    return made - read
+
+
+def missing_flags(text):
+    """Those that a message, a comment or a range check names, and Args lacks."""
+    args = next(node for node in ast.parse(text).body if getattr(node, "name", "") == "Args")
+    named = re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)", text)
+    named += re.findall(r'"(\w+)"', " ".join(re.findall(r"check_range\(args, (.*)", text)))
+    return {word.replace("-", "_") for word in named} - set(re.findall(r"\w+", ast.unparse(args).replace("-", "_")))
+
+
+@every_recipe
+def test_nothing_is_left_over(name):
+    text, base = source(name), base_of(name)
+    for_the_tools = set().union(*(unused(source(script)) for script in scripts.NAMES))
+    assert unused(text) <= for_the_tools and missing_flags(text) <= missing_flags(source(base))
+    docstring = ast.get_docstring(ast.parse(text))
+    assert title(text) != title(source(base)) and f"{name}.py" in docstring and f" {base}.py --" not in docstring
+    assert f'\nALGORITHM = "{name}"' in text
+
+
+@every_recipe
+def test_its_runs_work_with_every_tool(name, capsys):
+    script, named = written(name), ["--script", f"{name}.py"]
+    options = fitting_options(script, run_dir=None, threads=None, eval_freq=0, steps=20)
+    (job,) = plan(Path("sweep"), [1], [], 1, [f"{name}.py", *flags(options)])
+    run = job.folder
+    assert not command(*job.starter[job.starter.index("train") :], *job.words, "--run-dir", run)
+
+    assert command("evaluate", run) == 2 and "--script" in capsys.readouterr().err
+    played = plainrl.evaluate.evaluate(plainrl.evaluate.Args((run,), episodes=1, script=Path(f"{name}.py")))
+    if not hasattr(script.Policy, "draw_noise"):
+        assert played["policies"][0]["return"] == pytest.approx(float(log_rows(run)[-1]["eval_return"]), rel=1e-3)
+    assert not command("collect", run, *named, "--steps", 30, "--out", "played.npz")
+    assert not command("export", run, *named) and (run / "policy.onnx").exists()
+
+    agent, data = plainrl.load(run, f"{name}.py"), np.load("played.npz")
+    assert len(data["observations"]) == 30 and len(agent.act(data["observations"])) == 30
+    capsys.readouterr()
+    few = "--steps", 4, "--critic-warmup", 2, "--no-compile", "--threads", 1, "--eval-episodes", 1
+    code = command("finetune", run, *named, *few, "--run-dir", "tuned")
+    assert capsys.readouterr().err.startswith("Error: ") and code == 2 if code else Path("tuned/policy.pt2").exists()
