@@ -266,7 +266,7 @@ class Gaussian(nn.Module):
 
         def sample(mean: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             action = mean + std * rng.standard_normal(mean.shape, dtype=np.float32)
-            return action, (center + radius * action).clip(low, high)
+            return action, np.minimum(np.maximum(center + radius * action, low), high)
 
         return sample
 
@@ -641,9 +641,9 @@ def numpy_actor(policy: Policy) -> Callable[[np.ndarray], np.ndarray]:
         return policy.output(torch.from_numpy(obs).to(scaler.mean.device))[0].cpu().numpy()
 
     def fast(obs: np.ndarray) -> np.ndarray:
-        x = ((obs - mean) / std).clip(-scaler.clip, scaler.clip)
+        x = np.minimum(np.maximum((obs - mean) / std, -scaler.clip), scaler.clip)  # Quicker than np.clip.
         for layer in layers:
-            x = x @ layer[0] + layer[1] if type(layer) is list else layer(x)
+            x = x.dot(layer[0]) + layer[1] if type(layer) is list else layer(x)
         return x
 
     if not (policy.encoder.nets or policy.encoder.mask_size):
@@ -738,7 +738,7 @@ class FlatEnv(gym.Wrapper):
 
     def step(self, action: np.ndarray) -> tuple:
         dtype, shape = self.action_type
-        require(self.spaces.discrete or math.isfinite(action.sum()), "the policy's action is not finite")
+        require(self.spaces.discrete or math.isfinite(sum(action.tolist())), "the policy's action is not finite")
         obs, reward, terminated, truncated, info = self.env.step(np.array(action, dtype).reshape(shape)[()])
         return self.flatten(obs, info, terminated or truncated), reward, terminated, truncated, info
 
@@ -848,11 +848,11 @@ class Envs:
             else:  # SyncVectorEnv's bookkeeping would cost as much as a simple step.
                 results = map(ResumableEnv.step, self.local, env_action)
                 next_obs, reward, terminated, truncated, _ = zip(*results, strict=True)
-            rows.append((obs, action, reward, next_obs, terminated, truncated))
+            rows.append((obs, action, reward, next_obs := np.array(next_obs), terminated, truncated))
             if (ended := any(terminated) or any(truncated)) and self.at_next_end:
                 self.at_next_end()
                 self.at_next_end = None
-            obs = np.array(self.call("observe") if ended else next_obs)
+            obs = np.array(self.call("observe")) if ended else next_obs
         self.finished += [episode for each in self.call("pop_episodes") for episode in each]
         self.states = self.call("state_dict")  # Kept here, so that a run whose worker dies can still be saved.
         return [np.array(column) for column in zip(*rows, strict=True)]
