@@ -1,4 +1,4 @@
-"""The one place where the package imports a script. docs/python.md lists the names that it then uses."""
+"""The one place where the package imports a script. docs/modifying.md lists the names that it then uses."""
 
 import hashlib
 import importlib

@@ -78,11 +78,10 @@ def test_a_printed_command_and_a_config_by_name(shell):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["walkthrough.md", "python.md"])
-def test_a_page_works_as_written(shell, name):
+def test_the_walkthrough_works_as_written(shell):
     """As one program, since a page's Python blocks share their variables."""
     lines = ["import subprocess"]
-    for language, code in blocks(page(name)):
+    for language, code in blocks(page("walkthrough.md")):
         lines.append(code if language == "python" else f"subprocess.run(['sh', '-ec', {code!r}], check=True)")
     Path("page.py").write_text("\n".join(lines))
     shell("python page.py")

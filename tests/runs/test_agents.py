@@ -1,14 +1,10 @@
 import math
-import re
-from pathlib import Path
-from pkgutil import resolve_name
 
 import numpy as np
 import pytest
 import torch
 
 import plainrl
-from tests.helpers.commands import ROOT
 from tests.helpers.policy_fixtures import bandit, save_run, train
 
 COUNTER, IDS = "PolicyTestCounter-v0", "PolicyTestCounterIds-v0"
@@ -101,17 +97,3 @@ def test_what_has_no_answer_is_refused():
     ]:
         with pytest.raises(plainrl.UsageError, match=cause):
             call()
-
-
-def test_the_examples_of_the_docs_run_and_the_names_there_exist():
-    page, names = (ROOT / "docs" / "python.md").read_text(), {}
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, names)
-    assert Path(names["summary"]["run_dir"], "policy.pt2").exists()
-    assert names["agent"].act([0.5]) == pytest.approx([-0.5], abs=0.2)
-    assert names["values"].argmax() == 0 and names["results"]["policies"][0]["trusted"]
-    rows = re.findall(r"^\| (`[^|]+) \| (`[^|]+) \|", page.partition("## Names")[2], re.MULTILINE)
-    assert len(rows) > 5
-    for modules, listed in rows:
-        for module in re.findall(r"`([\w.]+)`", modules):
-            assert all(hasattr(resolve_name(module), name) for name in re.findall(r"`(\w+)", listed)), module

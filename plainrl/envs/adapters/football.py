@@ -1,7 +1,7 @@
 """Google Research Football as Gymnasium environments: --env-id plainrl.envs.football:academy_empty_goal_close-v0.
 
 The reward is the goal difference, so a return counts goals.
-docs/football.md says how to install the game.
+docs/environments.md says how to install the game.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ try:
     import gfootball.env
     import gfootball.scenarios
 except ImportError as error:
-    raise ImportError(f"{error}; docs/football.md says how to install Google Research Football.") from error
+    raise ImportError(f"{error}; docs/environments.md says how to install Google Research Football.") from error
 
 
 class Football(gym.Env):
