@@ -27,6 +27,8 @@ def read_log(
     for policy in policies:
         problem = f"{policy.name} uses pictures, stacks, chosen members or a mask, which estimates from a log do not"
         require(not has_view(policy.settings), f"{problem}; drop --dataset, and play it in an environment.")
+        problem = f"{policy.name} has a memory, which estimates from a log cannot follow"
+        require(not policy.state_size, f"{problem}; drop --dataset, and play it in an environment.")
     spaces, own = policies[0].spaces, trained_on(policies, source)
     arrays, minari = (read_file(Path(source)), None) if os.path.isfile(source) else read_minari(source)
     one_hot = any(part["one_hot_start"] is not None for part in spaces.obs_parts)  # A file may hold the bare ids.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,14 @@ from plainrl.envs.flat import FlatEnv
 from plainrl.errors import TrainingError, warn_once
 from plainrl.randomness import own_randomness
 from plainrl.runs.fitting import acting, view_of
+from plainrl.runs.memory import step
 from plainrl.runs.policies import SavedPolicy
 
 SIDE_BY_SIDE = 50
 LONG_EPISODE = 10_000  # Where there is no time limit and episodes never end, they are scored over this many steps.
 ENDLESS = 120_000  # An episode that outlasts this shows that they never end. Atari's games stop themselves before.
 
-Act = Callable[[torch.Tensor], torch.Tensor]  # From a batch of observations to their actions.
+Act = Callable[..., Any]  # A policy, with or without memory.
 Env = FlatEnv | ChunkedEnv
 
 
@@ -35,34 +36,35 @@ def play_policy(policy: SavedPolicy, env: FlatEnv, episodes: int, seed: int) -> 
     first, view = 1_000_000 * (seed + 1), view_of(policy, env)
     seeds = tqdm(range(first, first + episodes), f"Playing {policy.name}", leave=False, unit="episode", disable=None)
     with own_randomness(seed):
-        played = play(acting(policy, env.spaces), ChunkedEnv(env, policy.obs_shape) if view is env else view, seeds)
+        loop = ChunkedEnv(env, policy.obs_shape) if view is env else view
+        played = play(acting(policy, env.spaces), loop, seeds, policy.state_size)
     if not np.isfinite([episode.total for episode in played]).all():
         raise TrainingError(f"an episode of {policy.name} has no finite return; check the environment's rewards.")
     return played
 
 
 @torch.inference_mode()
-def play(act: Act, env: Env, seeds: Iterable[int]) -> list[Episode]:
+def play(act: Act, env: Env, seeds: Iterable[int], state_size: int) -> list[Episode]:
     """An episode for each seed."""
     if not env.time_limit:
-        return play_without_limit(act, env, seeds)
+        return play_without_limit(act, env, seeds, state_size)
     played, envs, waiting = list[Episode](), [env], iter(seeds)
     with ExitStack() as opened:
         while group := list(islice(waiting, SIDE_BY_SIDE if env.another else 1)):
             while env.another and len(envs) < len(group):
                 envs.append(env.another())
                 opened.callback(envs[-1].close)
-            games = [Game(each, seed) for each, seed in zip(envs, group, strict=False)]
+            games = [Game(each, seed, state_size) for each, seed in zip(envs, group, strict=False)]
             advance(act, games, env.time_limit)
             played += [game.score() for game in games]
     return played
 
 
-def play_without_limit(act: Act, env: Env, seeds: Iterable[int]) -> list[Episode]:
+def play_without_limit(act: Act, env: Env, seeds: Iterable[int], state_size: int) -> list[Episode]:
     """The environment may still end its episodes by itself, however late."""
     played, limit = [], ENDLESS
     for seed in seeds:
-        game = Game(env, seed)
+        game = Game(env, seed, state_size)
         advance(act, [game], LONG_EPISODE)
         so_far = game.score()
         advance(act, [game], limit)
@@ -76,8 +78,9 @@ def play_without_limit(act: Act, env: Env, seeds: Iterable[int]) -> list[Episode
 class Game:
     """An episode under way."""
 
-    def __init__(self, env: Env, seed: int) -> None:
+    def __init__(self, env: Env, seed: int, state_size: int) -> None:
         self.env, self.obs, self.over = env, env.reset(seed=seed)[0], False
+        self.state = np.zeros(state_size, np.float32)  # The policy's memory of it.
         self.success: bool | None = None
 
     def step(self, action: np.ndarray) -> None:
@@ -93,6 +96,8 @@ class Game:
 def advance(act: Act, games: Sequence[Game], limit: int) -> None:
     """Until each is over, or has this many steps."""
     while games := [game for game in games if not game.over and game.env.episode_length < limit]:
-        actions = act(torch.from_numpy(np.stack([game.obs for game in games]))).numpy()
-        for game, action in zip(games, actions, strict=True):
+        obs, states = np.array([game.obs for game in games]), np.array([game.state for game in games])
+        actions, after = step(act, torch.from_numpy(obs), torch.from_numpy(states))
+        for game, action, state in zip(games, actions.numpy(), after.numpy(), strict=True):
+            game.state = state
             game.step(action)

@@ -34,6 +34,7 @@ class Seeing(nn.Module):
 
 def export_with_encoder(policy: SavedPolicy, name: str, out: Path, overwrite: bool) -> None:
     """Write ONNX or a .pt2 file, provided that it gives the policy's actions. `name` may be "auto"."""
+    require(not policy.state_size, f"{policy.name} has a memory; export it without --image-encoder.")
     folder = run_folder(policy.file.absolute())
     onnx = out.suffix.lower() != ".pt2"
     own = [file.resolve() for file in (policy.file, folder / "policy.pt2", folder / "policy_best.pt2")]

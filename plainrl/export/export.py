@@ -2,6 +2,7 @@
 
 The model takes `obs`, float32 raw observations of any batch size, and gives `action` in the environment's units.
 Diffusion-QL's also takes its random numbers: `noise`, standard normal, and `uniform`, in (0, 1).
+A policy with memory also takes `state`, zeros at an episode's start, and gives `next_state`.
 
     plainrl export runs/robot
     plainrl export runs/robot/checkpoints/step_20000.pt --out early.onnx
@@ -13,16 +14,15 @@ from pathlib import Path
 from typing import Annotated
 
 import tyro
-from torch import Tensor
 
 from plainrl.errors import say
 from plainrl.export.encoder import export_with_encoder
-from plainrl.export.function import Inputs, example_inputs, pure
+from plainrl.export.function import Inputs, Outputs, example_inputs, named, pure
 from plainrl.export.models import largest_error, print_signature, require_onnx, to_onnx
 from plainrl.files import at_home, check_output, write_file
 from plainrl.flags import parse_args
 from plainrl.randomness import own_randomness
-from plainrl.runs.policies import SavedPolicy, load_policy
+from plainrl.runs.policies import SavedPolicy, load_policies
 from plainrl.runs.stored import run_folder
 
 TOLERANCE = 1e-5
@@ -46,7 +46,7 @@ def export(args: Args) -> Path:
     out = at_home(args, "out").out
     if not (args.image_encoder and out and out.suffix.lower() == ".pt2"):
         require_onnx()
-    policy = load_policy(args.policy, args.script)
+    (policy,) = load_policies([args.policy], args.script)
     out = out or run_folder(policy.file.absolute()) / "policy.onnx"
     with own_randomness(0):
         if args.image_encoder:
@@ -63,18 +63,20 @@ def export_policy(policy: SavedPolicy, out: Path, overwrite: bool) -> None:
         say(f"This model takes features among its obs. For raw frames, add --image-encoder {encoder['name']}")
     function, remedy = pure(policy), "deploy policy.pt2 instead"
 
-    def example(batch: int) -> tuple[Inputs, Tensor]:
+    def example(batch: int) -> tuple[Inputs, Outputs]:
         inputs = example_inputs(policy, batch)
         return inputs, function(*inputs.values())
 
-    inputs, action = example(2)
+    inputs, outputs = example(2)
     content, run = to_onnx(function, inputs, policy, remedy)
     error = largest_error(run, example, policy.spaces, TOLERANCE, remedy)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_file(out, content)
 
     actions = policy.listed("action_names" if policy.table is None else "action_columns")
-    print_signature(inputs | {"action": action}, {"obs": policy.listed("obs_names"), "action": actions})
+    notes = {"obs": policy.listed("obs_names"), "action": actions}
+    notes |= {"state": " (zeros at an episode's start, then the last next_state)"} if policy.state_size else {}
+    print_signature(inputs | named(outputs), notes)
     say(f"Wrote {out}; in onnxruntime its actions are within {error:.1g} of torch's.")
 
 

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from plainrl.errors import TrainingError, fault, optional_package, say
-from plainrl.export.function import Inputs
+from plainrl.export.function import Inputs, Outputs, named
 from plainrl.randomness import own_randomness
 from plainrl.runs.policies import SavedPolicy
 
 OPSET = 18
 IR_VERSION = 8  # The one that came with that opset. torch writes 10, which onnxruntime refuses before 1.18.
 
-Runner = Callable[[Inputs], np.ndarray]
+Runner = Callable[[Inputs], list[np.ndarray]]  # Gives a file's outputs.
 
 
 def require_onnx() -> None:
@@ -41,7 +41,7 @@ class Positional(nn.Module):
         super().__init__()
         self.function = function
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor) -> Outputs:
         return self.function(*inputs)
 
 
@@ -63,7 +63,7 @@ def to_pt2(function: nn.Module, inputs: Inputs, policy: SavedPolicy, remedy: str
     content = io.BytesIO()
     torch.export.save(trace(function, inputs, remedy), content, extra_files={"plainrl.json": description(policy)})
     module = torch.export.load(io.BytesIO(content.getvalue())).module()
-    return content.getvalue(), lambda given: module(*given.values()).numpy()
+    return content.getvalue(), lambda given: [module(*given.values()).numpy()]
 
 
 def squeeze(x: Any, dim: int) -> Any:
@@ -84,7 +84,7 @@ def to_onnx(function: nn.Module, inputs: Inputs, policy: SavedPolicy, remedy: st
             program = torch.onnx.export(
                 trace(function, inputs, remedy),
                 input_names=list(inputs),
-                output_names=["action"],
+                output_names=["action", "next_state"] if policy.state_size else ["action"],
                 dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
                 opset_version=OPSET,
                 custom_translation_table={torch.ops.aten.squeeze.dim: squeeze},
@@ -105,24 +105,26 @@ def to_onnx(function: nn.Module, inputs: Inputs, policy: SavedPolicy, remedy: st
         part.ClearField("metadata_props")
     content = model.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return content, lambda given: session.run(None, {name: value.numpy() for name, value in given.items()})[0]
+    return content, lambda given: session.run(None, {name: value.numpy() for name, value in given.items()})
 
 
 def largest_error(
-    run: Runner, example: Callable[[int], tuple[Inputs, Tensor]], spaces: Any, tolerance: float, remedy: str
+    run: Runner, example: Callable[[int], tuple[Inputs, Outputs]], spaces: Any, tolerance: float, remedy: str
 ) -> float:
     """Between the file's actions and those wanted, at batch sizes 1 and 7. Ids must be equal."""
     # float32 cannot resolve 1e-5 in an action near 500, so the tolerance grows with bounds beyond 1.
     bounds = np.abs([spaces.low, spaces.high])
     scale = 0.0 if spaces.discrete else np.where(np.isfinite(bounds), bounds, 1.0).max(0).clip(min=1.0)
     largest = 0.0
-    for inputs, wanted in map(example, (1, 7)):
+    for inputs, outputs in map(example, (1, 7)):
         with own_randomness(0):
-            found = run(inputs)
-        if found.shape != wanted.shape or not (np.abs(found - wanted.numpy()) <= tolerance * scale).all():
-            problem = f"the file gives {found.tolist()!s:.100} where the policy gives {wanted.tolist()!s:.100}"
-            raise TrainingError(f"{problem}, so nothing was written; {remedy}.")
-        largest = max(largest, float(np.abs(found - wanted.numpy()).max()))
+            results = run(inputs)
+        for found, (name, wanted) in zip(results, named(outputs).items(), strict=True):
+            allowed = tolerance * (scale if name == "action" else 1 + wanted.abs().numpy())
+            if found.shape != wanted.shape or not (np.abs(found - wanted.numpy()) <= allowed).all():
+                problem = f"the file gives {found.tolist()!s:.100} where the policy gives {wanted.tolist()!s:.100}"
+                raise TrainingError(f"{problem}, so nothing was written; {remedy}.")
+        largest = max(largest, float(np.abs(results[0] - named(outputs)["action"].numpy()).max()))
     return largest
 
 

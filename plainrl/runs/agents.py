@@ -2,6 +2,7 @@
 
 agent = plainrl.load("runs/robot")
 agent.act(obs), agent.sample(obs), agent.q_value(obs, action), agent.state_value(obs)
+action, state = agent.act(obs, state)  # For a policy with memory.
 """
 
 import math
@@ -18,14 +19,17 @@ from torch import Tensor
 from plainrl.envs.spaces import flatten_obs, leaves
 from plainrl.errors import UsageError, require
 from plainrl.randomness import own_randomness
-from plainrl.runs.policies import action_table
+from plainrl.runs.memory import check_contract, state_size, step
+from plainrl.runs.policies import action_table, snapshot
 from plainrl.runs.rebuild import open_agent
 
 
 def load(run: str | Path, script: str | Path | None = None) -> "TrainedAgent":
     """The agent in a checkpoint, or in a run folder's newest. `script` is the file of the edited copy that made it."""
     opened = open_agent(run, script)
-    return TrainedAgent(opened.script, opened.agent, opened.checkpoint)
+    check_contract(policy := snapshot(opened.agent.policy), opened.agent.spaces.obs_dim, run)
+    kind = AgentWithMemory if state_size(policy) else TrainedAgent
+    return kind(opened.script, opened.agent, opened.checkpoint)
 
 
 class TrainedAgent:
@@ -39,7 +43,10 @@ class TrainedAgent:
         self.script, self.table = script, action_table(self.about)
         self.scale = checkpoint["facts"].get("reward_multiplier", 1.0)
         self.cloned = only_cloned(checkpoint)
-        self.action_shape: tuple[int, ...] = self.act(np.zeros(self.obs_shape), seed=0).shape
+        self.state_size = state_size(agent.policy)
+        with own_randomness(0):
+            action, _ = step(agent.policy, torch.zeros(1, *self.obs_shape), torch.zeros(1, self.state_size))
+        self.action_shape = tuple((action if self.table is None else self.table[action]).shape[1:])
 
     def act(self, obs: Any, seed: int | None = None) -> np.ndarray:
         """The action of the deployed policy. Only Diffusion-QL's is random."""
@@ -119,6 +126,39 @@ class TrainedAgent:
             require(valid, "steps_left must be 1 or more, and finite at --gamma 1; give one, or one for each row.")
             result = result - shift * (steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma))
         return (result[0] if single else result) / self.scale
+
+
+class AgentWithMemory(TrainedAgent):
+    """Each observation comes with the state that the step before gave. At an episode's start that is zeros, or None."""
+
+    def act(self, obs: Any, state: Any = None, seed: int | None = None) -> Any:  # type: ignore[override]
+        """The action, and the next state."""
+        return self.stepped(self.module.policy, obs, state, seed)
+
+    def sample(self, obs: Any, state: Any = None, seed: int | None = None) -> Any:  # type: ignore[override]
+        """A random action, and the next state."""
+        require(hasattr(self.module, "sample"), "this Agent has no sample(obs, state); add one, or use act.")
+        return self.stepped(self.module.sample, obs, state, seed)
+
+    def state_value(self, obs: Any, state: Any = None, steps_left: Any = None) -> np.ndarray:  # type: ignore[override]
+        require(hasattr(self.module, "state_value"), "this Agent has no state_value(obs, state); add one.")
+        require(state is not None, "a value depends on the memory; give the state too, zeros at an episode's start.")
+        rows, single = self.rows_of(obs)
+        return self.raw_values(self.module.state_value(rows, self.states_of(state, len(rows))), single, steps_left)
+
+    def states_of(self, state: Any, count: int) -> Tensor:
+        if state is None:
+            return torch.zeros(count, self.state_size)
+        states, _ = batch_of(state, (self.state_size,), "state", None)
+        require(len(states) == count, f"there are {count} observations and {len(states)} states; give as many of each.")
+        return states
+
+    def stepped(self, choose: Callable, obs: Any, state: Any, seed: int | None) -> tuple[np.ndarray, np.ndarray]:
+        rows, single = self.rows_of(obs)
+        with torch.no_grad(), nullcontext() if seed is None else own_randomness(seed):
+            actions, states = choose(rows, self.states_of(state, len(rows)))
+        actions = actions if self.table is None else self.table[actions]
+        return (actions.numpy()[0], states.numpy()[0]) if single else (actions.numpy(), states.numpy())
 
 
 def only_cloned(checkpoint: Mapping[str, Any]) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from plainrl.errors import UsageError, require, say
+from plainrl.runs.memory import check_contract, state_size
 from plainrl.runs.migrate import migrated
 from plainrl.runs.rebuild import Mismatch, open_agent, rebuild
 from plainrl.runs.stored import checkpoints, find_checkpoint, read_policy_file
@@ -44,6 +45,11 @@ class SavedPolicy:
         return getattr(self.module, "act_steps", 1)
 
     @property
+    def state_size(self) -> int:
+        """Of its memory, or 0."""
+        return state_size(self.module)
+
+    @property
     def table(self) -> Tensor | None:
         return action_table(self.about)
 
@@ -68,8 +74,11 @@ class Columns(nn.Module):
         super().__init__()
         self.policy, self.table = policy, nn.Buffer(table)
 
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.table.index_select(0, self.policy(obs))
+    def forward(self, obs: Tensor, state: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        if state is None:
+            return self.table.index_select(0, self.policy(obs))
+        ids, state = self.policy(obs, state)
+        return self.table.index_select(0, ids), state
 
 
 def snapshot(policy: nn.Module) -> nn.Module:
@@ -121,7 +130,7 @@ def read_policy(name: str, file: Path, script: str | Path | None) -> SavedPolicy
 
 
 def load_policies(paths: Sequence[Path], script: Path | None) -> list[SavedPolicy]:
-    """So that an edited copy can be compared with the original, --script need only fit some of the policies."""
+    """For a tool. So that an edited copy can be compared with the original, --script need only fit some of them."""
     loaded: dict[Path, SavedPolicy] = {}
     misfits: dict[Path, Mismatch] = {}
     for path in paths:
@@ -134,4 +143,6 @@ def load_policies(paths: Sequence[Path], script: Path | None) -> list[SavedPolic
             raise misfit
         loaded[path] = load_policy(path)
         say(f"{path} was not made by {script}: using {loaded[path].settings['algorithm']}.py for it.")
+    for path, policy in loaded.items():
+        check_contract(policy.module, policy.spaces.obs_dim, path)
     return [loaded[path] for path in paths]

@@ -19,7 +19,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from torch import Tensor
 from tqdm import tqdm
 
 from plainrl.data.dataset import Dataset
@@ -33,6 +32,7 @@ from plainrl.files import at_home, check_output
 from plainrl.flags import parse_args
 from plainrl.randomness import own_randomness
 from plainrl.runs.fitting import acting, choose_env, env_for
+from plainrl.runs.memory import step
 from plainrl.runs.policies import SavedPolicy, load_policies
 from plainrl.runs.threads import use_threads
 from plainrl.training.recording import Episode, Explorer, Recorder
@@ -89,7 +89,7 @@ def play(args: Args, saved: Mapping[str, SavedPolicy], env: FlatEnv, masked: boo
     with tqdm(total=args.steps, unit="step", leave=False, disable=None) as bar:
         recorder = Recorder(env.env, bar.update, env.spaces.choices if masked else None)
         for index, name in enumerate(args.policies):
-            act: Callable[[Tensor], Tensor]
+            act: Callable[..., Any]
             if policy := saved.get(name):
                 relative = getattr(policy.spaces, "relative", None) if args.epsilon or args.noise else None
                 bounds = partial(reach, relative, env, recorder) if relative else None
@@ -102,17 +102,18 @@ def play(args: Args, saved: Mapping[str, SavedPolicy], env: FlatEnv, masked: boo
             recorder.steps_left = steps = len(range(index, args.steps, len(args.policies)))
             returns = []
             while recorder.steps_left:
-                returns.append(play_episode(act, loop, int(rng.integers(2**31))))
+                returns.append(play_episode(act, loop, int(rng.integers(2**31)), policy.state_size if policy else 0))
                 yield recorder.episodes.pop()
             say(f"{name}: {steps:,} steps, {len(returns):,} episodes, mean return {np.mean(returns):,.1f}")
 
 
 @torch.inference_mode()
-def play_episode(act: Callable[[Tensor], Tensor], env: FlatEnv | ChunkedEnv, seed: int) -> float:
-    obs, _ = env.reset(seed=seed)
+def play_episode(act: Callable[..., Any], env: FlatEnv | ChunkedEnv, seed: int, state_size: int) -> float:
+    (obs, _), state = env.reset(seed=seed), torch.zeros(1, state_size)
     terminated = truncated = False
     while not (terminated or truncated):
-        obs, _, terminated, truncated, _ = env.step(act(torch.from_numpy(obs)[None])[0].numpy())
+        action, state = step(act, torch.from_numpy(obs)[None], state)
+        obs, _, terminated, truncated, _ = env.step(action[0].numpy())
     return env.episode_return
 
 

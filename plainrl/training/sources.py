@@ -14,7 +14,8 @@ from plainrl.envs.recorded import warn_of_other_options
 from plainrl.errors import UsageError, require, warn
 from plainrl.runs.agents import only_cloned
 from plainrl.runs.fitting import check_fit, choose_env_kwargs
-from plainrl.runs.policies import SavedPolicy
+from plainrl.runs.memory import state_size, stray_memory
+from plainrl.runs.policies import SavedPolicy, snapshot
 from plainrl.runs.rebuild import Opened, advice, trained_by
 from plainrl.training import offline
 from plainrl.training.arguments import extended
@@ -32,6 +33,8 @@ def check_script(source: Opened) -> None:
     name, is_offline = scripts.label(script), hasattr(script, "load_data") and not agent.spaces.discrete
     require(is_offline, f"{file} is from a run of {script.ALGORITHM}; give one of iql.py or dql.py, or of a copy.")
     require(hasattr(script, "probe"), f"{name} is of an older PlainRL; make its edits in a copy of today's script.")
+    remembers = state_size(agent.policy) or stray_memory(snapshot(agent.policy), agent.spaces.obs_dim)
+    require(not remembers, f"{file} has a memory, which fine-tuning cannot follow; give a run of a policy without one.")
     needs = "update(batch) and sample(obs, min_std)"
     require(hasattr(agent, "update") and hasattr(agent, "sample"), f"give the Agent of {name} the methods {needs}.")
     problem = f"{file} only cloned its data and has no critics, so it could only go on to copy itself"

@@ -88,7 +88,8 @@ def test_its_runs_work_with_every_tool(name, capsys):
     assert not command("export", run, *named) and (run / "policy.onnx").exists()
 
     agent, data = plainrl.load(run, f"{name}.py"), np.load("played.npz")
-    assert len(data["observations"]) == 30 and len(agent.act(data["observations"])) == 30
+    chosen = agent.act(data["observations"])
+    assert len(chosen[0] if agent.state_size else chosen) == 30
     capsys.readouterr()
     few = "--steps", 4, "--critic-warmup", 2, "--no-compile", "--threads", 1, "--eval-episodes", 1
     code = command("finetune", run, *named, *few, "--run-dir", "tuned")

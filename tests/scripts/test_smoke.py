@@ -6,14 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
+from plainrl.runs.memory import state_size, step
 from plainrl.training.new import recipes
 from tests.helpers.editing import fitting_options, written
 from tests.helpers.stopping import timeless
-from tests.helpers.support import SCRIPTS, checkpoint, flags, log_rows, policy, same_weights
+from tests.helpers.support import SCRIPTS, checkpoint, flags, log_rows, same_weights
 
 QUICK = "iql", "td3", "ppo"  # Those that make test runs too. make smoke runs all.
 
@@ -44,13 +44,14 @@ def test_a_lone_copy_trains_resumes_and_exports(name, real_export):
     summary, saved = json.loads(Path("run/summary.json").read_text()), checkpoint()
     agent = script.Agent(args, script.Spaces(**saved["spaces"])).eval().requires_grad_(False)
     agent.load_state_dict(saved["agent"])
-    exported = policy(whole)
+    exported = torch.export.load(whole / "policy.pt2").module()
     for batch in 1, 7:
         obs = torch.randn(batch, summary["observations"][0]["size"])
+        state = torch.rand(batch, state_size(agent.policy))  # Empty for a policy without memory.
         torch.manual_seed(0)
-        action = exported(obs.numpy())
+        action, after = step(exported, obs, state)
         torch.manual_seed(0)
-        np.testing.assert_allclose(action, agent.policy(obs), atol=1e-6)
+        torch.testing.assert_close((action, after), step(agent.policy, obs, state), atol=1e-6, rtol=1e-7)
         assert action.shape == ((batch,) if saved["spaces"]["discrete"] else (batch, 1))
-    extreme = exported(np.sign(obs.numpy()) * 3e38)
+    extreme = step(exported, obs.sign() * 3e38, state)[0].numpy()
     assert (extreme >= saved["spaces"]["low"]).all() and (extreme <= saved["spaces"]["high"]).all()
