@@ -2,8 +2,8 @@
 
     python -m benchmarks.scores.defaults --data FOLDER
 
-The offline scripts get no environment. Each script has smaller networks and fewer steps than by default, the same for
-all its rows. Prints a row of the table in docs/results.md for each task and script.
+The offline scripts get no environment. Each script or recipe has smaller networks and fewer steps than by default, the
+same for all its rows. Prints a row of the tables in docs/results.md for each task and script.
 """
 
 import io
@@ -24,6 +24,7 @@ from plainrl import scripts
 from plainrl.data.loader import load_dataset
 from plainrl.errors import exit_codes, require
 from plainrl.flags import parse_args
+from plainrl.training.new import source
 
 SIZES: dict[str, dict[str, Any]] = {
     "iql": {"hidden_sizes": (64, 64), "steps": 20_000},
@@ -32,6 +33,9 @@ SIZES: dict[str, dict[str, Any]] = {
     "td3": {"hidden_sizes": (64, 64)},
     "ddpg": {"hidden_sizes": (64, 64)},
     "ppo": {},
+    "sac": {"hidden_sizes": (128, 128)},
+    "rebrac": {"hidden_sizes": (64, 64), "steps": 20_000},
+    "fql": {"hidden_sizes": (64, 64), "steps": 8_000},
 }
 QUIET = {"threads": 1, "log_freq": 0, "save_freq": 0, "eval_freq": 0, "eval_episodes": 1}  # These change no update.
 Policy = Callable[[torch.Tensor], torch.Tensor]
@@ -113,11 +117,14 @@ def spots_right(policy: Policy) -> float:
 
 pendulum, cartpole = (partial(play, partial(gym.make, name), 100) for name in ("Pendulum-v1", "CartPole-v0"))
 reaching, grasping = (partial(play, partial(gym.make, task.ENV_ID), 200) for task in (arm, grasp))
+cheetah = partial(gym.make, "HalfCheetah-v5")
 TASKS = {
     "pendulum-random-0.01": Task({"iql": -185, "dql": -200}, pendulum, random_pendulum, 0.01),
     "pendulum-random": Task({"iql": -185, "dql": -200}, pendulum, random_pendulum),
     "pendulum-random-1000": Task({"iql": -185, "dql": -200}, pendulum, random_pendulum, 1000),
-    "pendulum-replay": Task({"iql": -175, "dql": -175}, pendulum, partial(replay, "pendulum")),
+    "pendulum-replay": Task(
+        {"iql": -175, "dql": -175, "rebrac": -170, "fql": -170}, pendulum, partial(replay, "pendulum")
+    ),
     "pendulum-chunks": Task({"dql": -175}, pendulum, partial(replay, "pendulum"), settings={"horizon_steps": 4}),
     "arm": Task({"iql": 0.9, "dql": 0.9}, reaching, lambda _: arm.record(300)),
     "grasp": Task({"iql": 0.9, "dql": 0.8}, grasping, lambda _: grasp.record(300)),
@@ -130,12 +137,15 @@ TASKS = {
         partial(play, partial(in_ticks, 1), 100),
         env=partial(in_ticks, 1000),
     ),
+    "pendulum": Task({"sac": -170}, pendulum, env=partial(gym.make, "Pendulum-v1")),
+    "halfcheetah": Task({"sac": 5000}, partial(play, cheetah, 10), env=cheetah, settings={"steps": 100_000}),
 }
 
 
 def measure(task: Task, name: str, seed: int, args: Args) -> float:
-    script = scripts.load(name)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        (file := Path(folder, f"{name}.py")).write_text(source(name), "utf-8")
+        script = scripts.load_file(file)
         settings = script.Args(**SIZES[name] | QUIET | task.settings | args.settings, seed=seed, run_dir=folder)
         if task.log:
             log = task.log(args.data)

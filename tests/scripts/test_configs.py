@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from plainrl.training.new import recipes
+from tests.helpers.editing import written
 from tests.helpers.support import ROOT, SCRIPTS, module
 
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.toml"))
@@ -27,7 +29,8 @@ MEASURED = {
     f" --hidden-sizes 400 300 --steps 1000000 {UNSCALED}",
     "iql_paper_locomotion": "--normalize-returns --steps 1000000 --eval-episodes 10 --lr 3e-4 --relative-to none",
     "dql_paper_locomotion": "--max-grad-norm 9 --steps 2000000 --eval-freq 50000 --eval-episodes 10 --eta 1 --lr 3e-4"
-    " --candidates 50 --softmax-pick --predict-epsilon --no-max-q-backup --reward-scale 1 --relative-to none",
+    " --candidates 50 --softmax-pick --predict-epsilon --no-max-q-backup --reward-scale 1 --relative-to none"
+    " --mish-critics --no-anneal-lr",
     "iql_paper_adroit": "--beta 0.5 --dropout 0.1 --steps 1000000 --eval-episodes 10 --reward-scale 1",
 }
 
@@ -37,11 +40,11 @@ class Accepted(BaseException):
 
 
 def scripts_of(config):
-    return [name for name in SCRIPTS if f"_{name}_" in f"_{config}"]
+    return [name for name in [*SCRIPTS, *recipes()] if f"_{name}_" in f"_{config}"]
 
 
-def parsed(name, config, words=""):
-    return module(name).parse_args(["--config", str(ROOT / "configs" / f"{config}.toml"), *words.split()])
+def parsed(script, config, words=""):
+    return script.parse_args(["--config", str(ROOT / "configs" / f"{config}.toml"), *words.split()])
 
 
 @pytest.mark.parametrize("config", CONFIGS)
@@ -51,24 +54,25 @@ def test_each_config_is_accepted_by_the_scripts_in_its_name(config, capsys):
 
     assert scripts_of(config) and (ROOT / "configs" / f"{config}.toml").read_text().startswith("# ")
     for name in scripts_of(config):
-        assert parsed(name, config) != module(name).Args()
+        script = module(name) if name in SCRIPTS else written(name)
+        assert parsed(script, config) != script.Args()
         with pytest.raises(Accepted):
-            module(name).train(replace(parsed(name, config), device="cpu", threads=1), env=accept)
+            script.train(replace(parsed(script, config), device="cpu", threads=1), env=accept)
     assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("config", MEASURED)
 def test_a_config_behind_a_figure_holds_the_settings_that_it_was_measured_with(config):
-    for name in scripts_of(config):
-        assert parsed(name, config) == parsed(name, config, MEASURED[config])
+    for script in map(module, scripts_of(config)):
+        assert parsed(script, config) == parsed(script, config, MEASURED[config])
 
 
 @pytest.mark.parametrize(
-    "config", [config for config in CONFIGS if re.match("(?!ppo).*(paper|cleanrl|tianshou)", config)]
+    "config", [config for config in CONFIGS if re.match("(?!ppo|rebrac).*(paper|cleanrl|tianshou)", config)]
 )
 def test_a_reference_config_switches_off_the_scripts_own_scaling_and_targets(config):
     (name,) = scripts_of(config)
-    args = parsed(name, config)
+    args = parsed(module(name), config)
     if name in ("td3", "ddpg"):
         assert not args.norm_obs and not args.norm_reward
     elif name == "bcq_discrete":
@@ -76,6 +80,7 @@ def test_a_reference_config_switches_off_the_scripts_own_scaling_and_targets(con
     else:
         assert args.reward_scale or args.reward_shift is not None or args.normalize_returns
         assert args.relative_to == ("none",) and (name == "iql" or (args.softmax_pick and args.predict_epsilon))
+        assert name == "iql" or (args.mish_critics and not args.anneal_lr)
 
 
 def test_the_docs_name_only_configs_that_exist():
