@@ -57,7 +57,7 @@ def unused(text):
 def missing_flags(text):
     """Those that a message, a comment or a range check names, and Args lacks."""
     args = next(node for node in ast.parse(text).body if getattr(node, "name", "") == "Args")
-    named = re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)", text)
+    named = re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)", re.sub("torchrun.*", "", text))
     named += re.findall(r'"(\w+)"', " ".join(re.findall(r"check_range\(args, (.*)", text)))
     return {word.replace("-", "_") for word in named} - set(re.findall(r"\w+", ast.unparse(args).replace("-", "_")))
 
