@@ -1,44 +1,47 @@
-"""Estimate, judge and rank policies from a log."""
+"""Estimate policies' values from a log, and judge each against it."""
 
+import statistics
 from collections.abc import Sequence
 
-import numpy as np
-
 from plainrl.data.dataset import Dataset
-from plainrl.errors import say, warn
-from plainrl.evaluation.fqe import TARGET_UPDATE_RATE, Settings, discounted_returns
+from plainrl.errors import say
+from plainrl.evaluation.fqe import Settings
+from plainrl.evaluation.interval import Estimate
 from plainrl.evaluation.log import Log
 from plainrl.evaluation.tables import Row
+from plainrl.evaluation.verdict import Baseline, Verdict, judge, ranks
 from plainrl.runs.policies import SavedPolicy
 
 
-def spread(values: np.ndarray) -> Row:
-    std = float(values.std(ddof=1)) if len(values) > 1 else None
-    return {"value": float(values.mean()), "value_std": std, "values": values.tolist()}
+def figures(estimate: Estimate | None) -> Row:
+    if estimate is None:
+        return {"value": None, "value_interval": None, "value_std": None, "values": []}
+    row = {"value": estimate.value, "value_interval": [estimate.low, estimate.high]}
+    return row | {"value_std": statistics.stdev(estimate.values), "values": estimate.values}
 
 
 def estimate(
     data: Dataset, policies: Sequence[SavedPolicy], rows: list[Row], settings: Settings, seed: int
 ) -> Row | None:
-    """Add each policy's verdict, estimate and rank to its row, and return the log's own estimate."""
-    log = Log(data, settings, seed)
-    for row, policy in zip(rows, policies, strict=True):
-        row |= log.verdict(policy)._asdict()
-    if data.about.get("no_rewards"):
-        for row in rows:
-            row |= {"value": None, "value_std": None, "values": [], "stray": None, "rank": None}
-        return None
-    if data.returns is None:
-        say("Shuffled rows show no episode starts: values are means over all rows, and the log's own is left out.")
-    if settings.gamma ** (settings.steps * TARGET_UPDATE_RATE) > 0.1 and not data.terminated.all():
-        warn("the fit ends before distant rewards have reached Q; raise --fqe.steps, or lower --fqe.gamma.")
+    """Add each policy's estimate, verdict and rank to its row, and return the log's own estimate."""
+    log, estimates = Log(data, settings, seed), []
+    names = data.about.get("action_names") or [f"action {i}" for i in range(data.action.shape[1])]
+    own = None if data.about.get("no_rewards") else log.logged_value()
+    earned = log.earned(log.table.reward)
+    baseline = own and Baseline(own, float(earned.std(correction=0)), log.haste())
     for number, (row, policy) in enumerate(zip(rows, policies, strict=True), 1):
-        values, stray = log.policy_value(policy)
-        row |= spread(values) | {"stray": stray}
-        say(f"Fitted {number} of {len(policies)}: {policy.name}")
-    for rank, row in enumerate(sorted(rows, key=lambda row: (not row["trusted"], -row["value"])), 1):
+        found, walk = log.policy_value(policy)
+        off_log, column = min(float(walk.exits.sum()), 1.0), names[walk.column % len(names)]
+        leaving = f"in {off_log:.0%} of episodes it would act as the log never did in such a state, most in {column}"
+        if found is None:
+            verdict = Verdict("unknown", "the log has no rewards" + f", and {leaving}" * (off_log >= 0.1))
+        elif baseline is None:
+            verdict = Verdict("unknown", "the rows do not follow each other, so they show no episodes to compare with")
+        else:
+            verdict = judge(found, baseline, leaving)
+        row |= verdict._asdict() | figures(found) | {"off_log": off_log, "rank": None}
+        estimates += [found] if found else []
+        say(f"Judged {number} of {len(policies)}: {policy.name}")
+    for row, rank in zip(rows, ranks(estimates), strict=False):
         row["rank"] = rank
-    own = log.logged_value()
-    if own is None:
-        return None
-    return spread(own) | {"discounted_return": float(discounted_returns(data, settings.gamma).mean())}
+    return own and figures(own) | {"discounted_return": float(earned.mean())}

@@ -1,7 +1,7 @@
 """Judge saved policies: by playing them in an environment, or from logged data alone.
 
-In an environment, each policy plays the same seeded episodes. With only --dataset, fitted Q evaluation estimates each
-policy's discounted return from the log. A policy that leaves the logged actions is not trusted, and is ranked last.
+In an environment, each policy plays the same seeded episodes. With only --dataset, fitted Q evaluation gives each
+policy a verdict against whatever made the log: better, worse or cannot tell.
 
     plainrl evaluate runs/a runs/b --video episodes.mp4
     plainrl evaluate runs/a/checkpoints/*.pt --dataset robot.npz
@@ -74,7 +74,7 @@ def evaluate(args: Args) -> dict[str, Any]:
             data, _ = read_log(args.dataset, policies, args.time_limit, args.episode_ends, None)
         if data is not None:
             results["log"] = estimate(data, policies, results["policies"], args.fqe, args.seed)
-            print_estimates(results, args.fqe)
+            print_estimates(results, args.fqe.gamma)
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
         write_file(args.json, json.dumps(results, indent=2))

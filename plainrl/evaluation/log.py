@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from plainrl.data.dataset import Dataset, episode_rows, obs_statistics, tracked_columns
+from plainrl.data.dataset import Dataset, episode_rows, obs_statistics
 from plainrl.errors import check_memory
-from plainrl.evaluation.fqe import Problem, Settings, fit, take
-from plainrl.evaluation.verdict import FEWEST_ROWS, Support, Verdict, linear_trend
-from plainrl.randomness import own_randomness
+from plainrl.evaluation.fqe import Problem, Settings, errors, fit, take, value_range
+from plainrl.evaluation.interval import Estimate, corrected
+from plainrl.evaluation.support import Support, Walk, linear_trend
 from plainrl.runs.policies import SavedPolicy
 
 
@@ -32,10 +32,17 @@ class Windows(NamedTuple):
 
     obs: Tensor  # [rows, cond_steps, obs_dim]
     action: Tensor  # [rows, act_steps, act_dim], the last one repeated beyond the episode's end
-    real: Tensor  # The same shape: false for those repeats
     reward: Tensor  # [rows], the discounted sum
     next_obs: Tensor  # [rows, cond_steps, obs_dim]
     discount: Tensor  # [rows], of what follows
+
+
+class Sample(NamedTuple):
+    """The part of a log that a policy is followed through."""
+
+    rows: Tensor
+    starts: Tensor
+    support: Support
 
 
 class Log:
@@ -50,9 +57,14 @@ class Log:
         self.mean, std = map(torch.from_numpy, obs_statistics(data))
         self.std = torch.where(std > 0, std, 1.0)
         low, high = self.table.action.aminmax(dim=0)
-        self.center, self.radius = (high + low) / 2, torch.where(high > low, (high - low) / 2, 1.0)
+        radius = torch.where(high > low, (high - low) / 2, 1.0)
         self.ids = [column.unique() for column in self.table.action.T] if data.discrete else []
-        self.supports: dict[tuple[int, int], tuple[Support, Tensor]] = {}  # By the steps in a history and a chunk.
+        self.samples: dict[tuple[int, int], Sample] = {}  # By the steps in a history and a chunk.
+        self.limits = value_range(data, settings.gamma)
+        self.age = torch.arange(len(self.first)) - self.first
+        self.stretch = (self.age % min(200, 1 + len(self.age) // 20) == 0).cumsum(0)
+        self.lengths = self.last[self.starts] + 1 - self.starts
+        self.count = float((self.lengths * (1 - settings.gamma)).clamp(min=1).sum())  # A long episode is worth several.
 
         # Where an action all but follows from the observation, as a target from an angle, Q sees only the difference.
         every = 1 + len(data.obs) // 20_000
@@ -61,8 +73,8 @@ class Log:
         follows = 16 * (action - obs @ slopes).var(0, correction=0) < action.var(0, correction=0)
         self.slopes = slopes * (follows & (not data.discrete))
         low, high = (self.table.action - self.standardize(self.table.obs) @ self.slopes).aminmax(dim=0)
-        self.step_center, self.step_radius = (high + low) / 2, ((high - low) / 2).maximum(0.01 * self.radius)
-        self.step_radius = torch.where(follows, self.step_radius, self.radius)
+        self.step_center, self.step_radius = (high + low) / 2, ((high - low) / 2).maximum(0.01 * radius)
+        self.step_radius = torch.where(follows, self.step_radius, radius)
 
     def standardize(self, obs: Tensor) -> Tensor:
         return ((obs - self.mean) / self.std).clamp(-1e6, 1e6)
@@ -88,65 +100,72 @@ class Log:
         obs, before_end = (log.obs[(row[:, None] + back).maximum(first)] for row in (rows, end))
         next_obs = torch.cat([before_end[:, 1:], log.next_obs[end, None]], dim=1)
         discount = gamma ** real.sum(1) * (1 - log.terminated[end])
-        return Windows(obs, action, real[..., None].expand_as(action), reward, next_obs, discount)
+        return Windows(obs, action, reward, next_obs, discount)
 
-    def policy_value(self, policy: SavedPolicy) -> tuple[np.ndarray, float]:
-        """The policy's value for each seed, and how far it strays from the logged actions."""
-        torch.manual_seed(self.seed)
+    def sample(self, cond_steps: int, act_steps: int) -> Sample:
+        if (cond_steps, act_steps) not in self.samples:
+            torch.manual_seed(self.seed)
+            most = min(20_000, max(2_000, 20_000_000 // (cond_steps * self.data.obs.shape[1])))
+            rows, starts = torch.randperm(len(self.first))[:most], self.starts[torch.randperm(len(self.starts))[:2000]]
+            some = self.windows(rows, cond_steps, act_steps)
+            obs = self.standardize(torch.cat([some.obs, self.windows(starts, cond_steps).obs, some.next_obs]))
+            place = torch.cat([each + 100 * self.first[each] for each in (rows, starts, rows)])
+            support = Support(obs.flatten(1), place, some.action.flatten(1), self.data.discrete)
+            self.samples[cond_steps, act_steps] = Sample(rows, starts, support)
+        return self.samples[cond_steps, act_steps]
+
+    def policy_value(self, policy: SavedPolicy) -> tuple[Estimate | None, Walk]:
+        """The policy's value, if the log has rewards, and its way through the log."""
         steps = math.prod(policy.obs_shape[:-1]), policy.act_steps
-        all_rows = self.windows(torch.arange(len(self.first)), *steps)
-        starts, sample = take(all_rows, self.starts), take(all_rows, torch.randperm(len(self.first))[:4096])
-        stray = self.distance(actions(policy, sample.obs), sample.action, sample.real)
-        next_pair = self.pair(all_rows.next_obs, actions(policy, all_rows.next_obs))
-        problem = Problem(self.pair(all_rows.obs, all_rows.action), all_rows.reward, all_rows.discount, next_pair)
-        return fit(problem, self.pair(starts.obs, actions(policy, starts.obs)), self.settings, policy.name), stray
-
-    def verdict(self, policy: SavedPolicy) -> Verdict:
-        """Whether the policy stays near enough to the logged actions for its estimate to mean something."""
-        if len(self.first) < FEWEST_ROWS:
-            return Verdict(None, False, f"a log of fewer than {FEWEST_ROWS} rows shows too little to judge it by")
-        steps = math.prod(policy.obs_shape[:-1]), policy.act_steps
-        with own_randomness(self.seed):
-            if steps not in self.supports:
-                self.supports[steps] = self.support(*steps)
-        support, obs = self.supports[steps]
-        with own_randomness(self.seed):
-            chosen = actions(policy, obs).flatten(1)
-        names = self.data.about.get("action_names") or [f"action {i}" for i in range(policy.act_dim)]
-        return support.judge(chosen, names)
-
-    def support(self, cond_steps: int, act_steps: int) -> tuple[Support, Tensor]:
-        """With the observations at which it wants a policy's actions."""
-        rows = torch.randperm(len(self.first))
-        whole = rows[rows + act_steps - 1 <= self.last[rows]]  # Chunks that end inside their episode.
-        most = min(20_000, max(2_000, 20_000_000 // (cond_steps * self.data.obs.shape[1])))
-        rows = (whole if len(whole) >= FEWEST_ROWS else rows)[:most]
-        some, place = self.windows(rows, cond_steps, act_steps), rows + 100 * self.first[rows]
-        obs = self.standardize(some.obs)
-        change = self.standardize(some.next_obs[:, -1]) - obs[:, -1]
-        support = Support(obs.flatten(1), some.action.flatten(1), place, change, self.data.discrete)
-        if not self.data.discrete and set(columns := tracked_columns(self.data)) != {None}:
-            position = some.obs[:, -1, [column or 0 for column in columns]].repeat(1, act_steps)
-            support.limit_steps(position, some.action.flatten(1), [each is not None for each in columns] * act_steps)
-        return support, some.obs[: support.held]
-
-    def logged_value(self) -> np.ndarray | None:
-        """The same estimate for whatever made the log, whose next action is on the next row. None if no row has one."""
+        rows, starts, support = self.sample(*steps)
         torch.manual_seed(self.seed)
-        rows = torch.arange(len(self.first))
-        known = rows[(rows < self.last) | (self.table.terminated > 0)]
-        if self.data.returns is None or not len(known):
+        rewarded = not self.data.about.get("no_rewards")
+        log = self.windows(torch.arange(len(self.first)) if rewarded else rows, *steps)
+        first_obs, rows = self.windows(starts, *steps).obs, rows if rewarded else torch.arange(len(rows))
+        first_action, next_action = actions(policy, first_obs), actions(policy, log.next_obs)
+        walk = support.walk(torch.cat([first_action, next_action[rows]]).flatten(1), log.discount[rows])
+        if not rewarded:
+            return None, walk
+
+        pairs = self.pair(log.obs, log.action), self.pair(log.next_obs, next_action)
+        problem = Problem(pairs[0], log.reward, log.discount, pairs[1], self.stretch)
+        q, some = fit(problem, *self.limits, self.settings, policy.name), take(problem, rows)
+        first = q(self.pair(first_obs, first_action))
+        estimate = corrected(first, walk.visits * errors(q, some), some.stretch, self.limits, self.count)
+        # Where the policy leaves the log Q only guesses, and anything may follow.
+        guess = torch.cat([first, q(some.next_pair)], dim=1).mean(0)
+        down, up = (float(walk.exits @ (guess - limit).abs()) for limit in self.limits)
+        return estimate.widened(down, up, self.limits)._replace(unseen=(down + up) / 2), walk
+
+    def earned(self, reward: Tensor) -> Tensor:
+        """For each episode, the sum of these rows' rewards, discounted from its first step."""
+        worth = self.settings.gamma ** self.age.double() * reward
+        return torch.from_numpy(np.add.reduceat(worth.numpy(), self.starts.numpy()))
+
+    def logged_value(self) -> Estimate | None:
+        """What the episodes earned, and by a fit what would have followed a cut-off. None if no row has a successor."""
+        torch.manual_seed(self.seed)
+        rows, ends = torch.arange(len(self.first)), self.last[self.starts]
+        known = (rows < self.last) | (self.table.terminated > 0)
+        if self.data.returns is None or not known.any():
             return None
+        earned, rest = self.earned(known * self.table.reward), self.earned(~known)
+        if not rest.any():
+            return corrected(earned.expand(2, -1), torch.zeros(len(rows)), self.stretch, self.limits, self.count)
         steps = self.windows(rows)
         pair = self.pair(steps.obs, steps.action)
-        problem = Problem(pair, steps.reward, steps.discount, pair[torch.minimum(rows + 1, self.last)])
-        return fit(take(problem, known), pair[self.starts], self.settings, "the log")
+        problem = Problem(pair, steps.reward, steps.discount, pair[torch.minimum(rows + 1, self.last)], self.stretch)
+        problem = take(problem, rows[known])
+        q = fit(problem, *self.limits, self.settings, "the log")
+        visits = rest.mean() / (1 - problem.discount).sum()  # After a cut-off, any logged row may come.
+        first = earned + rest * q(pair[ends])
+        return corrected(first, visits * errors(q, problem), problem.stretch, self.limits, self.count)
 
-    def distance(self, chosen: Tensor, logged: Tensor, real: Tensor) -> float:
-        """The share of differing ids, or the root mean square difference in halves of the logged range."""
-        if self.data.discrete:
-            return float((chosen != logged)[real].float().mean())
-        return float(((chosen - logged) / self.radius)[real].square().mean().sqrt())
+    def haste(self) -> float:
+        """What the discount takes from the payments at episodes' ends, which a policy could win by speed alone."""
+        ended, reward = self.table.terminated > 0, self.table.reward
+        payment = (reward - reward[~ended].mean().nan_to_num())[ended].abs()
+        return float(((1 - self.settings.gamma ** self.age[ended]) * payment).sum() / len(self.starts))
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plainrl.errors import say
-from plainrl.evaluation.fqe import Settings
+from plainrl.evaluation.verdict import MOSTLY_OFF
 
 Row = dict[str, Any]  # A policy's results, as --json has them.
 
@@ -31,26 +31,28 @@ def print_returns(results: dict[str, Any]) -> None:
         say("The score is 0 at a return of {:g} and 100 at {:g}.".format(*references))
 
 
-def print_estimates(results: dict[str, Any], settings: Settings) -> None:
+def print_estimates(results: dict[str, Any], gamma: float) -> None:
     def cells(row: Row) -> list[str]:
-        return [f"{row['value']:.4g}", "-" if row["value_std"] is None else f"{row['value_std']:.3g}"]
+        if row["value"] is None:
+            return ["-", "-"]
+        value = "-" if row.get("off_log", 0) > MOSTLY_OFF else f"{row['value']:.4g}"
+        return [value, "{:.4g} to {:.4g}".format(*row["value_interval"])]
 
-    def verdict(row: Row) -> list[str]:
-        share = "-" if row["off_log"] is None else f"{row['off_log']:.1%}"
-        return [share, "yes" if row["trusted"] else "no", row["policy"]]
-
-    rows, own = sorted(results["policies"], key=lambda row: row["rank"] or row["off_log"] or 0), results["log"]
-    if rows[0]["value"] is None:
-        say("The log has no rewards, so there are no values to estimate. How near the policies stay to its actions:")
-        print_table(["off log", "trusted", "policy"], [verdict(row) for row in rows])
-    else:
-        lines = [[str(row["rank"]), *cells(row), *verdict(row)] for row in rows]
-        lines += [["", *cells(own), "", "", "(the logged policy)"]] if own else []
-        say(f"Estimated return, discounted by {settings.gamma:g}, with its deviation over {settings.seeds} seeds:")
-        print_table(["rank", "value", "std", "off log", "trusted", "policy"], lines)
-        if own:
-            say(f"The logged episodes earned {own['discounted_return']:.4g}, discounted likewise.")
-        say("Trust the order more than the values. An untrusted policy's value is a guess, and it is ranked last.")
-    for row in rows:
-        if not row["trusted"]:
-            say(f"Not trusted: {row['policy']}: {row['reason']}.")
+    rows, own = sorted(results["policies"], key=lambda row: row["rank"] or 0), results["log"]
+    verdicts = [row["verdict"].replace("unknown", "cannot tell") for row in rows]
+    lines = [["rank", "verdict", "value", "interval", "off log", "policy"]]
+    for row, verdict in zip(rows, verdicts, strict=True):
+        lines.append([str(row["rank"]), verdict, *cells(row), f"{row['off_log']:.0%}", row["policy"]])
+    lines += [["", "", *cells(own), "", "(the log)"]] if own else []
+    ordered = rows[0]["rank"] != rows[-1]["rank"]
+    header, *lines = (line if ordered else line[1:] for line in lines)
+    say(f"Each policy against the log, by its return discounted by {gamma:g}:")
+    print_table(header, lines)
+    if len(rows) > 1:
+        say(f"{'Policies of one rank' if ordered else 'The policies'} have no order, and stand as they were given.")
+    for row in (row for row in rows if row["verdict"] == "unknown"):
+        count = row["episodes_needed"]
+        remedy = (
+            f" About {count:,} real episodes of it, and as many of the log's policy, would settle it." if count else ""
+        )
+        say(f"Cannot tell for {row['policy']}: {row['reason']}.{remedy}")

@@ -1,19 +1,13 @@
-import numpy as np
 import pytest
 
 from benchmarks.studies import reaching, verdicts
-from benchmarks.studies.fqe_ranking import rank_correlation
 
 
-def test_rank_correlation():
-    assert rank_correlation(np.array([1, 2, 3, 400]), np.array([1, 3, 2, 4])) == pytest.approx(1 - 6 * 2 / 60)
-    assert rank_correlation(np.array([1, 2, 3]), np.array([5, 5, 9])) == pytest.approx(3**0.5 / 2)
-
-
-def test_the_tally_of_verdicts_counts_false_alarms_and_misses():
-    judged = [(1, True), (1, False), (0.8, False), (0, True)]
-    found = [verdicts.Case("", value, 0.0, trusted) for value, trusted in judged]
-    assert verdicts.tally("task", found) == "| task | 4 | 1 | 2 of 3 | 1 of 1 |"
+def test_the_tally_of_verdicts_counts_each_kind_of_mistake():
+    judged = [("better", -1, False), ("worse", -1, True), ("unknown", -1, True), ("worse", 0, True)]
+    judged += [("better", 9, True), ("unknown", 9, False)]
+    found = [verdicts.Case("", verdict, gain, gain > 5, covered) for verdict, gain, covered in judged]
+    assert verdicts.tally("task", found) == "| task | 1 of 3 | 1 of 2 | 1 of 3 | 1 of 3 | 2 of 6 | 4 of 6 |"
 
 
 @pytest.mark.long

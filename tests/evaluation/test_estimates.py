@@ -19,14 +19,11 @@ def test_fitted_values_match_the_geometric_series_and_time_limits_bootstrap(caps
     assert "env_id" not in found
     assert [row["value"] for row in found["policies"]] == pytest.approx([0.4, 1.6, 1.0], abs=0.05)
     assert found["log"]["value"] == pytest.approx(1.0, abs=0.1)
-    # A uniform value in [-1, 1] has mean square 1/3, and one dimension of two is off by a further 0.6.
-    strays = np.sqrt([1 / 3 + 0.18, 1 / 3 + 0.18, 1 / 3])
-    assert [row["stray"] for row in found["policies"]] == pytest.approx(strays, abs=0.02)
+    assert [row["verdict"] for row in found["policies"]] == ["worse", "better", "unknown"]
     assert all(len(set(row["values"])) == 3 and row["value_std"] > 0 for row in found["policies"])
     table = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [line[-1] for line in table if line[0] in ("1", "2", "3")] == ["high", "middle", "low"]
     alone = results("middle", "--dataset", "log.npz", *QUICK_FIT)
-    assert all(row["trusted"] for row in found["policies"])
     assert alone["policies"][0] == found["policies"][2] | {"rank": 1}
 
 
@@ -35,7 +32,6 @@ def test_terminals_end_the_sum_with_discrete_actions():
     save_run("last", "td3", IDS, constant(0.0, 0.0, 1.0))
     (row,) = results("last", "--dataset", "log.npz", *QUICK_FIT, "--fqe.gamma", 0.8)["policies"]
     assert row["value"] == pytest.approx(1 + 0.8 + 0.64 + 0.512 + 0.4096, abs=0.1)  # Bootstrapping would give 5.
-    assert row["stray"] == pytest.approx(2 / 3, abs=0.01)
 
 
 def test_a_chunk_is_valued_as_its_discounted_steps():
@@ -54,28 +50,20 @@ def test_shuffled_rows_leave_out_what_needs_their_order(capsys):
     save_run("middle", "td3", COUNTER, constant(0.0, 0.0))
     found = results("middle", "--dataset", "log.npz", *QUICK_FIT)
     assert found["log"] is None and found["policies"][0]["value"] == pytest.approx(1.0, abs=0.05)
-    assert "the log's own is left out" in capsys.readouterr().out
+    assert found["policies"][0]["verdict"] == "unknown" and "no episodes to compare with" in capsys.readouterr().out
     save_run("chunks", "dql", COUNTER, horizon_steps=2)
     assert "time order" in refusal(capsys, evaluate, "chunks", "--dataset", "log.npz")
 
 
 @pytest.mark.parametrize("source", ["log.npz", "log-v0"])
-def test_dict_observations_in_both_ways_at_once(source, tmp_path, monkeypatch, capsys):
+def test_dict_observations_in_both_ways_at_once(source, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     env_id = "PolicyTestCounterNested-v0"
     run_tool(collect, "random", "--env-id", env_id, "--steps", 20, "--out", "log.npz", "--minari-id", "log-v0")
     save_run("middle", "td3", env_id, constant(0.0, 0.0))
     found = results("middle", "--env-id", env_id, "--dataset", source, "--fqe.steps", 2, "--fqe.seeds", 1)
     (row,) = found["policies"]
-    assert (row["return"], len(row["values"]), row["value_std"]) == (2.5, 1, None)
-    assert "raise --fqe.steps" in capsys.readouterr().err
-
-
-def test_a_log_of_single_steps_has_no_distant_rewards(capsys):
-    save_log(uniform_actions(20), length=1, terminal=True)
-    save_run("run", "td3", COUNTER)
-    results("run", "--dataset", "log.npz", "--fqe.steps", 2)
-    assert "distant" not in capsys.readouterr().err
+    assert (row["return"], len(row["values"]), row["verdict"]) == (2.5, 2, "unknown")
 
 
 def test_a_runs_own_dataset_is_read_as_the_run_read_it(capsys):

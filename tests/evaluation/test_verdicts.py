@@ -1,20 +1,22 @@
-"""An estimate is trusted only where the policy stays among the logged actions."""
+"""Better, worse or cannot tell, on logs whose truth is known."""
 
 import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
-from plainrl import evaluate
 from plainrl.data.loader import load_dataset
 from plainrl.envs.spaces import Spaces
+from plainrl.evaluation.estimate import estimate
 from plainrl.evaluation.fqe import Settings
-from plainrl.evaluation.log import Log
 from plainrl.runs.policies import SavedPolicy
-from tests.helpers.policy_fixtures import bandit, constant, run_tool, save_run
+from tests.helpers.evaluating import results
+from tests.helpers.policy_fixtures import bandit, constant, save_run
 
 COUNTER = "PolicyTestCounter-v0"
+NAMES = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
 
 
 class Rule(torch.nn.Module):
@@ -23,12 +25,103 @@ class Rule(torch.nn.Module):
         self.forward, self.act_steps = rule, act_steps
 
 
-def judge(arrays, *rules, discrete=False, act_steps=1):
+def always(value):
+    return lambda obs: torch.full((len(obs), 1), value)
+
+
+def judge(arrays, *rules, discrete=False, act_steps=1, gamma=0.9, steps=60):
+    """Each rule's row of results, and the log's."""
     data = load_dataset(arrays)
-    data.discrete = discrete
-    size = data.action.shape[1]
-    log, spaces = Log(data, Settings(), 0), Spaces(data.obs_parts, [-1.0] * size, [1.0] * size, discrete)
-    return [log.verdict(SavedPolicy("rule", Path(), Rule(rule, act_steps), {}, spaces)) for rule in rules]
+    data.discrete, size, rows = discrete, data.action.shape[1], [{} for _ in rules]
+    spaces = Spaces(data.obs_parts, [-1.0] * size, [1.0] * size, discrete)
+    policies = [SavedPolicy("rule", Path(), Rule(rule, act_steps), {}, spaces) for rule in rules]
+    settings = Settings(gamma, steps, hidden_sizes=(16,), batch_size=64, lr=0.03)
+    return rows, estimate(data, policies, rows, settings, 0)
+
+
+def covers(row, truth):
+    return row["value_interval"][0] <= truth <= row["value_interval"][1]
+
+
+def verdicts(rows):
+    return [row["verdict"] for row in rows]
+
+
+@pytest.mark.parametrize("steps", [1, 100])
+def test_the_interval_holds_the_truth_however_short_the_fit(steps):
+    obs, actions = np.random.default_rng(0).uniform(-1, 1, (2, 1000, 1))
+    rules = (lambda obs: 0.05 - obs), (lambda obs: obs.sign())
+    (good, bad), log = judge(bandit(actions, -abs(obs + actions)[:, 0], obs), *rules, steps=steps)
+    assert covers(good, -0.05) and covers(bad, -1.5) and covers(log, -2 / 3)
+    assert [good["value"], bad["value"]] == pytest.approx([-0.05, -1.5], abs=0.15)
+    assert steps == 1 or verdicts([good, bad]) == ["better", "worse"]
+
+
+def coins(count, seed=0):
+    """Id 0 pays 1 with a chance of 0.3, and id 1 with one of 0.7."""
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(2, size=count)
+    return bandit(ids, rng.random(count) < 0.3 + 0.4 * ids, rng.normal(size=(count, 1)))
+
+
+def test_the_same_gap_is_told_on_a_large_log_and_not_on_a_small_one():
+    for count, wanted in (2000, ["worse", "better"]), (60, ["unknown", "unknown"]):
+        rows, log = judge(coins(count), always(0), always(1), discrete=True)
+        assert verdicts(rows) == wanted and covers(rows[0], 0.3) and covers(rows[1], 0.7) and covers(log, 0.5)
+        assert all((row["episodes_needed"] is None) == (count == 2000) for row in rows)
+
+
+def test_the_logs_interval_is_that_of_a_share():
+    arrays = coins(400)
+    _, log = judge(arrays)
+    share = arrays["rewards"].mean()
+    assert log["value_interval"] == pytest.approx([share - 0.05, share + 0.05], abs=0.002)
+    _, log = judge(bandit(np.zeros(30), np.ones(30)))  # Thirty successes in thirty may be nine in ten.
+    assert log["value_interval"] == pytest.approx([0.9, 1.0])
+
+
+def test_an_action_that_nobody_tried_may_earn_anything_that_the_rewards_allow():
+    rng = np.random.default_rng(0)
+    closes = rng.integers(2, size=(600, 1)).astype(float)  # Only ever open or shut.
+    log = bandit(closes, closes[:, 0], rng.normal(size=(600, 2))) | {"action_names": np.array(["gripper"])}
+    (shut, half, beyond), _ = judge(log, always(0.98), always(0.7), always(5.0))
+    assert verdicts([shut, half, beyond]) == ["better", "unknown", "unknown"]
+    assert half["value_interval"] == beyond["value_interval"] == pytest.approx([0, 1]) and beyond["value"] <= 1
+    assert "in 100% of episodes" in half["reason"] and "most in gripper" in half["reason"]
+    assert half["episodes_needed"] == 60  # 16 (0.5 / 0.25)^2 = 64: a deviation of 0.5, and a median gap of 0.25.
+
+
+def corridor(episodes, length):
+    """Id 1 goes on and id 0 waits, at random. The end pays 1."""
+    rng, rows = np.random.default_rng(0), []
+    for _ in range(episodes):
+        place = 0
+        while place < length:
+            after = place + (go := rng.integers(2))
+            rows.append(([place], go, float(after == length), [after], after == length, False))
+            place = after
+    return dict(zip(NAMES, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def test_one_step_off_the_log_among_many_is_enough():
+    (row,), _ = judge(corridor(60, 20), lambda obs: 1 + (obs == 10), discrete=True, gamma=0.99)
+    assert row["off_log"] == pytest.approx(0.99**10, abs=0.02) and row["verdict"] == "unknown"
+    assert row["value_interval"][0] == 0 and 0.9 < row["value_interval"][1] <= 1
+
+
+def test_a_policy_that_succeeds_as_often_but_sooner_is_not_called_better():
+    (row,), log = judge(corridor(200, 4), always(1), discrete=True, gamma=0.8, steps=200)
+    assert row["value"] == pytest.approx(0.8**3, abs=0.02) and row["value_interval"][0] > log["value_interval"][1]
+    assert row["verdict"] == "unknown" and "--fqe.gamma" in row["reason"]
+
+
+def test_a_policy_that_knows_the_log_by_heart_gets_no_credit_for_its_luck():
+    rng = np.random.default_rng(0)
+    ids, lucky = rng.integers(2, size=(2, 1000))
+    best = torch.tensor(np.where(lucky, ids, 1 - ids))  # It repeats each row that paid, and avoids the others.
+    log = bandit(ids, lucky, np.arange(1000.0)[:, None])
+    (row,), _ = judge(log, lambda obs: best[obs[:, 0].long()], discrete=True)
+    assert row["verdict"] == "unknown" and covers(row, 0.5)
 
 
 def target(obs):
@@ -44,56 +137,37 @@ def arm_log(episodes, length, goal=None):
     for step in range(length):
         move = (target(obs) - obs[:, :3] + rng.normal(0, 0.015, (episodes, 3))).clip(-0.06, 0.06)
         after, cut = obs + np.pad(0.7 * move, [(0, 0), (0, 3)]), np.full(episodes, step == length - 1)
-        rows.append((obs, obs[:, :3] + move, -np.abs(move).sum(1), after, cut & False, cut))
+        rows.append((obs, obs[:, :3] + move, np.zeros(episodes), after, cut & False, cut))
         obs = after
-    names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
-    log = {
-        name: np.concatenate(np.stack(column, 1)) for name, column in zip(names, zip(*rows, strict=True), strict=True)
-    }
-    return log | {"action_names": np.array(["shoulder_target", "elbow_target", "wrist_target"])}
+    columns = (np.concatenate(np.stack(column, 1)) for column in zip(*rows, strict=True))
+    notes = {"action_names": np.array(["shoulder", "elbow", "wrist"]), "plainrl": np.array('{"no_rewards": true}')}
+    return dict(zip(NAMES, columns, strict=True)) | notes
 
 
-def test_an_error_that_is_small_in_the_range_and_large_in_the_step_is_caught():
-    exact, noisy, leaping, biased = judge(
-        arm_log(100, 30),
-        target,
-        lambda obs: target(obs) + (0.008 * torch.randn(len(obs), 3)).clamp(-0.01, 0.01),
-        lambda obs: target(obs) + 0.008 * torch.randn(len(obs), 3),  # Within the operator's noise, but not its limit.
-        lambda obs: target(obs) + torch.tensor([0, 0.04, 0]),  # A sixtieth of the range.
-    )
-    assert exact.trusted and noisy.trusted and not biased.trusted and "most in elbow_target" in biased.reason
-    assert not leaping.trusted and "longer step" in leaping.reason
+def test_an_error_that_is_small_in_the_range_and_large_in_the_step_is_off_the_log():
+    bias = torch.tensor([0, 0.07, 0])  # A thirtieth of the range.
+    (exact, biased), _ = judge(arm_log(100, 30), target, lambda obs: target(obs) + bias)
+    assert exact["off_log"] < 0.1 and biased["off_log"] > 0.9 and "most in elbow" in biased["reason"]
 
 
 def test_a_log_that_mostly_holds_still_does_not_vouch_for_a_policy_that_never_moves():
-    good, still = judge(arm_log(15, 300, goal=0.3), target, lambda obs: obs[:, :3])
-    assert good.trusted and not still.trusted and "where the log moves most" in still.reason
+    (good, still), _ = judge(arm_log(20, 150, goal=0.3), target, lambda obs: obs[:, :3])
+    assert good["off_log"] < 0.2 and still["off_log"] > 0.7
 
 
-def test_each_of_two_ways_is_on_the_log_and_their_average_is_not():
+@pytest.mark.parametrize("modes, chosen", [((-0.5, 0.5), (-0.5, 0.5, 0.0)), (np.linspace(-1, 1, 99), (-1.0, 1.0, 2.0))])
+def test_the_log_covers_each_of_its_ways_and_nothing_between_or_beyond(modes, chosen):
     rng = np.random.default_rng(0)
-    actions = rng.choice([-0.5, 0.5], (1000, 1)) + rng.normal(0, 0.03, (1000, 1))
-    log = bandit(actions, actions[:, 0], rng.normal(size=(1000, 2)))
-    found = judge(log, *(lambda obs, value=value: torch.full((len(obs), 1), value) for value in (-0.5, 0.5, 0.0)))
-    assert [verdict.trusted for verdict in found] == [True, True, False]
+    actions = rng.choice(modes, (1000, 1)) + rng.normal(0, 0.03, (1000, 1))
+    rows, _ = judge(bandit(actions, actions[:, 0], rng.normal(size=(1000, 2))), *map(always, chosen), steps=1)
+    assert [row["off_log"] for row in rows] == pytest.approx([0, 0, 1], abs=0.1)
 
 
-def test_a_random_log_covers_its_whole_range_and_no_more():
+def test_each_of_many_ids_is_on_the_log():
     rng = np.random.default_rng(0)
-    log = bandit(rng.uniform(-1, 1, (1000, 1)), rng.normal(size=1000), rng.normal(size=(1000, 2)))
-    found = judge(log, lambda obs: obs[:, :1].sign(), lambda obs: 1.5 * obs[:, :1].sign())
-    assert [verdict.trusted for verdict in found] == [True, False]
-
-
-def test_ids_are_judged_by_how_common_they_are_in_similar_states():
-    rng = np.random.default_rng(0)
-    obs = rng.normal(size=(1000, 2))
-    ids = np.where(rng.random(1000) < 0.02, obs[:, 0] < 0, obs[:, 0] > 0).astype(int)
-    found = judge(bandit(ids, ids, obs), lambda obs: obs[:, 0] > 0, lambda obs: obs[:, 1] > 0, discrete=True)
-    assert [verdict.trusted for verdict in found] == [True, False]
-    ids = rng.integers(40, size=1000)  # Each is rare, and none rarer than another.
-    rules = (lambda obs, chosen=chosen: torch.full((len(obs),), chosen) for chosen in (7, 40))
-    assert [verdict.trusted for verdict in judge(bandit(ids, ids, obs), *rules, discrete=True)] == [True, False]
+    ids = rng.integers(40, size=1000)
+    rows, _ = judge(bandit(ids, ids, rng.normal(size=(1000, 2))), always(7), always(40), discrete=True, steps=1)
+    assert [row["off_log"] for row in rows] == pytest.approx([0, 1], abs=0.02)
 
 
 def test_every_step_of_a_chunk_counts():
@@ -101,39 +175,41 @@ def test_every_step_of_a_chunk_counts():
     obs, actions = rng.normal(size=(801, 1)), rng.normal(0, 0.1, (800, 1))
     log = {"obs": obs[:-1], "next_obs": obs[1:], "actions": actions, "rewards": actions[:, 0]}
     rules = (lambda obs, last=last: torch.tensor([0.0, last]).expand(len(obs), 2) for last in (0.0, 1.0))
-    assert [verdict.trusted for verdict in judge(log, *rules, act_steps=2)] == [True, False]
+    assert [row["off_log"] for row in judge(log, *rules, act_steps=2, steps=1)[0]] == pytest.approx([0, 1], abs=0.1)
 
 
-def test_a_tiny_log_vouches_for_nothing():
-    (verdict,) = judge(bandit(np.zeros((50, 1)), np.arange(50)), torch.zeros_like)
-    assert (verdict.off_log, verdict.trusted) == (None, False) and "fewer than 200 rows" in verdict.reason
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_tiny_log_tells_nothing(count):
+    (row,), log = judge(bandit(np.arange(count), 1.0 + np.arange(count)), always(0.0), steps=1)
+    assert row["verdict"] == "unknown" and row["value_interval"] == pytest.approx([0, count]) == log["value_interval"]
 
 
-def narrow_results(**notes):
+def narrow_results(*names, **notes):
     """The first action is the reward, and the log keeps it near 0.5."""
-    actions = np.random.default_rng(0).normal([0.5, 20], [0.03, 1], (600, 2))
+    actions = np.random.default_rng(0).normal([0.5, 20], [0.03, 1], (1000, 2))
     np.savez("log.npz", **bandit(actions, actions[:, 0] * (not notes)), plainrl=json.dumps(notes))
-    for name, output in {"far": 2.0, "low": -0.05, "high": 0.05}.items():
-        save_run(name, "td3", COUNTER, constant(output, 0.0))
+    for name in names:  # They earn 0.98, 0.47, 0.53 and a hair more.
+        save_run(name, "td3", COUNTER, constant({"far": 2.0, "low": -0.06, "high": 0.06, "twin": 0.061}[name], 0.0))
     fit = "--fqe.gamma", 0, "--fqe.steps", 100, "--fqe.hidden-sizes", 16, "--fqe.lr", 0.02
-    run_tool(evaluate, "far", "low", "high", "--dataset", "log.npz", *fit, "--json", "results.json")
-    return json.loads(Path("results.json").read_text())["policies"]
+    return results(*names, "--dataset", "log.npz", *fit)["policies"]
 
 
-def test_an_untrusted_policy_is_ranked_last_whatever_its_value_and_the_reason_is_given(capsys):
-    far, low, high = rows = narrow_results()
-    assert far["value"] >= high["value"] > low["value"]
-    assert [(row["trusted"], row["rank"]) for row in rows] == [(False, 3), (True, 2), (True, 1)]
-    lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[-2:] for line in lines if line.split()[0] in "123"] == [
-        ["yes", "high"],
-        ["yes", "low"],
-        ["no", "far"],
-    ]
-    assert lines[-1] == f"Not trusted: far: {far['reason']}." and "action 0" in far["reason"]
+def test_policies_that_cannot_be_told_apart_share_a_rank_and_keep_their_places(capsys):
+    assert verdicts(narrow_results("low", "high", "twin")) == ["worse", "better", "better"]
+    table = [line.split() for line in capsys.readouterr().out.splitlines() if line.split()[0] in "123"]
+    wanted = [["1", "better", "high"], ["1", "better", "twin"], ["2", "worse", "low"]]
+    assert [[*line[:2], line[-1]] for line in table] == wanted
 
 
-def test_a_log_without_rewards_gives_verdicts_and_no_values(capsys):
-    rows = narrow_results(no_rewards=True)
-    assert [(row["trusted"], row["value"]) for row in rows] == [(False, None), (True, None), (True, None)]
-    assert "no values to estimate" in capsys.readouterr().out
+def test_a_guess_is_not_printed_and_the_way_to_settle_it_is(capsys):
+    far, _ = narrow_results("far", "high")
+    *_, header, line, _, _, _, last = capsys.readouterr().out.splitlines()
+    assert "rank" not in header and line.split()[:3] == ["cannot", "tell", "-"]
+    assert last.startswith(f"Cannot tell for far: {far['reason']}. About 20 real episodes") and "action 0" in last
+
+
+def test_a_log_without_rewards_shows_only_who_leaves_it(capsys):
+    rows = narrow_results("far", "high", no_rewards=True)
+    assert [(row["verdict"], row["value"], row["rank"]) for row in rows] == [("unknown", None, None)] * 2
+    assert [row["off_log"] for row in rows] == pytest.approx([1, 0], abs=0.02)
+    assert "the log has no rewards" in capsys.readouterr().out
