@@ -26,7 +26,7 @@ def script():
     return written("ppo_distributed")
 
 
-def in_two(work):
+def in_two(work, seconds=90):
     """What work(script) returns or raises in each of two processes, which are set up as torchrun does it."""
 
     def process(rank):
@@ -46,7 +46,7 @@ def in_two(work):
         for each in processes:
             each.start()
         for each in processes:
-            each.join(90)
+            each.join(seconds)
     finally:
         for each in processes:
             each.kill()
@@ -154,6 +154,25 @@ def test_what_cannot_be_shared_is_refused(changes, cause):
     before = files()
     assert all("UsageError" in each and cause in each for each in in_two(lambda script: run(script, **changes)))
     assert files() == before
+
+
+@pytest.mark.long
+def test_the_compiled_update_averages_too_and_notices_a_lost_process():
+    def work(script):
+        minibatches, assess, agents = script.minibatches, script.Agent.assess, []
+
+        def note_the_weights(*given):
+            Path(f"{script.RANK}.txt").write_text(f"{agents[0].args.compile} {agents[0].value[-1].weight.tolist()}")
+            if script.RANK and len(agents) == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return minibatches(*given)
+
+        script.Agent.assess = lambda agent, rollout: agents.append(agent) or assess(agent, rollout)
+        script.minibatches = note_the_weights
+        script.train(script.Args(update_epochs=1, device="cpu"))
+
+    assert in_two(work, seconds=600)[0].startswith("TrainingError: another process is lost")
+    assert Path("0.txt").read_text() == Path("1.txt").read_text() and Path("0.txt").read_text().startswith("True")
 
 
 @pytest.mark.long

@@ -5,20 +5,18 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
 import plainrl
-from tests.helpers.converting import plainrl as command
 from tests.helpers.editing import crash, run, written
 from tests.helpers.pages import blocks, page
 from tests.helpers.support import ROOT, box_spaces, checkpoint, same_weights
 
-pytestmark = pytest.mark.usefixtures("without_export")
-
 
 @pytest.fixture
-def script():
+def script(without_export):
     return written("ppo_gru")
 
 
@@ -109,6 +107,19 @@ def test_a_loaded_agent_samples_and_values_with_its_memory(script):
 
 
 @pytest.mark.long
+def test_pictures_and_a_memory_go_into_both_files():
+    members = {"env_kwargs": {"members": True}, "obs_keys": ("camera", "angle")}
+    run(written("ppo_gru"), env_id="picture_envs:Dot-v0", cnn=True, eval_freq=0, **members)
+    file = plainrl.export.export(plainrl.export.Args(Path("run"), script=Path("ppo_gru.py")))
+    obs = {"camera": torch.randint(256, (3, 8, 10, 3), dtype=torch.uint8), "angle": 1000 + torch.rand(3, 1)}
+    given, state = {name: each.numpy() for name, each in obs.items()}, torch.rand(3, 64)
+    wanted = torch.export.load("run/policy.pt2").module()(obs, state)
+    from_onnx = onnxruntime.InferenceSession(file).run(None, given | {"state": state.numpy()})
+    for found in from_onnx, plainrl.load("run", "ppo_gru.py").act(given, state):
+        torch.testing.assert_close(tuple(map(torch.from_numpy, found)), wanted)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_it_balances_the_pole_without_seeing_any_speed_as_the_page_shows(seed):
     env, commands, loop = (code for _, code in blocks(page("recipes.md").partition("## A policy with memory")[2])[:3])
@@ -119,5 +130,6 @@ def test_it_balances_the_pole_without_seeing_any_speed_as_the_page_shows(seed):
     assert json.loads(Path("runs/gru/summary.json").read_text())["eval_return"] >= 450
     assert float(subprocess.run([sys.executable, "loop.py"], capture_output=True, check=True).stdout) >= 450
 
-    assert not command("ppo", "--env-id", "blind:BlindCartPole-v0", "--seed", seed, "--run-dir", "runs/ppo")
+    words = "--env-id", "blind:BlindCartPole-v0", "--seed", str(seed), "--run-dir", "runs/ppo"
+    subprocess.run([sys.executable, ROOT / "ppo.py", *words], check=True)
     assert json.loads(Path("runs/ppo/summary.json").read_text())["eval_return"] < 100
