@@ -14,7 +14,7 @@ from tests.helpers.pages import blocks, page
 FROM_CSV, FROM_LEROBOT, FROM_PYTHON = page("walkthrough.md").split("\n## From ")
 SHORTER = {  # Appended to the page's own flags.
     "iql": "--steps 400 --save-freq 200 --lr 0.003 --target-update-rate 0.1 --no-compile --threads 1 --device cpu",
-    "evaluate": "--fqe.steps 600 --fqe.seeds 1",
+    "evaluate": "--fqe.steps 600 --fqe.seeds 2",
 }
 
 
@@ -43,9 +43,8 @@ def test_the_page_leads_from_a_csv_to_a_policy_that_beats_the_log():
     data = np.load("robot.npz")
     assert data["observations"].shape == (9800, 2)
     assert (data["truncations"].sum(), data["terminations"].sum()) == (200, 0)
-    ranking = json.loads(Path("ranking.json").read_text())
-    assert len(ranking["policies"]) == 2
-    assert ranking["policies"][-1]["value"] > ranking["log"]["value"]
+    results = json.loads(Path("verdicts.json").read_text())
+    assert len(results["policies"]) == 2 and results["policies"][-1]["verdict"] == "better"
     assert abs(variables["angle"]) < 0.2  # The ONNX policy brought it there from 0.8.
 
 
@@ -53,4 +52,4 @@ def test_the_page_trains_asks_and_judges_an_agent_from_python():
     variables = run_blocks(FROM_PYTHON)
     assert Path(variables["summary"]["run_dir"], "policy.pt2").exists()
     assert variables["agent"].act([0.5]) == pytest.approx([-0.5], abs=0.2)
-    assert variables["values"].argmax() == 0 and variables["results"]["policies"][0]["trusted"]
+    assert variables["values"].argmax() == 0 and variables["results"]["policies"][0]["verdict"] == "better"
