@@ -44,7 +44,7 @@ def play_policy(policy: SavedPolicy, env: FlatEnv, episodes: int, seed: int) -> 
 
 
 @torch.inference_mode()
-def play(act: Act, env: Env, seeds: Iterable[int], state_size: int) -> list[Episode]:
+def play(act: Act, env: Env, seeds: Iterable[int], state_size: int = 0) -> list[Episode]:
     """An episode for each seed."""
     if not env.time_limit:
         return play_without_limit(act, env, seeds, state_size)

@@ -54,7 +54,7 @@ def test_a_tanh_copy_is_refused_and_with_script_gives_its_own_score_and_actions(
 @pytest.mark.parametrize(
     "name, env_id, change",
     [
-        ("dql", "Pendulum-v1", ("x = layer(x)\n", "x = layer(x).relu()\n")),
+        ("dql", "Pendulum-v1", ("else mish(layer(x))", "else layer(x).relu()")),
         ("bcq_discrete", "CartPole-v1", ("nn.ReLU()", "nn.GELU()")),
         ("td3", "Pendulum-v1", ("(output.tanh() + noise)", "(output.sin() + noise)")),
         ("ddpg", "CartPole-v1", ("nn.ReLU()", "nn.LeakyReLU(0.01)")),
