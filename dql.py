@@ -84,12 +84,11 @@ class Args:
     denoising_steps: int = 5  # Steps from pure noise to an action.
     schedule: Annotated[Literal["vp", "cosine"], arg(aliases=["--beta-schedule"])] = "vp"  # How the noise grows.
     predict_epsilon: bool = False  # The network predicts the noise, as in the paper, and not the action.
-    mish_critics: bool = False  # Give the critics the actor's Mish, as in the paper. ReLU fits sharp values sooner.
+    mish_critics: bool = False  # Critics with Mish, as in the paper. LayerNorm and ReLU fit a sharp value sooner.
     gamma: Annotated[float, arg(aliases=["--discount"])] = 0.99  # Discount per step.
     lr: Annotated[float, arg(aliases=["--learning-rate"])] = 1e-3  # Adam's learning rate.
     actor_lr: float | None = None  # The actor's, where it differs from --lr.
     critic_lr: float | None = None  # The critics', where it differs from --lr.
-    anneal_lr: bool = True  # Lower the rates linearly to 0, so that the last policy settles.
     max_grad_norm: float = 5.0  # Limit of each gradient's norm; 0 for none.
     batch_size: int = 128  # Transitions per update.
     # How far the target critics move towards the critics in each update.
@@ -255,16 +254,16 @@ def mish(x: Tensor) -> Tensor:
 
 
 class MLP(nn.Module):
-    def __init__(self, *sizes: int, activation: Callable[[Tensor], Tensor] = mish) -> None:
+    def __init__(self, *sizes: int, normed: bool = False) -> None:
         super().__init__()
-        self.activation = activation
+        self.norms = nn.ModuleList(nn.LayerNorm(size) for size in sizes[1:-1] if normed)
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes[:-1]))
         self.output = nn.Linear(sizes[-2], sizes[-1])
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x = torch.cat(inputs, dim=-1)
-        for layer in self.hidden:
-            x = self.activation(layer(x))
+        for depth, layer in enumerate(self.hidden):
+            x = self.norms[depth](layer(x)).relu() if self.norms else mish(layer(x))
         return self.output(x)
 
 
@@ -329,7 +328,7 @@ class Critics(nn.Module):
         super().__init__()
         self.movable = nn.Buffer(movable)  # Where the bounds leave no choice, the actor could only exploit errors.
         sizes = obs_size + len(movable), *args.hidden_sizes, 1
-        self.nets = nn.ModuleList(MLP(*sizes, activation=mish if args.mish_critics else torch.relu) for _ in range(2))
+        self.nets = nn.ModuleList(MLP(*sizes, normed=not args.mish_critics) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         action = action[:, : len(self.movable)] * self.movable
@@ -492,16 +491,11 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
     rows, held_out = split_rows(log, args.device, hold_out=eval_env is None)
     check_batch = batches(log, held_out, args)
     log = Log(*(column.to(args.device) for column in log))
-    steps = torch.tensor(args.steps, dtype=torch.float64, device=args.device)
 
     def learn() -> dict[str, Tensor]:
-        if args.anneal_lr:
-            left = 1 - agent.actor_optimizer.count / steps
-            agent.actor_optimizer.lr.copy_((args.actor_lr or args.lr) * left)
-            agent.critic_optimizer.lr.copy_((args.critic_lr or args.lr) * left)
         return agent.update(batches(log, rows[torch.randint(len(rows), (args.batch_size,), device=args.device)], args))
 
-    update = compiled(learn, args, static=[steps, rows, *log])
+    update = compiled(learn, args, static=[rows, *log])
     with Run(args, agent, eval_env, facts | {"reward_multiplier": scale}) as run:
         for _ in run.steps():  # From the newest checkpoint on; it also saves them.
             run.metrics = update()

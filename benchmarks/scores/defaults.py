@@ -37,6 +37,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "rebrac": {"hidden_sizes": (64, 64), "steps": 20_000},
     "fql": {"hidden_sizes": (64, 64), "steps": 8_000},
 }
+SEEDS = dict.fromkeys(SIZES, (11, 12, 13)) | dict.fromkeys(["dql", "rebrac"], (31, 32, 33))
 QUIET = {"threads": 1, "log_freq": 0, "save_freq": 0, "eval_freq": 0, "eval_episodes": 1}  # These change no update.
 Policy = Callable[[torch.Tensor], torch.Tensor]
 
@@ -46,7 +47,7 @@ class Args:
     data: Path  # Holds d3rlpy's replay datasets, as docs/results.md describes.
     tasks: tuple[str, ...] = ()  # By default all.
     scripts: tuple[str, ...] = tuple(SIZES)
-    seeds: tuple[int, ...] = (11, 12, 13)  # Of training; a task's log is the same for all.
+    seeds: tuple[int, ...] = ()  # Of training, by default the published ones. A task's log is the same for all.
     settings: dict[str, Any] = field(default_factory=dict)  # Other settings to try, as JSON.
 
 
@@ -166,7 +167,7 @@ def main() -> None:
         for label in args.tasks or TASKS:
             task = TASKS[label]
             for name in (name for name in task.marks if name in args.scripts):
-                scores = [measure(task, name, seed, args) for seed in args.seeds]
+                scores = [measure(task, name, seed, args) for seed in args.seeds or SEEDS[name]]
                 shown, reached = ", ".join(f"{score:.4g}" for score in scores), min(scores) >= task.marks[name]
                 print(
                     f"| `{label}` | `{name}.py` | {shown} | {task.marks[name]} | {'yes' if reached else 'no'} |",

@@ -24,7 +24,7 @@ RELEASED = {
 # What an old run went by, where it recorded no such setting, or an empty one, and today's default is another.
 PINNED: dict[str, dict[str, Any]] = {
     "iql": {"relative_to": ["none"]},
-    "dql": {"relative_to": ["none"], "softmax_pick": True, "mish_critics": True, "anneal_lr": False},
+    "dql": {"relative_to": ["none"], "softmax_pick": True, "mish_critics": True},
     "bcq_discrete": {"anneal_lr": False, "calibrate": False},
     "td3": {"norm_obs": False, "norm_reward": False, "n_step": 1},
     "ddpg": {"norm_obs": False, "norm_reward": False, "n_step": 1},

@@ -30,7 +30,7 @@ MEASURED = {
     "iql_paper_locomotion": "--normalize-returns --steps 1000000 --eval-episodes 10 --lr 3e-4 --relative-to none",
     "dql_paper_locomotion": "--max-grad-norm 9 --steps 2000000 --eval-freq 50000 --eval-episodes 10 --eta 1 --lr 3e-4"
     " --candidates 50 --softmax-pick --predict-epsilon --no-max-q-backup --reward-scale 1 --relative-to none"
-    " --mish-critics --no-anneal-lr",
+    " --mish-critics",
     "iql_paper_adroit": "--beta 0.5 --dropout 0.1 --steps 1000000 --eval-episodes 10 --reward-scale 1",
 }
 
@@ -80,7 +80,7 @@ def test_a_reference_config_switches_off_the_scripts_own_scaling_and_targets(con
     else:
         assert args.reward_scale or args.reward_shift is not None or args.normalize_returns
         assert args.relative_to == ("none",) and (name == "iql" or (args.softmax_pick and args.predict_epsilon))
-        assert name == "iql" or (args.mish_critics and not args.anneal_lr)
+        assert name == "iql" or args.mish_critics
 
 
 def test_the_docs_name_only_configs_that_exist():

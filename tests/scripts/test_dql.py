@@ -5,17 +5,7 @@ import pytest
 import torch
 
 import dql
-from tests.helpers.support import (
-    ROOT,
-    bandit,
-    box_spaces,
-    checkpoint,
-    learn,
-    policy,
-    random_arrays,
-    set_output,
-    small_run,
-)
+from tests.helpers.support import ROOT, bandit, box_spaces, learn, policy, random_arrays, set_output, small_run
 
 
 def paper(**changes):
@@ -188,16 +178,12 @@ def test_by_default_only_single_actions_have_a_q_term(horizon_steps, has_q_term)
     assert (small_run("dql", horizon_steps=horizon_steps, steps=1, env_id=None)["ql_loss"] != 0) == has_q_term
 
 
-@pytest.mark.parametrize("mish, q", [(False, 0.0), (True, -0.303401)])
-def test_the_critics_have_relu_unless_the_papers_mish_is_asked_for(mish, q):
-    critics = dql.Critics(dql.Args(hidden_sizes=(1,), mish_critics=mish), 1, torch.tensor([True]))
-    for name, weight in critics.named_parameters():
-        weight.data.fill_("weight" in name)
-    assert critics(torch.zeros(1, 1), -torch.ones(1, 1))[:, 0].tolist() == pytest.approx([q, q], abs=1e-6)
-
-
-@pytest.mark.parametrize("anneal, left", [(True, 1 / 40), (False, 1)])
-def test_both_rates_fall_linearly_unless_that_is_switched_off(anneal, left, without_export):
-    small_run("dql", lr=0.01, critic_lr=0.02, anneal_lr=anneal)
-    rates = [checkpoint()["agent"][f"{name}_optimizer.lr"].item() for name in ("actor", "critic")]
-    assert rates == pytest.approx([0.01 * left, 0.02 * left], rel=1e-4)
+@pytest.mark.parametrize("mish, q", [(False, 1.0), (True, -0.303401 + 2.986535)])
+def test_the_critics_have_layer_norm_and_relu_unless_the_papers_mish_is_asked_for(mish, q):
+    """The hidden layer gives -1 and 3, which LayerNorm makes -1 and 1."""
+    critics = dql.Critics(dql.Args(hidden_sizes=(2,), mish_critics=mish), 1, torch.tensor([True]))
+    for net in critics.nets:
+        set_output(net.hidden[0], -1.0, 3.0)
+        set_output(net.output, 0.0)
+        net.output.weight.data.fill_(1.0)
+    assert critics(torch.zeros(1, 1), torch.zeros(1, 1))[:, 0].tolist() == pytest.approx([q, q], abs=1e-5)

@@ -15,7 +15,7 @@ WIDE = {"hidden_sizes": (48, 48), "batch_size": 32, "steps": 120, "eval_freq": 0
 # That release's Args give every setting that it had. These undo what has been added, or means something else now.
 AS_THEN = {
     "iql": {"relative_to": ("none",)},
-    "dql": {"relative_to": ("none",), "softmax_pick": True, "mish_critics": True, "anneal_lr": False},
+    "dql": {"relative_to": ("none",), "softmax_pick": True, "mish_critics": True},
     "bcq_discrete": {"n_step": 3, "anneal_lr": False, "calibrate": False},
     "td3": {"norm_obs": False, "norm_reward": False},
     "ddpg": {"norm_obs": False, "norm_reward": False},
