@@ -1,4 +1,4 @@
-"""The time of one call of each script's policy.pt2, at its default size, on one observation and one thread."""
+"""The time of one call of each script's policy.pt2 and FQL's, at its default size, on one observation and one thread."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from typing import Any
 import torch
 
 from plainrl import scripts
+from plainrl.training.new import source
 
 from .cases import CASES, write_data
 
 
 def milliseconds(name: str, folder: Path, **options: Any) -> float:
-    script = scripts.load(name)
+    (file := folder / f"{name}.py").write_text(source(name), "utf-8")
+    script = scripts.load_file(file)
     if hasattr(script.Args, "dataset"):
         write_data(CASES["bcq" if name == "bcq_discrete" else "iql"], folder / "data.npz", rows=2000)
         options["dataset"] = str(folder / "data.npz")
@@ -34,7 +36,7 @@ def milliseconds(name: str, folder: Path, **options: Any) -> float:
 def main() -> None:
     print("| Policy | ms |\n|---|---|")
     cases: list[tuple[str, dict[str, int]]] = [(name, {}) for name in scripts.NAMES]
-    for name, options in [*cases, ("dql", {"candidates": 1})]:
+    for name, options in [*cases, ("dql", {"candidates": 1}), ("fql", {})]:
         with tempfile.TemporaryDirectory() as folder:
             flags = "".join(f" --{key} {value}" for key, value in options.items())
             print(f"| `{name}.py{flags}` | {milliseconds(name, Path(folder), **options):.2f} |", flush=True)
