@@ -12,11 +12,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from plainrl.data.dataset import Dataset, episode_rows, obs_statistics
-from plainrl.errors import check_memory
+from plainrl.errors import check_memory, require
 from plainrl.evaluation.fqe import Problem, Settings, errors, fit, take, value_range
 from plainrl.evaluation.interval import Estimate, corrected
 from plainrl.evaluation.support import Support, Walk, linear_trend
 from plainrl.runs.policies import SavedPolicy
+
+FEW_EPISODES = 10  # Fewer do not show how much their returns vary.
 
 
 class Table(NamedTuple):
@@ -123,6 +125,10 @@ class Log:
         log = self.windows(torch.arange(len(self.first)) if rewarded else rows, *steps)
         first_obs, rows = self.windows(starts, *steps).obs, rows if rewarded else torch.arange(len(rows))
         first_action, next_action = actions(policy, first_obs), actions(policy, log.next_obs)
+        finite = first_action.isfinite().all() and next_action.isfinite().all()
+        require(
+            finite, f"{policy.name} gives NaN or infinite actions; check the log's units, or leave that policy out."
+        )
         walk = support.walk(torch.cat([first_action, next_action[rows]]).flatten(1), log.discount[rows])
         if not rewarded:
             return None, walk
@@ -142,8 +148,26 @@ class Log:
         worth = self.settings.gamma ** self.age.double() * reward
         return torch.from_numpy(np.add.reduceat(worth.numpy(), self.starts.numpy()))
 
+    def deviation(self) -> float:
+        """Of the episodes' discounted returns. Where they are few, the later parts of long ones show it too."""
+        between = float(self.earned(self.table.reward).std(correction=0))
+        if len(self.starts) >= FEW_EPISODES:
+            return between
+        gamma, reward = self.settings.gamma, self.table.reward.double()
+        age = self.age % math.ceil(3 / (1 - gamma))
+        parts = torch.bincount((age == 0).cumsum(0) - 1, gamma ** age.double() * (reward - reward.mean()))
+        return max(between, float(parts.square().mean().sqrt()))
+
     def logged_value(self) -> Estimate | None:
-        """What the episodes earned, and by a fit what would have followed a cut-off. None if no row has a successor."""
+        """None if no row has a successor. However long an episode is, only its start counts, and that may be lucky."""
+        found = self.earned_and_rest()
+        if found is None or len(self.starts) >= FEW_EPISODES:
+            return found
+        luck = 2 * self.deviation() / math.sqrt(len(self.starts))
+        return found.widened(luck, luck, self.limits)._replace(sampling=found.sampling + luck)
+
+    def earned_and_rest(self) -> Estimate | None:
+        """What the episodes earned, and by a fit what would have followed a cut-off."""
         torch.manual_seed(self.seed)
         rows, ends = torch.arange(len(self.first)), self.last[self.starts]
         known = (rows < self.last) | (self.table.terminated > 0)

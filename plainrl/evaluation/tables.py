@@ -1,11 +1,12 @@
 """The results, as tables for the terminal."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from plainrl.errors import say
-from plainrl.evaluation.verdict import MOSTLY_OFF
+from plainrl.evaluation.verdict import MOST_EPISODES, MOSTLY_OFF
 
 Row = dict[str, Any]  # A policy's results, as --json has them.
 
@@ -35,8 +36,11 @@ def print_estimates(results: dict[str, Any], gamma: float) -> None:
     def cells(row: Row) -> list[str]:
         if row["value"] is None:
             return ["-", "-"]
-        value = "-" if row.get("off_log", 0) > MOSTLY_OFF else f"{row['value']:.4g}"
-        return [value, "{:.4g} to {:.4g}".format(*row["value_interval"])]
+        low, high = row["value_interval"]
+        shared = int(math.log10(max(-low, high) / (high - low))) if high > low else 0  # Digits that both ends have.
+        form = f".{min(max(4, shared + 3), 8)}g"
+        value = "-" if row.get("off_log", 0) > MOSTLY_OFF else format(row["value"], form)
+        return [value, f"{low:{form}} to {high:{form}}"]
 
     rows, own = sorted(results["policies"], key=lambda row: row["rank"] or 0), results["log"]
     verdicts = [row["verdict"].replace("unknown", "cannot tell") for row in rows]
@@ -49,10 +53,11 @@ def print_estimates(results: dict[str, Any], gamma: float) -> None:
     say(f"Each policy against the log, by its return discounted by {gamma:g}:")
     print_table(header, lines)
     if len(rows) > 1:
-        say(f"{'Policies of one rank' if ordered else 'The policies'} have no order, and stand as they were given.")
+        which = "policies of one rank" if ordered else "the policies"
+        say(f"Beyond their verdicts, {which} have no order, and stand as they were given.")
     for row in (row for row in rows if row["verdict"] == "unknown"):
-        count = row["episodes_needed"]
-        remedy = (
-            f" About {count:,} real episodes of it, and as many of the log's policy, would settle it." if count else ""
-        )
+        remedy = ""
+        if count := row["episodes_needed"]:
+            amount = f"About {count:,}" + " or more" * (count == MOST_EPISODES)
+            remedy = f" {amount} real episodes of it, and as many of the log's policy, would settle it."
         say(f"Cannot tell for {row['policy']}: {row['reason']}.{remedy}")

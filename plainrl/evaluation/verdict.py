@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from plainrl.evaluation.interval import Estimate
 
 MOSTLY_OFF = 0.5  # A policy that leaves the log more often has a value that is only a guess.
+MOST_EPISODES = 2000  # A smaller gap needs more, but is too poorly known to say how many.
 
 
 class Verdict(NamedTuple):
@@ -23,7 +24,7 @@ class Baseline(NamedTuple):
     haste: float  # How much of a gap the discount alone could make.
 
 
-def judge(policy: Estimate, log: Baseline, leaving: str) -> Verdict:
+def judge(policy: Estimate, log: Baseline, leaving: str, mostly_off: bool) -> Verdict:
     """`leaving` says how often and how the policy leaves the log."""
     gap = max(policy.low - log.estimate.high, log.estimate.low - policy.high)
     if gap > log.haste and policy.value > log.estimate.value:
@@ -33,7 +34,7 @@ def judge(policy: Estimate, log: Baseline, leaving: str) -> Verdict:
     fit, sampling = policy.fit + log.estimate.fit, policy.sampling + log.estimate.sampling
     if gap > 0:
         reason = "its speed alone could explain the gap, since later rewards count less; raise --fqe.gamma"
-    elif 2 * policy.unseen > max(fit, sampling):
+    elif mostly_off or 2 * policy.unseen > max(fit, sampling):
         reason = leaving
     elif fit > sampling:
         reason = "the gap is within the fit's error, which more --fqe.steps may lower"
@@ -48,14 +49,14 @@ def episodes_needed(policy: Estimate, log: Baseline) -> int:
     The gap is the median one over the interval. The result has one significant figure, from 20 to 2,000.
     """
     gap = max(abs((policy.low + policy.high) / 2 - log.estimate.value), (policy.high - policy.low) / 4)
-    count = 16 * min(max(log.deviation / gap, 1), 10) ** 2 if gap else 16
+    count = min(16 * max(log.deviation / gap, 1) ** 2, MOST_EPISODES) if gap else 16
     return int(float(f"{count:.1g}"))
 
 
-def ranks(estimates: Sequence[Estimate]) -> list[int]:
-    """From 1. Policies share a rank if their intervals overlap, directly or by way of others."""
+def ranks(estimates: Sequence[Estimate], haste: float) -> list[int]:
+    """From 1. Policies share a rank if their intervals overlap or lie within `haste`, directly or through others."""
     found, rank, floor = [0] * len(estimates), 0, math.inf
     for number, estimate in sorted(enumerate(estimates), key=lambda item: -item[1].high):
-        rank += estimate.high < floor
+        rank += estimate.high + haste < floor
         found[number], floor = rank, min(floor, estimate.low)
     return found

@@ -9,8 +9,10 @@ import torch
 
 from plainrl.data.loader import load_dataset
 from plainrl.envs.spaces import Spaces
+from plainrl.errors import UsageError
 from plainrl.evaluation.estimate import estimate
 from plainrl.evaluation.fqe import Settings
+from plainrl.evaluation.tables import print_estimates
 from plainrl.runs.policies import SavedPolicy
 from tests.helpers.evaluating import results
 from tests.helpers.policy_fixtures import bandit, constant, save_run
@@ -113,6 +115,41 @@ def test_a_policy_that_succeeds_as_often_but_sooner_is_not_called_better():
     (row,), log = judge(corridor(200, 4), always(1), discrete=True, gamma=0.8, steps=200)
     assert row["value"] == pytest.approx(0.8**3, abs=0.02) and row["value_interval"][0] > log["value_interval"][1]
     assert row["verdict"] == "unknown" and "--fqe.gamma" in row["reason"]
+
+
+def test_nor_does_speed_alone_give_an_order():
+    rules = always(1), lambda obs: torch.randint(2, (len(obs), 1))
+    (fast, slow), _ = judge(corridor(200, 4), *rules, discrete=True, gamma=0.8, steps=300)
+    assert fast["value_interval"][0] > slow["value_interval"][1] and fast["rank"] == slow["rank"]
+
+
+@pytest.mark.parametrize("luck", [-0.8, 0.8])
+def test_one_long_recordings_lucky_start_does_not_decide(luck):
+    """The reward is the action, which averages 0, so a policy that always gives 0 is the log's equal."""
+    rng = np.random.default_rng(0)
+    obs, actions = rng.normal(size=(801, 1)), rng.uniform(-1, 1, (800, 1))
+    actions[:2] = luck
+    arrays = {"obs": obs[:-1], "next_obs": obs[1:], "actions": actions, "rewards": actions[:, 0]}
+    (row,), log = judge(arrays, always(0.0), gamma=0.5)
+    assert row["verdict"] == "unknown" and covers(log, 0.0)
+
+
+def test_the_reason_names_what_the_log_lacks():
+    actions = np.linspace(-1, 1, 100)
+    (row,), _ = judge(bandit(actions, 0 * actions), always(0.0), steps=1)
+    assert (row["reason"], row["episodes_needed"]) == ("every logged reward is 0", None)
+    stopped = bandit(actions, actions) | {"terminations": np.zeros(100), "truncations": np.ones(100)}
+    assert "--episode-ends terminal" in judge(stopped, always(0.0), steps=1)[0][0]["reason"]
+    assert "act as the log never did" in judge(bandit(actions[:2], actions[:2]), always(5.0), steps=1)[0][0]["reason"]
+    with pytest.raises(UsageError, match="NaN or infinite actions"):
+        judge(bandit(actions, actions), always(np.nan), steps=1)
+
+
+def test_the_table_shows_a_narrow_interval_and_admits_a_capped_count(capsys):
+    row = {"policy": "a", "rank": 1, "verdict": "unknown", "reason": "", "episodes_needed": 2000, "off_log": 0}
+    print_estimates({"policies": [row | {"value": 12345.6, "value_interval": [12345.2, 12346.1]}], "log": None}, 0.9)
+    said = capsys.readouterr().out
+    assert "12345.6  12345.2 to 12346.1" in said and "About 2,000 or more real episodes" in said
 
 
 def test_a_policy_that_knows_the_log_by_heart_gets_no_credit_for_its_luck():
