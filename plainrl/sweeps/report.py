@@ -165,10 +165,9 @@ def report(args: Args) -> list[Section]:
     logged = ", ".join(sorted({name for run in records for name in run.log if has_logged(run, name)} - {"step"}))
     require(sections, f"no run has logged {args.metric or 'an evaluation'}; give --metric one of: {logged}.")
     relabel(sections, args.labels)
-    if args.smooth > 1:
-        notes.append(f"The curves are means over {args.smooth // 2 * 2 + 1} points. The scores are not smoothed.")
+    smoothing = f"The curves are means over {args.smooth // 2 * 2 + 1} points. The scores are not smoothed."
 
-    files = contents(args, sections, notes)
+    files = contents(args, sections, [*notes, smoothing] if args.smooth > 1 else notes)
     for name, content in files.items():
         write_file(args.folder / name, content)
     for section in sections:
@@ -178,6 +177,8 @@ def report(args: Args) -> list[Section]:
             say(f"  {name}: {score}seeds: {count})")
         if section.remark:
             say(f"  {section.remark}")
+    if args.smooth > 1:
+        say(smoothing)
     for note in notes:
         warn(note)
     say(f"Wrote in {args.folder}: {', '.join(files)}")

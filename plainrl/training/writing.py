@@ -1,10 +1,12 @@
 """Collected episodes as arrays, as an NPZ file, or as a Minari dataset."""
 
+import io
 import re
 import shutil
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,10 +39,16 @@ def now_and_next(name: str, episodes: Sequence[Any]) -> Arrays:
     }
 
 
+def without_doubts() -> AbstractContextManager:
+    """The loader warns of how a log may have been misrecorded. These episodes are known to be as they were played."""
+    return redirect_stderr(io.StringIO())
+
+
 def flat_dataset(episodes: Sequence[Episode], env: FlatEnv) -> Dataset:
     parts = env.spaces.obs_parts
     rows = [flatten_obs(leaves(episode.observations), parts, len(episode.rewards) + 1) for episode in episodes]
-    data = build_dataset(now_and_next("observations", rows) | outcomes(episodes), parts, None, "auto")
+    with without_doubts():
+        data = build_dataset(now_and_next("observations", rows) | outcomes(episodes), parts, None, "auto")
     data.discrete = env.spaces.discrete
     return data
 
@@ -61,7 +69,8 @@ def write_members(path: Path | None, episodes: Sequence[Episode], env: FlatEnv) 
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as file:
             (np.savez_compressed if pictures else np.savez)(file, **arrays | masks)
-    return load_dataset(arrays, {"cnn": pictures})
+    with without_doubts():
+        return load_dataset(arrays, {"cnn": pictures})
 
 
 def minari_folder(dataset_id: str) -> Path:

@@ -177,12 +177,14 @@ def test_smoothing_neither_lags_nor_moves_the_ends():
     assert smoothed(Curve(steps, steps, np.array([0, 0, 3, 0, 6])), 3).value.tolist() == [0, 1, 1, 3, 6]
 
 
-def test_each_plot_is_a_figure_with_a_band_and_the_users_words():
+def test_each_plot_is_a_figure_with_a_band_and_the_users_words(capsys):
     for seed in 1, 2:
         write_run(str(seed), [0, 9, 0, seed], seed=seed)
     labels = {"iql": "Ours $1 <b>", "eval_return": "Return", "step": "Updates", "Pendulum-v1": "Swing-up"}
     words = "--format", "svg", "pdf", "--x-axis", "step", "--smooth", 3, "--labels", json.dumps(labels)
     assert plainrl("report", "out", *words) == 0
+    said, note = capsys.readouterr(), "means over 3 points"
+    assert "Warning" not in said.err and note in said.out and note in Path("out/report.md").read_text()
     figure = Path("out/report_Pendulum-v1_eval_return_by_step.svg")
     assert set(labels.values()) <= set(svg_texts(figure.name)) and 'id="band"' in figure.read_text()
     assert "9" not in svg_texts(figure.name) and "| 2 | 1.5 | 1 to 2 |" in Path("out/report.md").read_text()

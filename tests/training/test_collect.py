@@ -41,6 +41,13 @@ def test_terminals_are_told_from_time_limits(limit, terminals, cuts):
     assert np.flatnonzero(data["truncations"]).tolist() == cuts
 
 
+@pytest.mark.parametrize("words", [("PolicyTestCounterTerminal-v0",), ("picture_envs:Doors-v0", "--action-mask")])
+def test_its_own_episodes_are_not_doubted_like_a_strangers_log(words, capsys):
+    collected("random", "--steps", 30, "--env-id", *words)
+    said = capsys.readouterr()
+    assert "Data: 30 transitions" in said.out and "Warning" not in said.err and "--episode-ends" not in said.out
+
+
 def test_policies_share_the_steps_in_order():
     save_run("low", "td3", COUNTER, constant(-99.0, -99.0))
     save_run("high", "td3", COUNTER, constant(99.0, 99.0))
