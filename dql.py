@@ -503,7 +503,7 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
                 with frozen(agent) as cpu_copy:
                     run.log(run.metrics | ({} if eval_env else cpu_copy.errors(check_batch)))
                 if abs(run.metrics.get("q_mean", 0)) * (1 - args.gamma) > 1.1 * log.reward.abs().max() + 0.01:
-                    say("Warning: the critic has diverged beyond what the rewards allow; start anew with less --eta.")
+                    say("Warning: the critic has diverged beyond what the rewards allow; lower --eta or --lr.")
             if run.due(args.eval_freq):
                 run.evaluate()
         return run.finish()
@@ -939,7 +939,9 @@ def find_targets(obs: np.ndarray, action: np.ndarray) -> list[int]:
 def step_range(step: np.ndarray, target: np.ndarray) -> np.ndarray:
     """The lowest and highest step in each column, leaving out those of a joint that wraps, and then stray leaps."""
     step = np.where(np.abs(step) > np.maximum(0.75 * np.ptp(target, 0), 4 * np.median(np.abs(step), 0)), np.nan, step)
-    step = np.where(np.abs(step) > 4 * np.nanquantile(np.abs(step), 0.99, axis=0), np.nan, step)
+    lasting = np.where(step * np.roll(step, 1, 0) > 0, np.minimum(np.abs(step), np.abs(np.roll(step, 1, 0))), 0)
+    usual = np.maximum(np.nanquantile(np.abs(step), 0.99, axis=0), np.sort(lasting, 0)[-10:][0])
+    step = np.where(np.abs(step) > 4 * usual, np.nan, step)  # A rare move is no leap if it lasts, and does so often.
     return np.array([np.nanmin(step, 0), np.nanmax(step, 0)])
 
 

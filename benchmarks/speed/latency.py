@@ -1,4 +1,4 @@
-"""The time of one call of each script's policy.pt2 and FQL's, at its default size, on one observation and one thread."""
+"""The time of one call of policy.pt2, for each script and FQL: at the default size, on one observation and thread."""
 
 from __future__ import annotations
 

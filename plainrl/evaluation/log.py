@@ -18,7 +18,7 @@ from plainrl.evaluation.interval import Estimate, corrected
 from plainrl.evaluation.support import Support, Walk, linear_trend
 from plainrl.runs.policies import SavedPolicy
 
-FEW_EPISODES = 10  # Fewer do not show how much their returns vary.
+FEW_EPISODES = 30  # Fewer do not show how much their returns vary.
 
 
 class Table(NamedTuple):

@@ -141,7 +141,10 @@ def load_policies(paths: Sequence[Path], script: Path | None) -> list[SavedPolic
     for path, misfit in misfits.items():
         if not (script and loaded):
             raise misfit
-        loaded[path] = load_policy(path)
+        try:
+            loaded[path] = load_policy(path)
+        except UsageError as error:
+            raise UsageError(f"{error} There is only one --script, so give that run its own command.") from error
         say(f"{path} was not made by {script}: using {loaded[path].settings['algorithm']}.py for it.")
     for path, policy in loaded.items():
         check_contract(policy.module, policy.spaces.obs_dim, path)

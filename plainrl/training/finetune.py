@@ -5,6 +5,7 @@
 The result is a new run folder; the offline run is left as it is.
 """
 
+import inspect
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -125,6 +126,7 @@ def train(stack: ExitStack, source: Opened, args: Any, lr: float | None) -> dict
     problem = "one optimiser trains both the policy and the critics, so the policy cannot wait for them"
     require(not (rates.joint and args.critic_warmup), f"{problem}; give --critic-warmup 0.")
     update = script.compiled(agent.update, args)
+    delay = "update_actor" in inspect.signature(agent.update).parameters and getattr(args, "policy_frequency", 0)
 
     if args.resume:
         set_aside_damaged(new.folder)
@@ -146,8 +148,9 @@ def train(stack: ExitStack, source: Opened, args: Any, lr: float | None) -> dict
 
             if step == args.critic_warmup + 1:
                 rates.set(policy_waits=False)
-            for _ in range(int(step * args.updates_per_step) - int((step - 1) * args.updates_per_step)):
-                run.metrics = update(mixed_batch())
+            for done in range(int((step - 1) * args.updates_per_step), int(step * args.updates_per_step)):
+                batch = mixed_batch()
+                run.metrics |= update(batch, (done + 1) % delay == 0) if delay else update(batch)
 
             if run.due(args.log_freq, args.eval_freq):
                 run.log(run.metrics | td3.episode_means(env.pop_episodes()))

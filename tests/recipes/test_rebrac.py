@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
+from tests.helpers.converting import plainrl
 from tests.helpers.editing import run, written
-from tests.helpers.support import ROOT, TINY, bandit, box_spaces, policy, random_arrays, set_output
+from tests.helpers.support import ROOT, TINY, bandit, box_spaces, checkpoint, policy, random_arrays, set_output
 
 
 @pytest.fixture
@@ -70,3 +71,10 @@ def test_the_actor_climbs_q_as_far_as_the_penalty_lets_it(rebrac):
     settings = TINY | {"actor_bc": 1.0, "lr": 3e-3, "batch_size": 256, "steps": 400, "reward_scale": 1.0}
     rebrac.train(rebrac.Args(**settings, run_dir="run"), data=bandit(actions, 2 + actions))
     assert policy()([[0]]).item() == pytest.approx(0.225, abs=0.06)
+
+
+def test_fine_tuning_keeps_the_actors_delay(rebrac, without_export):
+    run(rebrac, steps=10)
+    few = "--steps 20 --critic-warmup 0 --no-compile --threads 1 --eval-episodes 1 --run-dir tuned"
+    assert not plainrl("finetune", "run", "--script", "rebrac.py", *few.split())
+    assert [checkpoint("tuned")["agent"][f"{name}_optimizer.count"] for name in ("policy", "critic")] == [15, 30]

@@ -138,6 +138,16 @@ def test_a_stray_leap_does_not_set_the_range_of_a_step(name):
     assert np.abs(steps_learnt(name, LOG | {"actions": actions})).max() == pytest.approx(arm.STEP, abs=1e-6)
 
 
+@pytest.mark.parametrize("name", ["iql", "dql"])
+def test_but_a_joint_that_seldom_moves_keeps_its_step(name):
+    """It turns by 0.1 in 3 of every 500 rows, and otherwise holds, with a sensor's noise. One target is a glitch."""
+    moves = 0.1 * np.isin(np.arange(6001) % 500, (100, 101, 102))
+    angles = np.cumsum(moves) + np.random.default_rng(0).normal(0, 1e-4, 6001)
+    targets = angles[1:] + 2.0 * (np.arange(6000) == 40)
+    arrays = {"obs": angles[:-1], "actions": targets, "rewards": targets, "timeouts": np.arange(6000) % 500 == 499}
+    assert steps_learnt(name, arrays).ravel().tolist() == pytest.approx([0, 0.1], abs=1e-3)
+
+
 @pytest.mark.parametrize("name, changes", [("iql", {}), ("dql", {}), ("dql", {"horizon_steps": 2})])
 @pytest.mark.parametrize("speed", [10, 100])
 def test_nor_does_a_joint_that_wraps(name, changes, speed):
