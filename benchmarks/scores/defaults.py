@@ -35,7 +35,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "ppo": {},
     "sac": {"hidden_sizes": (128, 128)},
     "rebrac": {"hidden_sizes": (64, 64), "steps": 20_000},
-    "fql": {"hidden_sizes": (64, 64), "steps": 8_000},
+    "fql": {"hidden_sizes": (64, 64), "steps": 8_000, "alpha": 0.1},  # The method needs its alpha chosen for the log.
 }
 SEEDS = dict.fromkeys(SIZES, (11, 12, 13)) | dict.fromkeys(["dql", "rebrac"], (31, 32, 33))
 QUIET = {"threads": 1, "log_freq": 0, "save_freq": 0, "eval_freq": 0, "eval_episodes": 1}  # These change no update.
