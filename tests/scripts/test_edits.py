@@ -258,7 +258,7 @@ FURTHER = {
     ),
     "dql with another activation and a new metric": (
         "dql",
-        ("x = x * (1 - 2 / (e * (e + 2) + 2))", "x = nn.functional.gelu(x)"),
+        ("else mish(layer(x))", "else nn.functional.gelu(layer(x))"),
         ("means(q_mean=q[0],", "means(gap=(q[0] - q[1]).abs(), q_mean=q[0],"),
     ),
 }
