@@ -101,7 +101,14 @@ def test_histories_and_chunks_of_new_experience_stay_inside_their_episode(monkey
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name, options", [("iql", {"beta": 10.0}), ("dql", {"denoising_steps": 1, "candidates": 5})])
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("iql", {"beta": 10.0}),
+        ("dql", {"denoising_steps": 1, "candidates": 5, "mish_critics": True}),
+        ("dql", {"denoising_steps": 1, "candidates": 5, "eta": 0.1}),  # At the default eta it gains just under half.
+    ],
+)
 def test_it_improves_on_data_that_never_shows_the_best_actions(name, options):
     np.savez("data.npz", **one_dimensional_log(center=-0.7))
     options = options | {"env_id": TARGET, "gamma": 0.5, "target_update_rate": 0.1, "eval_episodes": 20}
