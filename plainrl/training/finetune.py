@@ -126,7 +126,7 @@ def train(stack: ExitStack, source: Opened, args: Any, lr: float | None) -> dict
     problem = "one optimiser trains both the policy and the critics, so the policy cannot wait for them"
     require(not (rates.joint and args.critic_warmup), f"{problem}; give --critic-warmup 0.")
     update = script.compiled(agent.update, args)
-    delay = "update_actor" in inspect.signature(agent.update).parameters and getattr(args, "policy_frequency", 0)
+    delay = getattr(args, "policy_frequency", 0) if "update_actor" in inspect.signature(agent.update).parameters else 0
 
     if args.resume:
         set_aside_damaged(new.folder)
