@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import statistics
 import tempfile
 import timeit
+from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from plainrl import scripts
+from plainrl.export.export import main as export
 from plainrl.training.new import source
 
 from .cases import CASES, write_data
 
 
-def milliseconds(name: str, folder: Path, **options: Any) -> float:
+def one_call(name: str, folder: Path, **options: Any) -> Callable[[], object]:
     (file := folder / f"{name}.py").write_text(source(name), "utf-8")
     script = scripts.load_file(file)
     if hasattr(script.Args, "dataset"):
@@ -30,16 +34,37 @@ def milliseconds(name: str, folder: Path, **options: Any) -> float:
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         obs = torch.zeros(1, script.train(args)["observations"][0]["size"])
     policy = torch.export.load(folder / "run" / "policy.pt2").module()
-    return 1000 * statistics.median(timeit.repeat(lambda: policy(obs), number=1, repeat=300))
+    return lambda: policy(obs)
+
+
+def onnx_call(name: str, folder: Path) -> Callable[[], object]:
+    """Of the run that one_call has left in the folder."""
+    with redirect_stdout(io.StringIO()):
+        export([str(folder / "run"), "--script", str(folder / f"{name}.py")])
+    runtime = importlib.import_module("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = runtime.InferenceSession(folder / "run" / "policy.onnx", options)
+    inputs = {each.name: np.full([1, *each.shape[1:]], 0.5, np.float32) for each in session.get_inputs()}
+    return lambda: session.run(None, inputs)
 
 
 def main() -> None:
-    print("| Policy | ms |\n|---|---|")
+    calls = {}
     cases: list[tuple[str, dict[str, int]]] = [(name, {}) for name in scripts.NAMES]
     for name, options in [*cases, ("dql", {"candidates": 1}), ("fql", {})]:
         with tempfile.TemporaryDirectory() as folder:
             flags = "".join(f" --{key} {value}" for key, value in options.items())
-            print(f"| `{name}.py{flags}` | {milliseconds(name, Path(folder), **options):.2f} |", flush=True)
+            calls[f"{name}.py{flags}"] = one_call(name, Path(folder), **options)
+            if name in ("dql", "fql") and not options:
+                calls[f"{name}.py in ONNX"] = onnx_call(name, Path(folder))
+    times: dict[str, list[float]] = {label: [] for label in calls}
+    for _ in range(30):  # In turns, since a machine's speed drifts.
+        for label, call in calls.items():
+            times[label] += timeit.repeat(call, number=1, repeat=30)
+    print("| Policy | ms |\n|---|---|")
+    for label, seconds in times.items():
+        print(f"| `{label}` | {1000 * statistics.median(seconds):.2f} |")
 
 
 if __name__ == "__main__":
