@@ -773,9 +773,10 @@ def find_targets(obs: np.ndarray, action: np.ndarray) -> list[int]:
 def step_range(step: np.ndarray, target: np.ndarray) -> np.ndarray:
     """The lowest and highest step in each column, leaving out those of a joint that wraps, and then stray leaps."""
     step = np.where(np.abs(step) > np.maximum(0.75 * np.ptp(target, 0), 4 * np.median(np.abs(step), 0)), np.nan, step)
-    lasting = np.where(step * np.roll(step, 1, 0) > 0, np.minimum(np.abs(step), np.abs(np.roll(step, 1, 0))), 0)
-    usual = np.maximum(np.nanquantile(np.abs(step), 0.99, axis=0), np.sort(lasting, 0)[-10:][0])
-    step = np.where(np.abs(step) > 4 * usual, np.nan, step)  # A rare move is no leap if it lasts, and does so often.
+    size, before = np.abs(step), np.roll(step, 1, axis=0)
+    lasting = np.where(step * before > 0, np.minimum(size, np.abs(before)), 0)  # The same way in two rows running.
+    tenth_largest = np.sort(lasting, axis=0)[-10:][0]  # A rare move is no leap if it lasts, and does so ten times.
+    step = np.where(size > 4 * np.maximum(np.nanquantile(size, 0.99, axis=0), tenth_largest), np.nan, step)
     return np.array([np.nanmin(step, 0), np.nanmax(step, 0)])
 
 

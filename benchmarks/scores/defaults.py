@@ -3,7 +3,7 @@
     python -m benchmarks.scores.defaults --data FOLDER
 
 The offline scripts get no environment. Each script or recipe has smaller networks and fewer steps than by default, the
-same for all its rows. Prints a row of the tables in docs/results.md for each task and script.
+same for all its rows, and FQL its alpha. Prints a row of the tables in docs/results.md for each task and script.
 """
 
 import io
