@@ -84,11 +84,14 @@ class Args:
     denoising_steps: int = 5  # Steps from pure noise to an action.
     schedule: Annotated[Literal["vp", "cosine"], arg(aliases=["--beta-schedule"])] = "vp"  # How the noise grows.
     predict_epsilon: bool = False  # The network predicts the noise, as in the paper, and not the action.
+    action_gain: float = 1.0  # Magnifies actions against the noise. Raise it where most are small beside their range.
+    dropout: float = 0.0  # Dropout in the actor's cloning, against overfitting a small log.
     mish_critics: bool = False  # Critics with Mish, as in the paper. LayerNorm and ReLU fit a sharp value sooner.
     gamma: Annotated[float, arg(aliases=["--discount"])] = 0.99  # Discount per step.
     lr: Annotated[float, arg(aliases=["--learning-rate"])] = 1e-3  # Adam's learning rate.
     actor_lr: float | None = None  # The actor's, where it differs from --lr.
     critic_lr: float | None = None  # The critics', where it differs from --lr.
+    anneal_lr: bool = False  # Lower the actor's along a cosine, so that the last policy settles.
     max_grad_norm: float = 5.0  # Limit of each gradient's norm; 0 for none.
     batch_size: int = 128  # Transitions per update.
     # How far the target critics move towards the critics in each update.
@@ -260,10 +263,11 @@ class MLP(nn.Module):
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes[:-1]))
         self.output = nn.Linear(sizes[-2], sizes[-1])
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor, dropout: float = 0.0) -> Tensor:
         x = torch.cat(inputs, dim=-1)
         for depth, layer in enumerate(self.hidden):
             x = self.norms[depth](layer(x)).relu() if self.norms else mish(layer(x))
+            x = nn.functional.dropout(x, dropout) if dropout else x
         return self.output(x)
 
 
@@ -289,7 +293,7 @@ class Actor(nn.Module):
 
     def __init__(self, args: Args, obs_size: int, size: int) -> None:
         super().__init__()
-        self.size, self.steps = size, args.denoising_steps
+        self.size, self.steps, self.gain, self.dropout = size, args.denoising_steps, args.action_gain, args.dropout
         self.predict_epsilon, self.noise_clip = args.predict_epsilon, args.noise_clip
         betas = noise_schedule(args.schedule, self.steps)
         self.abar, self.posterior = nn.Buffer(torch.tensor(np.cumprod(1 - betas)).float()), posterior(betas)
@@ -301,8 +305,9 @@ class Actor(nn.Module):
     def denoising_loss(self, obs: Tensor, action: Tensor, real: Tensor) -> Tensor:
         """The first term of equation 4: add noise to logged actions (1) and learn to undo it. Padding is left out."""
         k, noise = torch.randint(self.steps, (len(obs),), device=obs.device), torch.randn_like(action)
-        x = self.abar[k, None].sqrt() * action + (1 - self.abar[k, None]).sqrt() * noise
-        error = self.net(x, self.time(self.clock[k]), obs) - (noise if self.predict_epsilon else action)
+        x = self.abar[k, None].sqrt() * (self.gain * action) + (1 - self.abar[k, None]).sqrt() * noise
+        guess = self.net(x, self.time(self.clock[k]), obs, dropout=self.dropout)
+        error = guess - (noise if self.predict_epsilon else self.gain * action)
         return (real * error.square()).sum() / real.sum()
 
     def draw_noise(self, obs: Tensor, *copies: int) -> Tensor:
@@ -317,8 +322,8 @@ class Actor(nn.Module):
                 guess = (x - (1 - self.abar[k]).sqrt() * guess) / self.abar[k].sqrt()
             of_guess, of_x, std = self.posterior[k]
             z = noise[:, k].clamp(-self.noise_clip, self.noise_clip)
-            x = of_guess * guess.clamp(-1.0, 1.0) + of_x * x + max(std, min_std) * z
-        return x.clamp(-1.0, 1.0)
+            x = of_guess * guess.clamp(-self.gain, self.gain) + of_x * x + max(std, self.gain * min_std) * z
+        return (x / self.gain).clamp(-1.0, 1.0)
 
 
 class Critics(nn.Module):
@@ -471,6 +476,8 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
     check_range(args, "[0, inf)", "eta", "max_grad_norm", "ema_start", "min_sampling_std", "noise_clip")
     check_range(args, "(0, inf)", "lr", "actor_lr", "critic_lr", "batch_size", "hidden_sizes", "reward_scale")
     check_range(args, "(-inf, inf)", "reward_shift")
+    check_range(args, "[0, 1)", "dropout")
+    check_range(args, "(0, inf)", "action_gain")
     check_range(args, "[1, 10000]", "denoising_steps", "candidates", "horizon_steps", "cond_steps")
     check_range(args, f"[1, {args.horizon_steps}]", "act_steps")
     if args.eta is None:
@@ -491,11 +498,15 @@ def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] |
     rows, held_out = split_rows(log, args.device, hold_out=eval_env is None)
     check_batch = batches(log, held_out, args)
     log = Log(*(column.to(args.device) for column in log))
+    steps = torch.tensor(args.steps, dtype=torch.float64, device=args.device)
 
     def learn() -> dict[str, Tensor]:
+        if args.anneal_lr:
+            share = 0.5 * (1 + torch.cos(math.pi * (agent.actor_optimizer.count / steps)))
+            agent.actor_optimizer.lr.copy_(share * (args.actor_lr or args.lr))
         return agent.update(batches(log, rows[torch.randint(len(rows), (args.batch_size,), device=args.device)], args))
 
-    update = compiled(learn, args, static=[rows, *log])
+    update = compiled(learn, args, static=[steps, rows, *log])
     with Run(args, agent, eval_env, facts | {"reward_multiplier": scale}) as run:
         for _ in run.steps():  # From the newest checkpoint on; it also saves them.
             run.metrics = update()

@@ -5,7 +5,17 @@ import pytest
 import torch
 
 import dql
-from tests.helpers.support import ROOT, bandit, box_spaces, learn, policy, random_arrays, set_output, small_run
+from tests.helpers.support import (
+    ROOT,
+    bandit,
+    box_spaces,
+    checkpoint,
+    learn,
+    policy,
+    random_arrays,
+    set_output,
+    small_run,
+)
 
 
 def paper(**changes):
@@ -53,6 +63,33 @@ def test_the_sampler_clips_its_noise_floors_its_deviation_and_keeps_the_bounds()
     obs, noise = torch.zeros(1, 1), torch.full((1, 6, 1), 50.0)
     set_output(actor.net.output, 0.2)
     assert [actor.sample(obs, noise, floor).item() for floor in (0, 0.1, 1)] == pytest.approx([0.2, 0.5, 1])
+
+
+def test_the_network_works_on_magnified_actions_and_the_sampler_shrinks_them_again():
+    actor = dql.Actor(dql.Args(action_gain=4.0, hidden_sizes=(4,)), 1, 1)
+    obs, noise = torch.zeros(1, 1), torch.ones(1, 6, 1)
+    set_output(actor.net.output, 3.0)
+    assert actor.denoising_loss(obs, torch.tensor([[0.25]]), torch.tensor([[True]])) == (3 - 4 * 0.25) ** 2
+    assert [actor.sample(obs, noise, floor).item() for floor in (0, 0.1)] == pytest.approx([0.75, 0.85])
+    set_output(actor.net.output, -9.0)
+    assert actor.sample(obs, noise, 0.1).item() == pytest.approx(-0.9)
+
+
+def test_dropout_acts_in_the_cloning_loss_and_never_in_a_sample():
+    torch.manual_seed(0)
+    actor, obs = dql.Actor(dql.Args(dropout=0.5, hidden_sizes=(1,)), 1, 1), torch.zeros(10_000, 1)
+    set_output(actor.net.hidden[0], 30.0)  # Mish leaves a large input as it is.
+    set_output(actor.net.output, 0.0)
+    actor.net.output.weight.data.fill_(1 / 60)  # So the guess is 0.5, or with dropout 0 or 1.
+    assert actor.denoising_loss(obs, obs + 0.5, obs == 0).item() == pytest.approx(0.25)
+    torch.testing.assert_close(actor.sample(obs, actor.draw_noise(obs)), obs + 0.5)
+
+
+@pytest.mark.parametrize("anneal, share", [(False, 1), (True, 0.25)])
+def test_only_the_actors_rate_is_annealed(anneal, share):
+    small_run("dql", steps=3, anneal_lr=anneal, actor_lr=0.02, lr=0.01)  # The last has (1 + cos(2 pi / 3)) / 2 of it.
+    weights = checkpoint()["agent"]
+    assert [weights[f"{x}_optimizer.lr"].item() for x in ("actor", "critic")] == pytest.approx([0.02 * share, 0.01])
 
 
 def test_padding_is_left_out_of_the_cloning_loss():
