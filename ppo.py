@@ -848,7 +848,8 @@ class Envs:
             else:  # SyncVectorEnv's bookkeeping would cost as much as a simple step.
                 results = map(ResumableEnv.step, self.local, env_action)
                 next_obs, reward, terminated, truncated, _ = zip(*results, strict=True)
-            rows.append((obs, action, reward, next_obs := np.array(next_obs), terminated, truncated))
+            next_obs = np.array(next_obs)
+            rows.append((obs, action, reward, next_obs, terminated, truncated))
             if (ended := any(terminated) or any(truncated)) and self.at_next_end:
                 self.at_next_end()
                 self.at_next_end = None
