@@ -6,6 +6,7 @@ SEEDS = (1, 2, 3)
 OTHER_SEEDS: dict[str, tuple[int, ...]] = {  # By task.
     "football": (1, 2, 3, 4, 5),
     "halfcheetah-1m": (1,),
+    "pen-expert-rebrac": (1,),
 }
 
 # The papers' own algorithms, without the departures that the scripts have by default.
@@ -29,22 +30,40 @@ PENDULUM = "--eval-freq 2500 --eval-episodes 100"
 CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
 FOOTBALL = "--config configs/td3_ddpg_football.toml"  # Needs the game: see docs/environments.md.
 BREAKOUT = "--env-id plainrl.envs.minatar:Breakout-v0"
+PUSHT = "dql.py --config configs/dql_pusht.toml --env-id benchmarks.scores.pusht:PushT-v0 --dataset {out}/pusht"
+CLONING = "--eta 0 --candidates 1"
+PEN = "--env-id benchmarks.scores.pen:Pen-v0 --dataset {out}/pen-expert.npz --eval-freq 50000 --eval-episodes 300"
+PEN_IQL = f"iql.py --config configs/iql_paper_adroit.toml --tau 0.8 --beta 3 {PEN} --log-freq 10000 --steps 300000"
+PEN_REBRAC = "--actor-bc 0.01 --critic-bc 0.01 --lr 3e-4 --no-anneal-lr --reward-scale 1 --relative-to none"
+PEER = "benchmarks.scores.sb3_td3"  # A command that starts with this runs in Stable-Baselines3's environment.
 
 COLLECTED = {  # For a task on collected data: the file, and the module that makes it.
     "hopper-medium": ("hopper-medium.npz", "benchmarks.scores.hopper_data"),
     "hopper-medium-replay": ("hopper-medium-replay.npz", "benchmarks.scores.hopper_data"),
     "breakout-noisy": ("breakout.npz", "benchmarks.scores.breakout_data"),
 }
+FROM_PUBLIC = {  # The same, for data that is made from a file in the folder of public datasets.
+    "pusht": ("pusht.npz", "benchmarks.scores.pusht_data"),
+    "pusht-90": ("pusht-90.npz", "benchmarks.scores.pusht_data"),
+    "pen-expert": ("pen-expert.npz", "benchmarks.scores.pen_data"),
+    "pen-expert-rebrac": ("pen-expert.npz", "benchmarks.scores.pen_data"),
+}
 ON_REQUEST = ("football",)  # It needs its game.
 
-# By task, then by the label of a curve. {data} is the folder of real datasets, and {out} that of the runs.
+# By task, then by the label of a curve. {data} is the folder of real datasets, and {out} that of the runs,
+# where a recipe is written out.
 TASKS = {
+    "pusht": {"DQL": f"{PUSHT}.npz", "DQL cloning": f"{PUSHT}.npz {CLONING}"},
+    "pusht-90": {"DQL": f"{PUSHT}-90.npz", "DQL cloning": f"{PUSHT}-90.npz {CLONING}"},
+    "pen-expert": {"IQL": PEN_IQL, "IQL cloning": f"{PEN_IQL} --beta 0"},
+    "pen-expert-rebrac": {"ReBRAC": f"{{out}}/rebrac.py {PEN_REBRAC} {PEN} --log-freq 10000 --steps 100000"},
     "halfcheetah-ppo": {"PPO": f"ppo.py --env-id HalfCheetah-v5 {PPO_MUJOCO}"},
     "hopper-ppo": {"PPO": f"ppo.py --env-id Hopper-v5 {PPO_MUJOCO}"},
     "walker-ppo": {"PPO": f"ppo.py --env-id Walker2d-v5 {PPO_MUJOCO}"},
-    "hopper": {
-        "TD3": f"{TD3} {HOPPER} --save-freq 5000",
-        "TD3 newer": f"td3.py --config configs/td3_paper.toml {HOPPER}",
+    "hopper": {"TD3": f"{TD3} {HOPPER} --save-freq 5000"},
+    "hopper-peer": {
+        "TD3": f"td3.py --config configs/td3_paper.toml {HOPPER}",
+        "SB3": f"{PEER} --config configs/td3_paper.toml --env-id Hopper-v5 --steps 300000",
     },
     "hopper-medium": {
         "IQL": f"iql.py {HOPPER_IQL} {MEDIUM}",
@@ -54,7 +73,7 @@ TASKS = {
         "IQL": f"iql.py {HOPPER_IQL} {MEDIUM_REPLAY}",
         "IQL cloning": f"iql.py {HOPPER_IQL} {MEDIUM_REPLAY} --beta 0",
         "DQL": f"dql.py {HOPPER_DQL} {MEDIUM_REPLAY}",
-        "DQL cloning": f"dql.py {HOPPER_DQL} {MEDIUM_REPLAY} --eta 0 --candidates 1",
+        "DQL cloning": f"dql.py {HOPPER_DQL} {MEDIUM_REPLAY} {CLONING}",
     },
     "halfcheetah": {
         "TD3": f"{TD3} {CHEETAH} --learning-starts 10000 --steps 300000",

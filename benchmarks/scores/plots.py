@@ -17,6 +17,7 @@ PLOTS = {  # By file: each task's title.
     "mujoco": {
         "halfcheetah": "HalfCheetah-v5",
         "hopper": "Hopper-v5",
+        "hopper-peer": "Hopper-v5, with the authors' newer settings",
         "halfcheetah-1m": "HalfCheetah-v5, one seed",
         "halfcheetah-ppo": "HalfCheetah-v5",
         "hopper-ppo": "Hopper-v5",
@@ -65,7 +66,7 @@ def main() -> None:
     for task, groups in curves.items():
         for label, seeds in groups.items():
             finals = [curve.value[-1] for curve in seeds]
-            print(f"| {task} | {label} | {' / '.join(f'{final:,.1f}' for final in finals)} | {np.mean(finals):,.1f} |")
+            print(f"| {task} | {label} | {' / '.join(f'{final:,.5g}' for final in finals)} | {np.mean(finals):,.5g} |")
 
 
 if __name__ == "__main__":

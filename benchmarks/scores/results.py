@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import csv
 import importlib
+import json
 import math
+import subprocess
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,9 +19,10 @@ from plainrl.errors import TrainingError, exit_codes, require, say
 from plainrl.flags import parse_args
 from plainrl.sweeps import sweep
 from plainrl.sweeps.records import find_runs
-from plainrl.training import collect
+from plainrl.training import collect, new
 
-from .experiments import COLLECTED, ON_REQUEST, OTHER_SEEDS, SEEDS, TASKS
+from ..speed.training import python_for
+from .experiments import COLLECTED, FROM_PUBLIC, ON_REQUEST, OTHER_SEEDS, PEER, SEEDS, TASKS
 
 CURVES = Path(__file__).resolve().parent / "curves"
 METRICS = ("seconds", "eval_return", "eval_score", "episodic_return")
@@ -42,7 +45,7 @@ def folder_of(task: str, label: str, out: Path) -> Path:
 
 
 def cell(value: float) -> str:
-    return "" if math.isnan(value) else f"{value:.2f}"
+    return "" if math.isnan(value) else f"{value:.{3 if abs(value) < 1 else 2}f}"
 
 
 def keep_curves(task: str, out: Path) -> None:
@@ -58,8 +61,13 @@ def keep_curves(task: str, out: Path) -> None:
                     for row, step in enumerate(run.log["step"])
                     if not math.isnan(run.log["eval_return"][row])
                 ]
-    with path.open("w", newline="") as file:
-        table = csv.writer(file, lineterminator="\n")
+        for file in folder_of(task, label, out).glob("seed=*.json"):  # A peer's.
+            curves[label, int(file.stem.removeprefix("seed="))] = [
+                [str(point["step"]), *(cell(point.get(name, math.nan)) for name in METRICS)]
+                for point in json.loads(file.read_text())
+            ]
+    with path.open("w", newline="") as text:
+        table = csv.writer(text, lineterminator="\n")
         table.writerow(["label", "seed", "step", *METRICS])
         for label in TASKS[task]:
             for seed in sorted(seed for name, seed in curves if name == label):
@@ -71,9 +79,18 @@ def run_seeds(command: list[str], folder: Path, seeds: tuple[int, ...]) -> None:
         raise TrainingError(f"{failed[0].last_words()} See {failed[0].file('log')}.")
 
 
+def run_peer(command: list[str], folder: Path, seeds: tuple[int, ...]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed in seeds:
+        if not (curve := folder / f"seed={seed}.json").exists():
+            subprocess.run([python_for("sb3"), "-m", *command, f"--seed={seed}", f"--curve={curve}"], check=True)
+
+
 def run_label(task: str, label: str, args: Args) -> None:
-    seeds = args.seeds or OTHER_SEEDS.get(task, SEEDS)
-    run_seeds(words(TASKS[task][label], args), folder_of(task, label, args.out), seeds)
+    command, seeds = words(TASKS[task][label], args), args.seeds or OTHER_SEEDS.get(task, SEEDS)
+    if (script := Path(command[0])).stem in new.recipes() and not script.exists():
+        script.write_text(new.source(script.stem), "utf-8")
+    (run_peer if command[0] == PEER else run_seeds)(command, folder_of(task, label, args.out), seeds)
 
 
 def collect_whole(file: Path, args: collect.Args) -> None:
@@ -86,6 +103,8 @@ def collect_whole(file: Path, args: collect.Args) -> None:
 def run_task(task: str, args: Args) -> None:
     if task in COLLECTED and not (args.out / COLLECTED[task][0]).exists():
         importlib.import_module(COLLECTED[task][1]).make(args.out)
+    if task in FROM_PUBLIC and not (args.out / FROM_PUBLIC[task][0]).exists():
+        importlib.import_module(FROM_PUBLIC[task][1]).make(args.out, args.data)
     for label in TASKS[task]:
         run_label(task, label, args)
     keep_curves(task, args.out)
@@ -95,7 +114,7 @@ def main() -> None:
     with exit_codes():
         args = parse_args(Args, __doc__)
         require(set(args.tasks) <= set(TASKS), f"unknown --tasks; choose among {', '.join(TASKS)}.")
-        public = [task for task in args.tasks if any("{data}" in command for command in TASKS[task].values())]
+        public = [task for task in args.tasks if task in FROM_PUBLIC or "{data}" in str(TASKS[task])]
         require(args.data or not public, f"{', '.join(public)} need public datasets; give --data, or other --tasks.")
         for task in args.tasks:
             run_task(task, args)

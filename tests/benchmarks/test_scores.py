@@ -1,5 +1,6 @@
 """The commands and the data behind the published scores."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -7,11 +8,12 @@ import numpy as np
 import pytest
 
 from benchmarks.scores import hopper_data, plots, results
-from benchmarks.scores.experiments import COLLECTED, TASKS
+from benchmarks.scores.experiments import COLLECTED, FROM_PUBLIC, PEER, TASKS
 from plainrl import scripts
 from plainrl.errors import TrainingError, UsageError
 from plainrl.sweeps.records import Record, read_run
 from plainrl.training import arguments, collect
+from tests.helpers.editing import written
 from tests.helpers.support import ROOT, small_run
 
 
@@ -67,12 +69,31 @@ def test_a_fault_in_making_a_tasks_data_is_one_line(task, monkeypatch, capsys):
     assert stop.value.code == 2 and "--out" in line
 
 
-def test_every_experiment_is_accepted_by_its_script(monkeypatch):
-    monkeypatch.chdir(ROOT)
+@pytest.mark.parametrize("task", FROM_PUBLIC)
+@pytest.mark.parametrize("flags, cause", [([], "give --data"), (["--data", "empty"], "there is no empty/")])
+def test_a_missing_public_file_is_one_line(task, flags, cause, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["results.py", "--tasks", task, *flags])
+    with pytest.raises(SystemExit) as stop:
+        results.main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and cause in line
+
+
+def test_a_peers_curve_is_kept_beside_the_curves_that_were_not_run_again(monkeypatch):
+    monkeypatch.setattr(results, "CURVES", Path())
+    header = "label,seed,step,seconds,eval_return,eval_score,episodic_return"
+    Path("hopper-peer.csv").write_text(f"{header}\nTD3,2,5,1.00,7.00,,\nSB3,1,5,1.00,9.00,,\n")
+    Path("out/hopper-peer/sb3").mkdir(parents=True)
+    Path("out/hopper-peer/sb3/seed=1.json").write_text(json.dumps([{"step": 10, "seconds": 2, "eval_return": 3.5}]))
+    results.keep_curves("hopper-peer", Path("out"))
+    assert Path("hopper-peer.csv").read_text().split() == [header, "TD3,2,5,1.00,7.00,,", "SB3,1,10,2.00,3.50,,"]
+
+
+def test_every_experiment_is_accepted_by_its_script():
+    Path("configs").symlink_to(ROOT / "configs")
     commands = [command.split() for runs in TASKS.values() for command in runs.values()]
-    for file, *words in commands:
-        assert Path(file).is_file()
-        script = scripts.load(file.removesuffix(".py"))
+    for file, *words in (command for command in commands if command[0] != PEER):
+        script = scripts.load(Path(file).stem) if (ROOT / file).is_file() else written(Path(file).stem)
         arguments.check(script, script.parse_args(words))
 
 

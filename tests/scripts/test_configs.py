@@ -31,6 +31,9 @@ MEASURED = {
     "dql_paper_locomotion": "--max-grad-norm 9 --steps 2000000 --eval-freq 50000 --eval-episodes 10 --eta 1 --lr 3e-4"
     " --candidates 50 --softmax-pick --predict-epsilon --no-max-q-backup --reward-scale 1 --relative-to none"
     " --mish-critics",
+    "dql_pusht": "--cond-steps 2 --horizon-steps 16 --act-steps 4 --action-gain 5 --schedule cosine --dropout 0.25"
+    " --anneal-lr --actor-lr 2e-3 --lr 1e-3 --episode-ends terminal --reward-shift -1 --candidates 4 --steps 20000"
+    " --no-max-q-backup --batch-size 256 --hidden-sizes 256 256 256 --denoising-steps 5 --eval-episodes 100",
     "iql_paper_adroit": "--beta 0.5 --dropout 0.1 --steps 1000000 --eval-episodes 10 --reward-scale 1",
 }
 
