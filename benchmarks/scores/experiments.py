@@ -54,7 +54,7 @@ ON_REQUEST = ("football",)  # It needs its game.
 # where a recipe is written out.
 TASKS = {
     "pusht": {"DQL": f"{PUSHT}.npz", "DQL cloning": f"{PUSHT}.npz {CLONING}"},
-    "pusht-90": {"DQL": f"{PUSHT}-90.npz", "DQL cloning": f"{PUSHT}-90.npz {CLONING}"},
+    "pusht-90": {"DQL": f"{PUSHT}-90.npz"},
     "pen-expert": {"IQL": PEN_IQL, "IQL cloning": f"{PEN_IQL} --beta 0"},
     "pen-expert-rebrac": {"ReBRAC": f"{{out}}/rebrac.py {PEN_REBRAC} {PEN} --log-freq 10000 --steps 100000"},
     "halfcheetah-ppo": {"PPO": f"ppo.py --env-id HalfCheetah-v5 {PPO_MUJOCO}"},

@@ -51,7 +51,7 @@ def read_curves(task: str) -> dict[str, list[Curve]]:
     with (CURVES / f"{task}.csv").open(newline="") as file:
         for row in csv.DictReader(file):
             points = runs.setdefault(row["label"], {}).setdefault(row["seed"], [])
-            points.append([float(row[column]) for column in ("step", "seconds", "eval_return")])
+            points.append([float(row[column] or "nan") for column in ("step", "seconds", "eval_return")])
     return {label: [Curve(*np.array(points).T) for points in seeds.values()] for label, seeds in runs.items()}
 
 

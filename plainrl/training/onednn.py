@@ -1,4 +1,7 @@
-"""A compiler pass that hands large matrix products to oneDNN, which on AMD's Zen 5 is twice as fast as MKL."""
+"""A compiler pass that hands large matrix products to oneDNN, which on AMD's Zen 5 is twice as fast as MKL.
+
+With mixed precision it rounds them to bfloat16, which torch's own setting does only on a CPU with Intel's AMX.
+"""
 
 import timeit
 from contextlib import AbstractContextManager
@@ -8,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.backends import mkldnn
+from torch.fx import Node
 
 SMALLEST = 128  # Products with a shorter side stay with the usual library.
 
@@ -35,21 +39,48 @@ def pays() -> bool:
     return bool(usual > 1.4 * onednn)
 
 
-def in_use() -> AbstractContextManager[Any]:
+def has_bfloat16() -> bool:
+    return mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def round_to_bfloat16(node: Node) -> None:
+    """The casts are nodes of their own, so that the compiler fuses them with their neighbours."""
+
+    def call(target: Any, *inputs: Any) -> Node:
+        new = node.graph.call_function(target, inputs)
+        new.meta["val"] = target(*(x.meta["val"] if isinstance(x, Node) else x for x in inputs))
+        return new
+
+    cast, (*plus, a, b) = torch.ops.prims.convert_element_type.default, node.args
+    with node.graph.inserting_before(node), node.meta["val"].fake_mode:
+        rounded = call(torch.ops.aten.mm.default, call(cast, a, torch.bfloat16), call(cast, b, torch.bfloat16))
+        result = call(cast, rounded, torch.float32)
+        node.replace_all_uses_with(call(torch.ops.aten.add.Tensor, result, *plus) if plus else result)
+    node.graph.erase_node(node)
+
+
+def is_large_product(node: Any) -> bool:
+    if node.target not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) or node.kwargs:
+        return False
+    left, right = (factor.meta["val"] for factor in node.args[-2:])
+    return left.is_cpu and left.dtype == torch.float32 and min(*left.shape, *right.shape) >= SMALLEST
+
+
+def in_use(precision: str) -> AbstractContextManager[Any]:
     """For whatever is compiled inside it."""
     from torch._inductor import config  # This takes a second or two, which an eager run is spared.
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
     class UseOneDNN(CustomGraphPass):
         def __call__(self, graph: Any) -> None:
-            for node in graph.nodes:
-                if node.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and not node.kwargs:
+            for node in filter(is_large_product, list(graph.nodes)):
+                if precision == "mixed":
+                    round_to_bfloat16(node)
+                else:
                     *plus, a, b = node.args
-                    left, right = a.meta["val"], b.meta["val"]
-                    if left.is_cpu and left.dtype == torch.float32 and min(*left.shape, *right.shape) >= SMALLEST:
-                        node.target, node.args = torch.ops.plainrl.matrix_product.default, (a, b, *plus)
+                    node.target, node.args = torch.ops.plainrl.matrix_product.default, (a, b, *plus)
 
         def uuid(self) -> str:
-            return "plainrl-onednn-2"  # Names this pass in the compile cache.
+            return f"plainrl-onednn-{precision}"  # Names this pass in the compile cache.
 
     return config.patch(post_grad_custom_post_pass=UseOneDNN())

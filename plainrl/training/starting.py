@@ -50,10 +50,12 @@ def check_format(folder: Path) -> None:
 def uses_onednn(args: Any) -> bool:
     """The two libraries round differently, so a resumed run keeps its choice."""
     on_cpu = args.device == "cpu" or (args.device == "auto" and not torch.cuda.is_available())
-    if not (args.compile and on_cpu and args.precision == "float32"):
+    if not (args.compile and on_cpu):
         return False
+    if args.precision == "mixed":
+        return onednn.has_bfloat16()
     saved = saved_settings(Path(args.run_dir)) if args.resume else {}
-    if saved.get("compile"):
+    if saved.get("compile") and saved.get("precision") != "mixed":
         return bool((saved.get("script_libraries") or {}).get("onednn")) and torch.backends.mkldnn.is_available()
     return onednn.pays()
 
@@ -67,5 +69,5 @@ def started(script: ModuleType, args: Any) -> Iterator[Any]:
         check_format(Path(args.run_dir))
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), "gymnasium": gym.__version__}
     libraries = versions | {"onednn": uses_onednn(args)}
-    with onednn.in_use() if libraries["onednn"] else nullcontext():
+    with onednn.in_use(args.precision) if libraries["onednn"] else nullcontext():
         yield extended(args, {"script": Path(str(script.__file__)).name, "script_libraries": libraries})

@@ -243,3 +243,18 @@ def test_onednn_gives_the_usual_products_and_a_resumed_run_keeps_its_choice(monk
     assert used_onednn("--resume", "--run-dir", "True", "--steps", 4)
     monkeypatch.setattr(onednn, "pays", lambda: True)
     assert not used_onednn("--resume", "--run-dir", "False", "--steps", 4)
+
+
+@pytest.mark.skipif(not onednn.has_bfloat16(), reason="this CPU has no bfloat16")
+@pytest.mark.long
+def test_mixed_precision_rounds_large_products_and_their_gradients_to_bfloat16():
+    layer, x = torch.nn.Linear(128, 256), torch.randn(192, 128, requires_grad=True)
+
+    def outputs(x):
+        y = layer(x)
+        return y, *torch.autograd.grad(y.square().sum(), [x, layer.weight])
+
+    with onednn.in_use("mixed"), torch._dynamo.config.patch(trace_autograd_ops=True):
+        rounded = torch.compile(lambda x: [each.detach() for each in outputs(x)], fullgraph=True)(x)
+    for ours, exact in zip(rounded, outputs(x), strict=True):
+        assert ours.dtype == torch.float32 and 1e-4 < (ours - exact).norm() / exact.norm() < 1e-2
