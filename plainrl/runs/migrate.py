@@ -21,10 +21,11 @@ RELEASED = {
     "ppo": {"3fddce721c964f22", "12d89fee6c18d74d", "46a4a37ad7f4eedb"},
 }
 
-# What an old run went by, where it recorded no such setting, or an empty one, and today's default is another.
+# What an old run went by, where it recorded no such setting, or an empty one. A resumed run is held to these.
 PINNED: dict[str, dict[str, Any]] = {
-    "iql": {"relative_to": ["none"]},
-    "dql": {"relative_to": ["none"], "softmax_pick": True, "mish_critics": True},
+    "iql": {"relative_to": ["none"], "max_step": []},
+    "dql": {"relative_to": ["none"], "max_step": [], "softmax_pick": True, "mish_critics": True}
+    | {"action_gain": 1.0, "dropout": 0.0, "anneal_lr": False},
     "bcq_discrete": {"anneal_lr": False, "calibrate": False},
     "td3": {"norm_obs": False, "norm_reward": False, "n_step": 1},
     "ddpg": {"norm_obs": False, "norm_reward": False, "n_step": 1},

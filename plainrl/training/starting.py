@@ -52,12 +52,10 @@ def uses_onednn(args: Any) -> bool:
     on_cpu = args.device == "cpu" or (args.device == "auto" and not torch.cuda.is_available())
     if not (args.compile and on_cpu):
         return False
-    if args.precision == "mixed":
-        return onednn.has_bfloat16()
     saved = saved_settings(Path(args.run_dir)) if args.resume else {}
-    if saved.get("compile") and saved.get("precision") != "mixed":
+    if saved.get("compile") and saved.get("precision", "float32") == args.precision:
         return bool((saved.get("script_libraries") or {}).get("onednn")) and torch.backends.mkldnn.is_available()
-    return onednn.pays()
+    return onednn.has_bfloat16() if args.precision == "mixed" else onednn.pays()
 
 
 @contextmanager

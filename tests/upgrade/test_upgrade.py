@@ -47,6 +47,13 @@ def test_only_the_checkpoints_and_the_settings_are_rewritten_and_only_once(capsy
     assert contents() == after and "needs no upgrade" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("flag, value", [("--action-gain", 5), ("--dropout", 0.25)])
+def test_a_setting_that_is_newer_than_the_run_cannot_change_on_resuming(flag, value, capsys):
+    enter("format_2/dql")
+    assert plainrl("upgrade", "run") == 0
+    assert f"{flag[2:].replace('-', '_')} was" in refusal(capsys, "dql", *RESUME, flag, value)
+
+
 def test_a_run_of_today_is_left_alone():
     train("td3")
     before, settings = contents(), json.loads(Path("run/args.json").read_text())
