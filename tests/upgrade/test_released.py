@@ -34,8 +34,8 @@ def naming(case):
     return ("run/script.py", ["--script", "run/script.py"]) if case in EDITED else (None, [])
 
 
-def test_every_earlier_format_has_its_archive():
-    assert FORMATS[: FORMAT_VERSION - 1] == [f"format_{n}" for n in range(1, FORMAT_VERSION)]
+def test_every_format_has_its_archive():
+    assert [f"format_{n + 1}" for n in range(FORMAT_VERSION)] == FORMATS
 
 
 @pytest.mark.parametrize("case", [*PLAIN, *KINDS, TUNED, *EDITED])
@@ -86,7 +86,8 @@ def test_it_is_reported(archive):
     assert all(name in page for name in scripts.NAMES)
 
 
-RESUMED = "format_1/iql", "format_1/td3", "format_2/bcq_discrete", "kinds_2/ppo_pictures", "kinds_2/iql_relative_dict"
+RESUMED = "format_1/iql", "format_1/td3", "format_2/bcq_discrete", "format_3/dql", "format_3/ddpg"
+RESUMED += "kinds_2/ppo_pictures", "kinds_2/iql_relative_dict"
 
 
 @pytest.mark.parametrize("case", quick([*PLAIN, *KINDS], *RESUMED))
