@@ -78,4 +78,5 @@ def kill_and_resume(name, options, kills=1, seed=0):
                 time.sleep(rng.uniform(0, 0.1))
             process.kill()
         assert process.returncode == -signal.SIGKILL
+    time.sleep(1)  # TensorBoard orders its files by the second of their start. A new process would take longer.
     module(name).train(module(name).Args(**options | {"resume": True}))
