@@ -1,6 +1,6 @@
 """A compiler pass that hands large matrix products to oneDNN, which on AMD's Zen 5 is twice as fast as MKL.
 
-With mixed precision it rounds them to bfloat16, which torch's own setting does only on a CPU with Intel's AMX.
+With mixed precision it rounds them to bfloat16, since torch's own setting gains nothing on that CPU.
 """
 
 import timeit
