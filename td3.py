@@ -98,7 +98,7 @@ class Args:
     steps: Annotated[int, arg(aliases=["--total-timesteps"])] = 15_000  # Environment steps.
     seed: int = 0  # Seed of everything random.
     device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA where it works.
-    threads: int = min(4, torch.get_num_threads())  # CPU threads; use 1 when several runs share the machine.
+    threads: int = 1  # CPU threads; more pay only on cores that nothing else uses.
     compile: bool = True  # Compile the update: slower to start, faster to run.
     precision: Literal["float32", "mixed"] = "float32"  # mixed lets matrix products use bfloat16 or TF32.
     run_dir: str | None = None  # Where the run's files go; by default a new folder under runs/.

@@ -13,18 +13,18 @@ from plainrl.runs.stored import FORMAT_VERSION, Saved
 
 # The checksums of each stock script: in the tests' archives, and in each release, with either kind of line end.
 RELEASED = {
-    "iql": {"b767006913e400ed", "0540c244f1ae67e7", "533922203587b250", "5cfae469090075c0", "db908df33626260f"},
-    "dql": {"eae1e2491bcd7eb0", "8c9caad44f57baef", "baf6215bff55ba49", "1ef5b4fbf16f06ca", "8068a95777602615"},
+    "iql": {"b767006913e400ed", "0540c244f1ae67e7", "533922203587b250", "5f3a6edb512c30bb", "95c5b12bbc795bfa"},
+    "dql": {"eae1e2491bcd7eb0", "8c9caad44f57baef", "baf6215bff55ba49", "8a7ad95a2cc145c4", "6c30216fb37d3003"},
     "bcq_discrete": {
         "36218338918d0ac3",
         "a95a2e3e6b992014",
         "192eb0939704ddfc",
-        "e6b43e60d309031b",
-        "366bc8af2838ec43",
+        "d5a2809a2abeba6b",
+        "6330aa8d2190c908",
     },
-    "td3": {"9a8ceb58d1b4b867", "f0a7dbdebfbcee57", "b35ec6bbddbebc56", "67a5e793d4fceb69", "ac994c5655cf8403"},
-    "ddpg": {"198ad51af970dd9b", "979c8d3ca2d8953a", "f8aa04a8a527b7c8", "fed80dc1e6430fe5", "9bc613a2c6b24b03"},
-    "ppo": {"3fddce721c964f22", "12d89fee6c18d74d", "46a4a37ad7f4eedb", "e06498a8a4686e19", "1b9517f280b5c111"},
+    "td3": {"9a8ceb58d1b4b867", "f0a7dbdebfbcee57", "b35ec6bbddbebc56", "fc550bfb607c1365", "b3f6f58f9c9744b3"},
+    "ddpg": {"198ad51af970dd9b", "979c8d3ca2d8953a", "f8aa04a8a527b7c8", "e1b8e8a2b0c803bd", "03def68c3b55b2fc"},
+    "ppo": {"3fddce721c964f22", "12d89fee6c18d74d", "46a4a37ad7f4eedb", "257441f2340b5bbd", "b6525ab598036234"},
 }
 
 # What an old run went by, where it recorded no such setting, or an empty one. A resumed run is held to these.

@@ -46,7 +46,7 @@ class Args:
 
     seed: int = 0  # Seed of everything random.
     device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA when present.
-    threads: int = min(4, torch.get_num_threads())  # CPU threads; use 1 when several runs share the machine.
+    threads: int = 1  # CPU threads; more pay only on cores that nothing else uses.
     compile: bool = True  # Compile the update: slower to start, faster to run.
     run_dir: str | None = None  # Where the new run's files go; by default a new folder under runs/.
     resume: bool = False  # Go on from the newest checkpoint of the new run.
