@@ -11,14 +11,16 @@ import numpy as np
 
 from plainrl import scripts
 from plainrl.envs.recorded import warn_of_other_options
-from plainrl.errors import UsageError, require, warn
+from plainrl.errors import UsageError, require, say, warn
 from plainrl.runs.agents import only_cloned
 from plainrl.runs.fitting import check_fit, choose_env_kwargs
 from plainrl.runs.memory import state_size, stray_memory
 from plainrl.runs.policies import SavedPolicy, snapshot
 from plainrl.runs.rebuild import Opened, advice, trained_by
+from plainrl.runs.stored import checkpoints
 from plainrl.training import offline
 from plainrl.training.arguments import extended
+from plainrl.training.starting import saved_settings
 
 DATA_SETTINGS = "seed", "env_id", "env_kwargs"  # These shaped the offline data, and are needed to load it again.
 
@@ -49,11 +51,23 @@ def check_script(source: Opened) -> None:
         warn(f"fine-tuning has a loop of its own: it calls the Agent of {name}, and leaves out its changes to train().")
 
 
+def origin(args: Any, source: Opened) -> str:
+    """The checkpoint that the run began from, which may since have moved, or been followed by newer ones.
+
+    A resumed run has weights of its own, and needs only the same settings and data, which are checked apart.
+    """
+    given, folder = str(source.file.resolve()), Path(args.run_dir or "")
+    first = args.resume and args.run_dir and checkpoints(folder) and saved_settings(folder).get("run")
+    if first and first != given:
+        say(f"{folder} began from {first}. It keeps its weights, and takes only settings and data from {args.run}.")
+    return first or given
+
+
 def new_settings(args: Any, source: Opened) -> Any:
     """The offline run's Args, with those of fine-tuning on top."""
     old = source.checkpoint["settings"]
     ours = {name: value for name, value in asdict(args).items() if value is not None and name != "script"}
-    ours |= {"run": str(source.file.resolve()), "run_dir": args.run_dir, "exploration_std": args.exploration_std}
+    ours |= {"run": origin(args, source), "run_dir": args.run_dir, "exploration_std": args.exploration_std}
     ours["env_kwargs"] = choose_env_kwargs(args.env_kwargs, args.env_id or old["env_id"], [old])
     ours |= {name: None for name in ("actor_lr", "critic_lr") if args.lr and hasattr(source.agent.args, name)}
     ours |= {f"data_{name}": old.get(f"data_{name}", old[name]) for name in DATA_SETTINGS}

@@ -52,6 +52,22 @@ def test_it_resumes_exactly_also_inside_a_chunk_and_leaves_the_source_alone(name
     assert same_weights("tuned", "whole") and files("run") == source
 
 
+def test_it_resumes_after_its_source_was_extended_and_moved_but_not_from_other_settings(capsys):
+    offline_run()
+    finetune(replace(ARGS, run_dir="whole"))
+    finetune(replace(ARGS, steps=26))
+    offline_run(steps=14, resume=True)
+    Path("run").rename("moved")
+    offline_run(gamma=0.5)
+    with pytest.raises(UsageError, match="gamma was 0.99"):
+        finetune(replace(ARGS, resume=True))
+    capsys.readouterr()
+    finetune(replace(ARGS, run="moved", resume=True))
+    first = str(Path("run/checkpoints/step_10.pt").resolve())
+    assert same_weights("tuned", "whole") and checkpoint("tuned")["settings"]["run"] == first
+    assert f"began from {first}" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("damaged", ["step_40.pt", "buffer_40.npy"])
 def test_two_checkpoints_keep_the_experience_so_that_one_may_be_damaged(damaged):
     offline_run()

@@ -113,11 +113,6 @@ def test_it_upgrades_acts_as_it_did_and_resumes(case, capsys):
 
 
 def resume_tuning(folder, source):
-    """The archive's run names its source by where that was."""
-    for path in Path(folder, "args.json"), Path(folder, "checkpoints/step_20.pt"):
-        saved = json.loads(path.read_text()) if path.suffix == ".json" else torch.load(path)
-        saved.get("settings", saved)["run"] = str(Path(source, "checkpoints/step_20.pt").resolve())
-        path.write_text(json.dumps(saved)) if path.suffix == ".json" else torch.save(saved, path)
     assert plainrl("upgrade", folder) == 0
     flags = "--critic-warmup", checkpoint(folder)["settings"]["critic_warmup"], "--no-compile", "--threads", 1
     assert plainrl("finetune", source, "--resume", "--run-dir", folder, "--steps", 40, *flags) == 0
