@@ -33,7 +33,7 @@ BREAKOUT = "--env-id plainrl.envs.minatar:Breakout-v0"
 PUSHT = "dql.py --config configs/dql_pusht.toml --env-id benchmarks.scores.pusht:PushT-v0 --dataset {out}/pusht"
 CLONING = "--eta 0 --candidates 1"
 PEN = "--env-id benchmarks.scores.pen:Pen-v0 --dataset {out}/pen-expert.npz --eval-freq 0 --eval-episodes 300"
-PEN_IQL = f"iql.py --config configs/iql_paper_adroit.toml --tau 0.8 --beta 3 {PEN} --log-freq 10000 --steps 100000"
+PEN_IQL = f"iql.py --config configs/iql_paper_adroit.toml --tau 0.8 --beta 3 {PEN} --log-freq 10000"
 PEN_REBRAC = f"{{out}}/rebrac.py {PEN} --log-freq 10000 --steps 50000"
 LOOSE_REBRAC = "--actor-bc 0.01 --critic-bc 0.01 --lr 3e-4 --no-anneal-lr --reward-scale 1 --relative-to none"
 PEER = "benchmarks.scores.sb3_td3"  # A command that starts with this runs in Stable-Baselines3's environment.
@@ -56,7 +56,11 @@ ON_REQUEST = ("football",)  # It needs its game.
 TASKS = {
     "pusht": {"DQL": f"{PUSHT}.npz", "DQL cloning": f"{PUSHT}.npz {CLONING}"},
     "pusht-90": {"DQL": f"{PUSHT}-90.npz"},
-    "pen-expert": {"IQL": PEN_IQL, "IQL cloning": f"{PEN_IQL} --beta 0"},
+    "pen-expert": {
+        "IQL": f"{PEN_IQL} --steps 300000",
+        "IQL short": f"{PEN_IQL} --steps 100000",
+        "IQL cloning": f"{PEN_IQL} --steps 100000 --beta 0",
+    },
     "pen-expert-rebrac": {"ReBRAC": f"{PEN_REBRAC} {LOOSE_REBRAC}", "ReBRAC defaults": PEN_REBRAC},
     "halfcheetah-ppo": {"PPO": f"ppo.py --env-id HalfCheetah-v5 {PPO_MUJOCO}"},
     "hopper-ppo": {"PPO": f"ppo.py --env-id Hopper-v5 {PPO_MUJOCO}"},
