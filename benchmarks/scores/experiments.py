@@ -6,6 +6,7 @@ SEEDS = (1, 2, 3)
 OTHER_SEEDS: dict[str, tuple[int, ...]] = {  # By task.
     "football": (1, 2, 3, 4, 5),
     "halfcheetah-1m": (1,),
+    "hopper-peer": (1, 2, 3, 4, 5),
     "pen-expert-rebrac": (1,),
 }
 
