@@ -22,7 +22,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from plainrl.data import joining, keeping, rewards
+from plainrl.data import episode_filter, joining, rewards
 from plainrl.data.archive import Arrays
 from plainrl.data.cameras import feature_scales
 from plainrl.data.dataset import KEYS, Dataset, episode_starts, summary
@@ -114,7 +114,7 @@ def converted(args: Args) -> Dataset:
         if data.returns is not None:
             data.returns = np.add.reduceat(data.reward, episode_starts(data.terminated | data.truncated), dtype=float)
     if args.keep is not None:
-        keeping.keep_episodes(data, args.keep)
+        episode_filter.keep_episodes(data, args.keep)
     feature_scales.set_scales(data)
     if data.discrete and data.action.shape[1] > 1:
         joining.join_actions(data)
@@ -130,7 +130,7 @@ def converted(args: Args) -> Dataset:
 def check_args(args: Args, sources: Sequence[str]) -> None:
     check_range(args, "(0, inf)", "time_limit", "max_gap", "num_envs")
     if args.keep is not None and args.keep != "success":
-        keeping.share_of(args.keep)
+        episode_filter.share_of(args.keep)
         require(
             args.reward != "none", f"--keep {args.keep} needs the rewards; convert with it first, then without them."
         )

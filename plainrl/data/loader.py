@@ -14,7 +14,7 @@ import numpy as np
 
 from plainrl.data.archive import is_archive, open_archive
 from plainrl.data.dataset import EXTRA_KEYS, KEYS, LIKE_A_FLAG, TEXTS, Arrays, Dataset, as_float32
-from plainrl.data.marks import Headers, marked_starts
+from plainrl.data.episode_indices import Headers, marked_starts
 from plainrl.data.minari import read_minari
 from plainrl.data.names import check_count, check_text
 from plainrl.data.pictures import ViewReader

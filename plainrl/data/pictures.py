@@ -15,7 +15,7 @@ import numpy as np
 
 from plainrl.data.archive import npy_header
 from plainrl.data.dataset import KEYS, Arrays, Dataset, as_float32
-from plainrl.data.marks import Headers
+from plainrl.data.episode_indices import Headers
 from plainrl.envs.spaces import Part, action_limits
 from plainrl.envs.views import parts_seen
 from plainrl.errors import UsageError, check_memory, require, say

@@ -23,10 +23,10 @@ from plainrl.data.formats import (
     zarr_store,
 )
 from plainrl.data.formats.episodes import success_in
+from plainrl.data.lazy_arrays import Shelf, open_shelf, shelf_of
 from plainrl.data.minari import read_minari
 from plainrl.data.names import format_suffix, unnumbered
 from plainrl.data.options import Options
-from plainrl.data.shelf import Shelf, open_shelf, shelf_of
 from plainrl.envs.spaces import Part, numeric_parts
 from plainrl.errors import optional_package, require
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from plainrl.data.dataset import KEYS, NOTES, Arrays, Dataset, as_float32, episode_starts, summary
 from plainrl.data.ends import Ends, find_ends, hidden_limit
-from plainrl.data.turns import refuse_turns
+from plainrl.data.interleaving import refuse_turns
 from plainrl.envs.spaces import Part, flatten_obs
 from plainrl.errors import require, say, warn
 

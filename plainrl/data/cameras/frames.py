@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from plainrl.data.archive import Arrays
 from plainrl.data.dataset import KEYS
+from plainrl.data.lazy_arrays import Item, Shelf, frame_shape
 from plainrl.data.options import Options
-from plainrl.data.shelf import Item, Shelf, frame_shape
 from plainrl.errors import require, say
 
 if TYPE_CHECKING:  # It imports torch, which only --image-encoder needs.

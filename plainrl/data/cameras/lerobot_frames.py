@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from plainrl.data.archive import damage_reported
-from plainrl.data.shelf import Item, frame_shape
+from plainrl.data.lazy_arrays import Item, frame_shape
 from plainrl.errors import UsageError, optional_package, require
 
 AGAIN = "copy the whole dataset again"

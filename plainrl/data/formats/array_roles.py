@@ -4,11 +4,11 @@ import math
 import re
 
 from plainrl.data.dataset import KEYS
+from plainrl.data.interleaving import env_column
+from plainrl.data.lazy_arrays import Shelf, chosen
 from plainrl.data.names import bare_name, check_count, plain
 from plainrl.data.options import SEEING, WAYS_ON, Options
-from plainrl.data.shelf import Shelf, chosen
 from plainrl.data.tables.columns import USUAL, VECTORS, Roles, patterns, report_unused, shorten
-from plainrl.data.turns import env_column
 from plainrl.errors import flag, require, say, warn
 
 FLAGS = (*VECTORS, "reward", "terminated", "truncated", "done", "episode", "num_envs", "steps_first", "image_encoder")

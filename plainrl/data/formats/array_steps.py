@@ -11,14 +11,14 @@ from plainrl.data.archive import Arrays
 from plainrl.data.cameras.frames import Cameras
 from plainrl.data.copies import copies
 from plainrl.data.dataset import KEYS, as_float32
+from plainrl.data.episode_indices import marked_starts
 from plainrl.data.formats.array_roles import NOTES, announce, by_episode, choose_arrays, find_roles
-from plainrl.data.marks import marked_starts
+from plainrl.data.interleaving import by_turn, gathering
+from plainrl.data.lazy_arrays import Item, Shelf
 from plainrl.data.names import bare_name, check_text, numbered
 from plainrl.data.options import Options
-from plainrl.data.shelf import Item, Shelf
 from plainrl.data.tables.columns import USUAL, VECTORS, Roles
 from plainrl.data.transitions import late_rewards
-from plainrl.data.turns import by_turn, gathering
 from plainrl.errors import UsageError, require, say, warn
 
 ENDS = ("terminated", "truncated", "done", "end")

@@ -7,8 +7,8 @@ import numpy as np
 
 from plainrl.data.archive import Archive, Arrays, open_archive
 from plainrl.data.formats.array_roles import NAMES
+from plainrl.data.lazy_arrays import Item, chosen
 from plainrl.data.options import WAYS_ON, Options
-from plainrl.data.shelf import Item, chosen
 from plainrl.errors import require
 
 

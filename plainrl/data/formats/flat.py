@@ -4,8 +4,8 @@ from pathlib import Path
 
 from plainrl.data.archive import Archive, Arrays
 from plainrl.data.formats import array_roles, array_steps
+from plainrl.data.lazy_arrays import Shelf, chosen, numbered_groups, shelf_of
 from plainrl.data.options import Options
-from plainrl.data.shelf import Shelf, chosen, numbered_groups, shelf_of
 
 FLAGS = array_roles.FLAGS
 

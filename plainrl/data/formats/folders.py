@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from plainrl.data.formats import zarr_store
+from plainrl.data.lazy_arrays import ARCHIVE_SUFFIXES, open_shelf
 from plainrl.data.names import format_suffix, natural_order, unnumbered
-from plainrl.data.shelf import ARCHIVE_SUFFIXES, open_shelf
 from plainrl.data.tables.columns import shorten
 from plainrl.errors import UsageError, require, say
 

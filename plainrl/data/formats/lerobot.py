@@ -12,9 +12,9 @@ from plainrl.data.archive import Arrays, damage_reported
 from plainrl.data.cameras.lerobot_frames import camera_item
 from plainrl.data.formats import array_steps
 from plainrl.data.formats.array_roles import choose_arrays
+from plainrl.data.lazy_arrays import Item, Shelf
 from plainrl.data.names import natural_order, numbered
 from plainrl.data.options import SEEING, Options
-from plainrl.data.shelf import Item, Shelf
 from plainrl.errors import optional_package, require, say
 
 FLAGS = ("obs", "action", "reward", "terminated", "truncated", "done", "image_encoder")

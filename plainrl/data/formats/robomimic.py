@@ -8,9 +8,9 @@ from tqdm import tqdm
 from plainrl.data.archive import Archive, Arrays
 from plainrl.data.cameras.frames import Cameras
 from plainrl.data.formats.episodes import join_episodes, last_rows, success_in
+from plainrl.data.lazy_arrays import Shelf, chosen, shelf_of
 from plainrl.data.names import natural_order, numbered
 from plainrl.data.options import SEEING, WAYS_ON, Options
-from plainrl.data.shelf import Shelf, chosen, shelf_of
 from plainrl.errors import require, say
 
 FLAGS = ("obs", "action", "split", "image_encoder")

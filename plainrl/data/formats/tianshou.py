@@ -4,8 +4,8 @@ import numpy as np
 
 from plainrl.data.archive import Archive, Arrays
 from plainrl.data.formats.episodes import last_rows, success_in
+from plainrl.data.lazy_arrays import shelf_of
 from plainrl.data.options import Options
-from plainrl.data.shelf import shelf_of
 from plainrl.errors import require, warn
 
 FLAGS = ()

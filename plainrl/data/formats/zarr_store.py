@@ -16,9 +16,9 @@ import numpy as np
 from plainrl.data.archive import Arrays, damage_reported
 from plainrl.data.formats import flat
 from plainrl.data.formats.array_roles import find_roles
+from plainrl.data.lazy_arrays import Item, Shelf
 from plainrl.data.names import bare_name
 from plainrl.data.options import Options
-from plainrl.data.shelf import Item, Shelf
 from plainrl.data.tables.columns import USUAL, VECTORS
 from plainrl.errors import check_memory, optional_package, require, warn
 

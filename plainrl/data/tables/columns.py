@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from plainrl.data.dataset import KEYS, LIKE_A_FLAG
+from plainrl.data.interleaving import env_column
 from plainrl.data.names import bare_name, by_number, matching, plain
 from plainrl.data.options import WAYS_ON, Options
-from plainrl.data.turns import env_column
 from plainrl.errors import flag, require, say, warn
 
 Roles = dict[str, list[str]]

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from plainrl.data.names import check_count, format_suffix
 from plainrl.data.options import Options
-from plainrl.data.tables import json_lines, junk, rllib
+from plainrl.data.tables import extra_rows, json_lines, rllib
 from plainrl.data.tables.cells import ERROR
 from plainrl.data.tables.columns import REQUIRED, VECTORS, Roles, categorical_columns, choose_columns, likeness, shorten
 from plainrl.data.tables.workbook import read_sheets
@@ -227,7 +227,7 @@ def text_columns(path: Path, names: list[str], options: Options) -> Roles:
 
 
 def is_data(cells: Sequence[str]) -> bool:
-    return sum(bool(junk.A_VALUE.fullmatch(cell.strip())) for cell in cells) >= 2
+    return sum(bool(extra_rows.A_VALUE.fullmatch(cell.strip())) for cell in cells) >= 2
 
 
 def find_header(rows: Sequence[Sequence[str]], options: Options) -> tuple[tuple[int, int, int], int]:
@@ -275,7 +275,7 @@ def check_widths(path: Path, body: IO[str], separator: str, first_row: int, widt
                 continue
             widest = max(widest, len(cells))
             filled = [cell.strip() for cell in (cells[width:] if len(cells) > width else cells) if cell.strip()]
-            if filled and not (len(cells) < width and junk.SUMMARY.fullmatch(filled[0])):
+            if filled and not (len(cells) < width and extra_rows.SUMMARY.fullmatch(filled[0])):
                 cause = "the file may be cut off" if len(cells) < width else "a comma within a cell needs quotes"
                 problem = f"row {number} of {path} has {len(cells)} cells and the header {width}"
                 raise UsageError(f"{problem} ({cause}); mend or remove that row, which starts {cells[0][:40]!r}.")
@@ -290,4 +290,4 @@ def only_steps(
 ) -> Iterator[pd.DataFrame]:
     labels = categorical_columns(names, options)
     numeric = [name for role in (*VECTORS, "reward") for name in roles.get(role, []) if name not in labels]
-    return junk.steps_only(path, blocks, names, [*map(names.index, numeric)], [*map(names.index, labels)])
+    return extra_rows.steps_only(path, blocks, names, [*map(names.index, numeric)], [*map(names.index, labels)])

@@ -10,13 +10,13 @@ import pandas as pd
 
 from plainrl.data.archive import Arrays
 from plainrl.data.dataset import KEYS
+from plainrl.data.interleaving import by_turn, gathering
 from plainrl.data.names import bare_name
 from plainrl.data.options import Options
 from plainrl.data.tables import rllib
 from plainrl.data.tables.clock import one_reading
 from plainrl.data.tables.columns import COUNTERS, USUAL
 from plainrl.data.tables.rows import Rows, load_rows
-from plainrl.data.turns import by_turn, gathering
 from plainrl.errors import UsageError, require, say, warn
 
 RLLIB_FLAGS = ("unscaled", "action_low", "action_high")
