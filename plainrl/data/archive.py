@@ -1,4 +1,4 @@
-"""NPZ and HDF5 files behind one interface, which loads only arrays of numbers and never unpickles."""
+"""NPZ, HDF5 and MATLAB files behind one interface, which loads only arrays of numbers and never unpickles."""
 
 import math
 import zipfile
@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from plainrl.data.dataset import Arrays
+from plainrl.data.formats import matlab
 from plainrl.envs.spaces import leaves
 from plainrl.errors import UsageError, check_memory, optional_package, require
+
+HDF5_STARTS = (0, *(2**power for power in range(9, 31)))
 
 
 class Archive:
@@ -79,7 +82,7 @@ def npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
 def first_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            start = file.read(4)
+            start = file.read(6)
     except OSError as error:
         raise UsageError(f"cannot read {path} ({error.strerror}); check the path and its permissions.") from error
     require(start, f"{path} is empty; save or copy it again.")
@@ -87,10 +90,12 @@ def first_bytes(path: Path) -> bytes:
 
 
 def is_archive(path: Path) -> bool:
-    if first_bytes(path).startswith((b"PK", b"\x89HDF")):
-        return True
+    return first_bytes(path).startswith((b"PK", b"MATLAB")) or is_hdf5(path)
+
+
+def is_hdf5(path: Path) -> bool:
     with path.open("rb") as file:  # HDF5 may begin after a block of the user's own.
-        return any(file.seek(2**power) and file.read(4) == b"\x89HDF" for power in range(9, 31))
+        return any(file.seek(at) == at and file.read(4) == b"\x89HDF" for at in HDF5_STARTS)
 
 
 def refuse_pickle(path: Path) -> None:
@@ -121,6 +126,11 @@ def damage_reported(path: Path) -> Iterator[None]:
 def open_archive(path: Path) -> Iterator[Archive]:
     require(is_archive(path), f"{path} is neither NPZ nor HDF5; save it with numpy.savez.")
     with damage_reported(path), path.open("rb") as stream:
-        zipped = first_bytes(path).startswith(b"PK")
-        with np.load(stream, allow_pickle=False) if zipped else optional_package("h5py", "h5py").File(path) as file:
+        if first_bytes(path) == b"MATLAB":
+            opened = np.load(matlab.as_npz(path, is_hdf5(path)), allow_pickle=False)
+        elif first_bytes(path).startswith(b"PK"):
+            opened = np.load(stream, allow_pickle=False)
+        else:
+            opened = optional_package("h5py", "h5py").File(path)
+        with opened as file:
             yield Archive(path, file)

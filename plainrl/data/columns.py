@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from plainrl.data.dataset import Dataset, episode_starts, mean_and_deviation
+from plainrl.data.checks import FEWEST_ROWS, sample, some
+from plainrl.data.dataset import Dataset, episode_returns, episode_starts, mean_and_deviation
 
 BINS = 32
 FEW = 10  # A column with no more values than this is a switch or an id, and cannot be saturated.
@@ -45,20 +46,20 @@ def sample_size(data: Dataset) -> int:
     return min(len(data.obs), 100_000, max(1_000, 20_000_000 // data.obs.shape[1]))
 
 
-def measure(table: np.ndarray, names: list[str], sample: int) -> list[Column]:
+def measure(table: np.ndarray, names: list[str], count: int) -> list[Column]:
     """Ranges, means and deviations over all rows; the rest over a sample of them."""
     low, high = table.min(0).astype(float), table.max(0).astype(float)
     mean, deviation = mean_and_deviation(table)
-    rows = np.random.default_rng(0).choice(len(table), min(sample, len(table)), replace=False)
+    rows = np.random.default_rng(0).choice(len(table), min(count, len(table)), replace=False)
     columns = []
-    for i, (name, some) in enumerate(zip(names, table[rows].T, strict=True)):
-        values, counts = np.unique(some, return_counts=True)
+    for i, (name, drawn) in enumerate(zip(names, table[rows].T, strict=True)):
+        values, counts = np.unique(drawn, return_counts=True)
         bins = np.minimum((values.astype(float) - low[i]) / (high[i] - low[i] or 1) * BINS, BINS - 1).astype(int)
         stuck = {}
         for side, edge, inner in [("lowest", 0, 1), ("highest", -1, -2)] if len(values) > FEW else []:
             # In a column of whole numbers every value is common, so the edge must also stand out from its neighbour.
-            if counts[edge] >= SATURATED * len(some) and counts[edge] > 4 * counts[inner]:
-                stuck[side] = counts[edge] / len(some)
+            if counts[edge] >= SATURATED * len(drawn) and counts[edge] > 4 * counts[inner]:
+                stuck[side] = counts[edge] / len(drawn)
         bars = np.bincount(bins, counts, BINS)
         columns.append(Column(i, name, low[i], high[i], mean[i], deviation[i], bars, len(values), stuck))
     return columns
@@ -93,8 +94,23 @@ def episodes(data: Dataset) -> Episodes | None:
     starts = episode_starts(data.terminated | data.truncated)
     lengths = np.diff(starts, append=len(data.obs))
     whole = len(data.returns) == len(starts)  # Else an episode of a single row was dropped for lack of a successor.
-    returns = data.returns if whole else np.add.reduceat(data.reward, starts, dtype=float)
+    returns = data.returns if whole else episode_returns(data)
     return Episodes(starts, lengths, returns, data.terminated[starts + lengths - 1])
+
+
+def idle_steps(data: Dataset, each: Episodes) -> float:
+    """For how long the median episode stays at its first observation."""
+    rows = sample(data)
+    if len(rows) < FEWEST_ROWS:
+        return 0
+    obs = some(data.obs, rows)
+    spread = obs.std(0)
+    smooth = np.abs(some(data.next_obs, rows) - obs).mean(0) < 0.3 * spread
+    waits = []
+    for start, length in zip(each.starts[:200], each.lengths, strict=False):
+        path = some(data.obs, start + np.arange(min(length, 2000)))
+        waits.append((np.abs(path - path[0]) > 0.02 * spread)[:, smooth].any(1).argmax())
+    return float(np.median(waits))
 
 
 def whole_actions(data: Dataset) -> bool:

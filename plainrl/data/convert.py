@@ -1,20 +1,19 @@
-"""Convert a dataset or a table of logs to the NPZ file that the offline scripts train on.
+"""Convert a log or another library's dataset to the NPZ file that the offline scripts train on.
 
-Reads whatever the scripts read; LeRobot, Zarr, RLlib, Isaac Lab, robomimic, Tianshou, d3rlpy 2.x, imitation, DPPO
-and OGBench data; any named arrays; and CSV, TSV, JSON-lines, xlsx and Parquet tables. A folder may hold a file for
-each episode, and several sources are joined. Nothing is ever unpickled.
-
-    plainrl convert buffer.hdf5 data.npz
     plainrl convert logs.csv robot.npz --obs 'pos_*' 'vel_*' --action 'target_*' --reward score
+    plainrl convert bag robot.npz --obs /odom --action /cmd_vel --rate 10 --reward none
     plainrl convert monday/ tuesday/ demos.npz --reward-from success
-    plainrl convert lerobot/pick arm.npz --reward none --image-encoder resnet18.a1_in1k
+
+It reads tables (CSV, TSV, JSON lines, xlsx, Parquet), arrays (NPZ, HDF5, Zarr, MATLAB), ROS bags, and the data of
+LeRobot, Minari, D4RL, RLlib, Isaac Lab, robomimic, Tianshou, d3rlpy, imitation, DPPO and OGBench. Start without
+flags: if something is unclear, the error names the flag to add.
 """
 
-import io
 import os
+import re
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass, fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,20 +21,23 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from plainrl.data import episode_filter, joining, rewards
+from plainrl.data import checks, episode_filter, joining, rewards
 from plainrl.data.archive import Arrays
 from plainrl.data.cameras import feature_scales
-from plainrl.data.dataset import KEYS, Dataset, episode_starts, summary
+from plainrl.data.dataset import KEYS, Dataset, drop_rows, episode_returns, summary
 from plainrl.data.formats.folders import refuse_recording
 from plainrl.data.names import numbered
-from plainrl.data.npz import write_npz
+from plainrl.data.npz import is_checked, write_npz
 from plainrl.data.options import Options
 from plainrl.data.sources import read_sources
-from plainrl.data.transitions import build_dataset
+from plainrl.data.transitions import constant_reward, make_transitions
 from plainrl.envs.making import find_spec
-from plainrl.errors import UsageError, check_range, flag, require, say
+from plainrl.errors import UsageError, check_range, flag, require, say, warn
 from plainrl.files import check_output
 from plainrl.flags import parse_args
+
+LIKE_A_COST = re.compile(r"(?i)^(?!.*(neg|minus|reward)).*(cost|loss|error|(\b|_)err(\b|_))")
+LAG = {"rewards_lag": np.array(True), "actions_lag": np.array(True)}
 
 
 @dataclass
@@ -44,8 +46,14 @@ class Args(Options):
     source: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE")]
     out: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="OUT")]  # The .npz file to write.
     overwrite: bool = False  # Replace OUT if it exists.
-    episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
-    action_type: Literal["auto", "discrete", "continuous"] = "auto"  # auto takes one column of integers as ids.
+    cost: str | None = None  # A column to minimise, in place of --reward.
+    # Take every episode's end as the task's own end (terminal), or as a mere stop (cut).
+    episode_ends: Literal["auto", "terminal", "cut"] = "auto"
+    # Whether actions are choices or amounts. By default, one column of integers is a choice.
+    action_type: Literal["auto", "discrete", "continuous"] = "auto"
+    obs_after_step: bool = False  # Each row's observation was recorded after that row's action.
+    next_state_as_target: bool = False  # Replace an action that copies the state with the next state.
+    cut_at_jumps: bool = False  # End an episode wherever most observations jump at once.
     more_sources: tuple[str, ...] = ()  # These are joined to the first.
 
 
@@ -80,55 +88,58 @@ def converted(args: Args) -> Dataset:
     """The sources as one dataset."""
     sources = [args.source, *args.more_sources]
     limit = step_limit(args.env_id) if args.env_id else None
-    args = replace(args, time_limit=args.time_limit or limit)
+    args = replace(args, time_limit=args.time_limit or limit, reward=args.cost or args.reward)
     function = rewards.load_function(args.reward_from) if args.reward_from not in (None, "success") else None
     if args.image_encoder:
         from plainrl.data.cameras.encoder import load_network
 
         load_network.cache_clear()  # An earlier call's may have changed since.
 
-    built = [
-        (name, *build_source(arrays, parts, args)) for name, arrays, parts in read_sources(sources, args, args.out)
-    ]
-    for line in dict.fromkeys(line for *_, lines in built for line in lines[:-1]):
-        say(line)
-    joining.share_categories([each for _, each, _ in built], args.exact_labels)
-    data, closing = built[0][1], built[0][2][-1]
+    built = []
+    for name, arrays, parts in read_sources(sources, args, args.out):
+        built.append((name, build_source(name, arrays, parts, args)))
+    joining.share_categories([each for _, each in built], args.exact_labels)
+    data = built[0][1]
     if len(built) > 1:
-        for name, _, lines in built:
-            say(f"{name}: {lines[-1].removeprefix('Data: ').partition(', mean return')[0]}")
-        feature_scales.require_one_encoder([(name, each) for name, each, _ in built])
-        data = joining.join_sources([(name, each) for name, each, _ in built])
+        for name, each in built:
+            say(f"{name}: {len(each.obs):,} transitions")
+        feature_scales.require_one_encoder(built)
+        data = joining.join_sources(built, args.trust_rows)
     if data.discrete and len(odd := np.argwhere(data.action % 1 != 0)):
         raise UsageError(f"action {data.action[tuple(odd[0])]:g} is no whole number; use --action-type continuous.")
 
     if function:
-        action = data.action.astype(np.int64) if data.discrete else data.action
-        action = action[:, 0] if data.discrete and action.shape[1] == 1 else action
-        rewards.reward_function(data, function, str(args.reward_from), action)
+        rewards.reward_function(data, function, str(args.reward_from), args.trust_rows)
     elif args.makes_rewards:
         rewards.reward_success(data)
     if args.makes_rewards:
         del data.about["no_rewards"]
         data.about.pop("ends_assumed", None)  # No time limit may undo the new terminals.
         if data.returns is not None:
-            data.returns = np.add.reduceat(data.reward, episode_starts(data.terminated | data.truncated), dtype=float)
+            data.returns = episode_returns(data)
+    if constant_reward(data):
+        require(args.trust_rows or len(data.obs) < checks.FEWEST_ROWS, f"{constant_reward(data)} {checks.TRUST}")
+        warn(constant_reward(data))
     if args.keep is not None:
         episode_filter.keep_episodes(data, args.keep)
     feature_scales.set_scales(data)
     if data.discrete and data.action.shape[1] > 1:
         joining.join_actions(data)
-    say(summary(data) if args.makes_rewards or args.keep or len(built) > 1 else closing)
+    say(summary(data))
     mean = data.reward.sum(dtype=float) / max(1, (data.terminated | data.truncated).sum())
     if data.returns is not None and abs(mean - data.returns.mean()) > 0.05:
         say(f"Without the rewards of the dropped rows, the output has a mean return of {mean:,.1f}.")
     if data.about.get("no_rewards"):
-        say("The file says that it has no rewards, so the scripts will clone its actions.")
+        say("The file says that it has no rewards, so the scripts will imitate its actions.")
     return data
 
 
 def check_args(args: Args, sources: Sequence[str]) -> None:
-    check_range(args, "(0, inf)", "time_limit", "max_gap", "num_envs")
+    check_range(args, "(0, inf)", "time_limit", "max_gap", "num_envs", "rate", "infinity")
+    require(not (args.rate and args.every), "give --rate or --every, not both.")
+    if LIKE_A_COST.search(args.reward or "") and not args.trust_rows:
+        remedy = f"If lower is better, write --cost {args.reward}. If higher is better, add --trust-rows."
+        raise UsageError(f"--reward {args.reward} would be maximised, but its name suggests a cost. {remedy}")
     if args.keep is not None and args.keep != "success":
         episode_filter.share_of(args.keep)
         require(
@@ -141,7 +152,7 @@ def check_args(args: Args, sources: Sequence[str]) -> None:
     check_output(args.out, ".npz", args.overwrite)
     places = {Path(source).resolve() for source in sources}
     require(len(places) == len(sources), "a source is named twice, and would be read twice; name each once.")
-    given = [flag(name) for name in ("reward", "reward_from", "rewards_file") if getattr(args, name)]
+    given = [flag(name) for name in ("reward", "cost", "reward_from", "rewards_file") if getattr(args, name)]
     given += ["--success"] if args.success and "success" not in (args.reward_from, args.keep) else []
     require(len(given) <= 1, f"{' and '.join(given)} each say where the rewards come from; give one of them.")
     for name in ("terminated", "truncated", "done", "episode", "time", "sort", "max_gap") if args.one_step else ():
@@ -149,24 +160,31 @@ def check_args(args: Args, sources: Sequence[str]) -> None:
     require(not args.one_step or args.episode_ends != "cut", "--one-step makes every row a terminal; drop one flag.")
 
 
-def build_source(arrays: Arrays, parts: list[dict[str, Any]] | None, args: Args) -> tuple[Dataset, list[str]]:
-    """One source's transitions, and what the scripts' loader says of them, which ends with their summary."""
-    actions = next(arrays[name] for name in KEYS["action"] if name in arrays)
-    rows, integers, stated = len(actions), actions.dtype.kind in "biu", "discrete_action" in arrays
-    if args.one_step:
-        for name in (name for role in rewards.FLAG_ROLES for name in KEYS[role]):
-            arrays.pop(name, None)
-        arrays |= {"terminations": np.ones(rows), "truncations": np.zeros(rows)}
-    if args.num_envs:
-        arrays["in_order"] = np.array(True)
-    if not args.reads_rewards:
-        rewards.stand_in(arrays, rows)
-    marks = arrays["success"].size if "success" in arrays else rows
-    require(marks == rows, f"there are {marks:,} marks of success for {rows:,} rows; save one for each row.")
-    with redirect_stdout(io.StringIO()) as said:
-        data = build_dataset(arrays, parts, args.time_limit, args.episode_ends)
+def build_source(name: str, arrays: Arrays, parts: list[dict[str, Any]] | None, args: Args) -> Dataset:
+    """One source's transitions, fixed where the fix is certain, and refused where they look wrong."""
+    integers = next(arrays[name] for name in KEYS["action"] if name in arrays).dtype.kind in "biu"
+    apply_flags(arrays, args)
+    trusted = args.trust_rows or is_checked(Path(name))
+    data = make_transitions(dict(arrays), parts, args.time_limit, args.episode_ends)
+    if not trusted and checks.has_dummy_rows(data) and checks.shift_ratio(data) < checks.SHIFTED:
+        say("Each episode starts with a dummy action: taking each step's action and reward from the next row.")
+        data = make_transitions(arrays | LAG, parts, args.time_limit, args.episode_ends)
+    if args.next_state_as_target:
+        copied = checks.copied_columns(data)
+        require(copied, f"no action of {name} is a copy of an observation; leave out --next-state-as-target.")
+        data.action[:, list(copied)] = data.next_obs[:, list(copied.values())]
+    if args.cut_at_jumps:
+        require(not data.terminated.all(), "--cut-at-jumps needs episodes of several steps; leave it out.")
+        drop_rows(data, checks.jumps_among(data, np.flatnonzero(~data.terminated)))
+    if not trusted:
+        for rows, what in islice(checks.false_steps(data), 1):
+            say(f"Leaving out {len(rows):,} rows that {what} (--trust-rows keeps them).")
+            drop_rows(data, rows)
+        for doubt in checks.doubts(data):
+            raise UsageError(f"in {name}, {doubt} {checks.TRUST}")
+    if is_checked(Path(name)):
+        data.question = ""
     require(not data.question or data.about.get("no_rewards"), data.question)
-    *lines, closing = said.getvalue().splitlines()
     if "obs_names" not in data.about and [part["key"] for part in data.obs_parts] != ["obs"]:
         keys = {part["key"].removeprefix("obs/"): part["size"] for part in data.obs_parts}
         data.about["obs_names"] = [name for key, size in keys.items() for name in numbered(key, size)]
@@ -175,16 +193,39 @@ def build_source(arrays: Arrays, parts: list[dict[str, Any]] | None, args: Args)
 
     if args.action_type != "auto":
         data.discrete = args.action_type == "discrete"
-    elif not stated and integers and data.action.shape[1] == 1 and data.action.min() >= 0:
-        lines.append(
-            "The actions are whole numbers: taking them as discrete (--action-type continuous overrules this)."
-        )
-        data.discrete = True
-    elif not stated and integers:
-        lines.append(
-            "The actions are whole numbers, taken as continuous. If they are choices, add --action-type discrete."
-        )
-    return data, [*lines, closing]
+    elif integers and "discrete_action" not in arrays:
+        data.discrete = data.action.shape[1] == 1 and data.action.min() >= 0 and data.action.max() < 10_000
+        kind = "discrete" if data.discrete else "continuous"
+        say(f"The actions are whole numbers: taking them as {kind} (--action-type overrules this).")
+    arrays.clear()  # Its reader still holds them.
+    return data
+
+
+def apply_flags(arrays: Arrays, args: Args) -> None:
+    """Change a reader's arrays as the flags say."""
+    rows = len(next(arrays[name] for name in KEYS["action"] if name in arrays))
+    if args.one_step:
+        for name in (name for role in rewards.FLAG_ROLES for name in KEYS[role]):
+            arrays.pop(name, None)
+        arrays |= {"terminations": np.ones(rows), "truncations": np.zeros(rows)}
+    if "episode_terminals" in arrays and "episode_starts" in arrays:  # The first would hide the second.
+        last = np.roll(arrays["episode_starts"], -1).ravel()
+        arrays["episode_terminals"] = np.maximum(arrays["episode_terminals"].ravel(), last)
+    for name in KEYS["truncated"] if args.time_limit else ():
+        if name in arrays and not arrays[name].any():  # It would overrule the limit.
+            del arrays[name]
+    if args.episode or args.done or args.terminated or args.truncated:
+        arrays.pop("unused", None)
+    if args.num_envs:
+        arrays["in_order"] = np.array(True)
+    if args.obs_after_step:
+        arrays |= LAG
+    if args.cost:
+        arrays["rewards"] = -arrays["rewards"].astype(np.float32)
+    if not args.reads_rewards:
+        rewards.stand_in(arrays, rows)
+    marks = arrays["success"].size if "success" in arrays else rows
+    require(marks == rows, f"there are {marks:,} marks of success for {rows:,} rows; save one for each row.")
 
 
 def step_limit(env_id: str) -> int | None:
@@ -199,7 +240,9 @@ def step_limit(env_id: str) -> int | None:
 def gathered(words: Sequence[str]) -> list[str]:
     """The words with `--obs a --obs b` as `--obs a b`, where the parser would keep only the last."""
     lists = [flag(field.name) for field in fields(Options) if field.default == ()]
-    columns = [flag(name) for name in ("reward", "terminated", "truncated", "done", "time", "success", "sheet", "keep")]
+    columns = [
+        flag(name) for name in ("reward", "cost", "terminated", "truncated", "done", "time", "success", "sheet", "keep")
+    ]
     groups: list[list[str]] = [[]]
     current = groups[0]
     for word in words:

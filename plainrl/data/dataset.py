@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,9 +29,13 @@ KEYS = {  # Each role's usual names, in any letter case; the first one present i
     "bootstrap": ("masks", "not_done"),
 }
 EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
+FIX_HOLES = "fix that value, or run plainrl convert with --holes or --infinity"
 TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from convert, with these keys:
 NOTES = ("no_rewards", "categories", "action_table", "action_columns", "image_encoder", "ends_assumed")
-LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
+LIKE_AN_END = re.compile(
+    r"(^|_)(done|terminal|terminated|truncated|timed?_?out|reset|finished|ended|failed|crashed)s?(_flag)?$"
+    r"|^(episode|traj|trajectory|run|session|game|trial|rollout)(_?(id|idx|index|no|num|number|flag|over))?$"
+)
 
 
 @dataclass
@@ -54,6 +58,10 @@ class Dataset:
     masks: tuple[np.ndarray, np.ndarray] | None = None  # The legal actions, and those after the step.
     success: np.ndarray | None = None  # For convert: whether each row's episode is marked as a success.
     question: str = ""  # What must be asked about the ends, if they are to have rewards.
+    doubts: list[str] = field(default_factory=list)  # What looks wrong, unless --trust-rows is given.
+    complete: bool = False  # Whether the source has next observations and both end flags.
+    trusts_order: bool = False  # Whether successors were taken from the following rows, with no --num-envs.
+    dropped: int = 0  # How many of the source's rows are not transitions.
 
     def facts(self) -> dict[str, Any]:
         digest = hashlib.sha256()
@@ -110,18 +118,49 @@ def as_float32(name: str, array: Any) -> np.ndarray:
         array = np.asarray(exact := np.asarray(array), dtype=np.float32, order="C")
     if not np.isfinite(array).all():
         row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
-        raise UsageError(f"{name} is NaN, infinite or too large for float32 in row {row}; mend or remove that row.")
+        raise UsageError(f"{name} is NaN, infinite or too large for float32 in row {row}; {FIX_HOLES}.")
     if exact.dtype != np.float32 and exact.dtype.itemsize > 2 and exact.ndim and exact.size:
         some = exact[:: 1 + len(exact) // 1000].reshape(-1, exact[0].size).astype(float)
-        lost, spread = np.abs(some - some.astype(np.float32)).max(0), some.std(0)
-        for column in np.flatnonzero((lost > 0.005 * spread) & (spread > 1e-7))[:3]:
-            problem = f"column {column} of {name} varies by {spread[column]:.3g} around {some[0, column]:.6g}"
-            warn(f"{problem}, which float32 flattens. Subtract its first value, or leave it out if it is a clock.")
+        warn_if_flattened(some, lambda column: f"{column} of {name}")
     return array
+
+
+def warn_if_flattened(exact: np.ndarray, name: Callable[[int], str]) -> None:
+    """Warn of a column whose spread, or whose change from row to row, is lost beside its size."""
+    if len(exact) < 2:
+        return
+    rounded = exact.astype(np.float32)
+    lost = np.abs(exact - rounded).max(0)
+    spread = exact.std(0)
+    stalled = np.count_nonzero(np.diff(rounded, axis=0), 0) < np.count_nonzero(np.diff(exact, axis=0), 0) / 2
+    flattened = ((lost > 0.005 * spread) & (spread > 1e-7)) | ((lost > 0.01) & stalled)
+    for at in np.flatnonzero(flattened)[:3]:
+        problem = f"column {name(at)} varies by {spread[at]:.3g} around {exact[0, at]:.6g}"
+        warn(f"{problem}, which float32 flattens. Subtract its first value, or leave it out if it is a clock.")
 
 
 def episode_starts(end: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.append(True, end[:-1]))
+
+
+def episode_returns(data: Dataset) -> np.ndarray:
+    return np.add.reduceat(data.reward, episode_starts(data.terminated | data.truncated), dtype=float)
+
+
+def drop_rows(data: Dataset, rows: np.ndarray) -> None:
+    """In place. An episode is cut off where a row is taken out of it."""
+    keep = np.ones(len(data.obs), bool)
+    keep[rows] = False
+    if keep.all():
+        return
+    require(keep.any(), "no transition is left; check the columns, or record more rows without gaps.")
+    if data.returns is not None:
+        data.truncated = data.truncated | (np.roll(~keep, -1) & ~data.terminated)
+    for name in "obs", "action", "reward", "next_obs", "terminated", "truncated", "success":
+        if getattr(data, name) is not None:
+            setattr(data, name, getattr(data, name)[keep])
+    data.returns = None if data.returns is None else episode_returns(data)
+    data.dropped += len(keep) - len(data.obs)
 
 
 def episode_rows(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -153,9 +192,9 @@ def tracked_columns(data: Dataset) -> list[int | None]:
     return found
 
 
-def summary(data: Dataset, dropped: int | None = None) -> str:
+def summary(data: Dataset) -> str:
     returns = data.returns
     episodes, mean = ("unknown", "unknown") if returns is None else (f"{len(returns):,}", f"{returns.mean():,.1f}")
     ends = f"{data.terminated.sum():,} terminals, {data.truncated.sum():,} cut-offs"
-    ends += "" if dropped is None else f", {dropped:,} dropped rows"
+    ends += f", {data.dropped:,} dropped rows"
     return f"Data: {len(data.obs):,} transitions, {episodes} episodes, {ends}, mean return {mean}"

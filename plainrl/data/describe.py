@@ -1,9 +1,9 @@
-"""See what a dataset holds, on one page that needs no other file.
+"""Show what a dataset contains, on one HTML page.
 
     plainrl describe data.npz
 
-Writes data.html: returns and lengths by episode, each column's range and histogram, a few trajectories, what looks
-wrong, and a command that trains on it.
+This writes data.html, with each episode's return and length, each column's range and histogram, a few trajectories,
+anything that looks wrong, and a command that trains on the data.
 """
 
 from __future__ import annotations
@@ -32,22 +32,23 @@ from plainrl.flags import command, parse_args
 
 @dataclass
 class Args:
-    dataset: tyro.conf.Positional[str]  # An .npz or HDF5 file, a Minari id or folder, or what converts without flags.
-    out: Path | None = None  # The page. By default beside a file and named after it; else in this folder.
-    time_limit: int | None = None  # Steps after which logged episodes were cut off.
-    episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
+    dataset: tyro.conf.Positional[str]  # An NPZ or HDF5 file, a Minari dataset, or a log that converts without flags.
+    out: Path | None = None  # The page to write. By default it is named after the dataset.
+    time_limit: int | None = None  # Episodes of this many steps were stopped, and shorter ones ended.
+    # Take every episode's end as the task's own end (terminal), or as a mere stop (cut).
+    episode_ends: Literal["auto", "terminal", "cut"] = "auto"
     overwrite: bool = False  # Replace the page if it exists.
 
 
 def load(args: Args) -> Dataset:
-    """`says_kind` notes whether the source tells ids from amounts."""
+    """With the same checks as in training. `says_kind` notes whether the source tells ids from amounts."""
     source, says_kind = Path(args.dataset), True
     if needs_converting(source):
         try:
             flags = {"time_limit": args.time_limit, "episode_ends": args.episode_ends}
             data = convert.converted(convert.Args(args.dataset, Path(), **flags))  # type: ignore[arg-type]
         except UsageError as error:
-            raise UsageError(f"{error} plainrl convert has the flags; describe what it writes.") from error
+            raise UsageError(f"{error} Give such flags to plainrl convert, and describe its output.") from error
     elif source.is_file():
         arrays = read_file(source)
         says_kind = "discrete_action" in arrays
@@ -57,22 +58,30 @@ def load(args: Args) -> Dataset:
     return replace(data, about=data.about | {"says_kind": says_kind})
 
 
+def free_name(stem: str) -> str:
+    """An output that convert will accept, since it is not there yet."""
+    while os.path.lexists(f"{stem}.npz"):
+        stem += "-new"
+    return f"./{stem}.npz"
+
+
 def training_commands(args: Args, data: Dataset, advice: str) -> list[tuple[str, str]]:
     """Each with its reason, the first choice first. `advice` is what the loader said of the data."""
     source, before = f"./{args.dataset}" if args.dataset.startswith("-") else args.dataset, ""
     flags = ["--time-limit", str(args.time_limit)] if args.time_limit else []
     flags += ["--episode-ends", args.episode_ends] if args.episode_ends != "auto" else []
     if needs_converting(Path(args.dataset)):
-        out = f"./{Path(args.dataset).resolve().name}.npz"
+        out = free_name(Path(args.dataset).resolve().name)
         source, flags, before = out, [], command("convert", source, out, *flags) + " && "
 
     def train(script: str, *more: str) -> str:
         return before + command(script, "--dataset", source, *flags, *more)
 
     if has_ids(data) and data.action.shape[1] > 1:
-        join = command("convert", source, "joined.npz", "--action-type", "discrete", *flags)
+        joined = free_name("joined")
+        join = command("convert", source, joined, "--action-type", "discrete", *flags)
         reason = "The actions are ids in several columns. Join them, and take discrete BCQ:"
-        return [(reason, f"{join} && {command('bcq-discrete', '--dataset', 'joined.npz')}")]
+        return [(reason, f"{join} && {command('bcq-discrete', '--dataset', joined)}")]
     if has_ids(data):
         views = [flag for flag in ("--cnn", "--action-mask") if flag in advice]
         found = [("The actions are ids, so discrete BCQ is the script:", train("bcq-discrete", *views))]
@@ -96,11 +105,14 @@ def describe(args: Args) -> Path:
     out = Path(os.path.expanduser(args.out or beside))
     check_output(out, ".html", args.overwrite)
 
-    with redirect_stdout(io.StringIO()) as said, redirect_stderr(said):
-        data = load(args)
-    messages = said.getvalue().splitlines()
-    for message in messages:
-        (warn if message.startswith("Warning: ") else say)(message.removeprefix("Warning: "))
+    said = io.StringIO()
+    try:
+        with redirect_stdout(said), redirect_stderr(said):
+            data = load(args)
+    finally:
+        messages = said.getvalue().splitlines()
+        for message in messages:
+            (warn if message.startswith("Warning: ") else say)(message.removeprefix("Warning: "))
     page = Page(data, [] if has_ids(data) else tracked_columns(data))
     commands = training_commands(args, data, said.getvalue())
     content = page.html((source.name or source.resolve().name) if source.exists() else args.dataset, commands, messages)

@@ -1,15 +1,17 @@
-"""Where episodes end, and which of the ends are true terminals."""
+"""Where episodes end, and which of the ends are true terminals. Readers only supply the flags."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from plainrl.data.dataset import episode_starts
+from plainrl.data.dataset import Arrays, episode_starts
 from plainrl.errors import require, say, warn
 
+END_ROLES = ("terminated", "truncated", "done", "end")
 ASK = (
-    "nothing says whether they ended or were only stopped. Add --episode-ends cut if all were stopped, and would have "
-    "gone on; --episode-ends terminal if all came to the task's own end, by success or failure{}."
+    "nothing says whether they ended or were only stopped. Add --episode-ends cut if all were stopped and "
+    "would have gone on, or --episode-ends terminal if all reached the task's own end by success or failure."
 )
 
 
@@ -19,12 +21,14 @@ class Ends:
     end: np.ndarray  # The rows that end an episode for any reason.
     ordered: bool  # Whether the rows are in time order.
     marks_cuts: bool  # Whether the file itself tells cut-offs from terminals.
+    age: np.ndarray  # Each row's step within its episode, from 1.
     question: str = ""  # Where it says of no end why it came, and the episodes' lengths do not show it either.
 
 
 def find_ends(
-    flags: dict[str, np.ndarray], obs: np.ndarray, next_obs: np.ndarray | None, limit: int | None, episode_ends: str
+    flags: Arrays, obs: np.ndarray, next_obs: np.ndarray | None, limit: int | None, episode_ends: str, lost: Any = 0
 ) -> Ends:
+    """`lost` is how many steps were not logged before each row."""
     if episode_ends == "auto":
         refuse_contradictions(flags)
     terminated, end = read_flags(flags, len(obs))
@@ -36,59 +40,65 @@ def find_ends(
         warn(f"--episode-ends cut removes {terminated.sum():,} terminals, which the file tells from its cut-offs.")
 
     # Ends that no flag marks: a jump between one row's next observation and the following row, or else the time limit.
+    ordered = True
     if next_obs is not None:
         jump = find_jumps(obs, next_obs, end)
-        if jump[~end[:-1]].sum() > (~end[:-1]).sum() / 2:
-            say("The rows are shuffled: episode returns are left out, and no time limit can be applied.")
-            if episode_ends != "auto" or unsaid:
-                terminated = end & (episode_ends == "terminal")
-            question = "the file marks episodes, and " + ASK.format("") if unsaid and end[:-1].any() else ""
-            return Ends(terminated, end, False, marks_cuts, question)
-        if cuts[:-1].sum() > 1 and not jump[cuts[:-1]].any():
-            warn("each cut-off leads to the next episode's start. If there was a reset, log the observation before it.")
-        end[:-1] |= jump
+        ordered = jump[~end[:-1]].sum() <= (~end[:-1]).sum() / 2
+        end[:-1] |= jump & ordered
     starts = episode_starts(end)
-    lengths = np.diff(starts, append=len(obs))
-    age = np.arange(1, len(obs) + 1) - np.repeat(starts, lengths)
+    clock = np.cumsum(np.ones(len(obs), int) + lost)
+    age = clock + 1 - np.repeat(clock[starts], np.diff(starts, append=len(obs)))
+    if not ordered:
+        say("The rows are shuffled: episode returns are left out, and no time limit can be applied.")
+        if episode_ends != "auto" or unsaid:
+            terminated = end & (episode_ends == "terminal")
+        question = f"the file marks episodes, and {ASK}" if unsaid and end[:-1].any() else ""
+        return Ends(terminated, end, False, marks_cuts, age, question)
     at_limit = age % limit == 0 if limit and not marks_cuts else np.zeros_like(end)
     if next_obs is None:
         end |= at_limit
 
     # Which of the ends are terminals.
-    question, longest = "", age.max()
+    question = ""
     if episode_ends != "auto":
         terminated = end & (episode_ends == "terminal")
     elif unsaid:
-        if len(starts) > 2 and (lengths[:-1] < longest).any():
-            mixed = f"; or --time-limit {longest} if those of that length were stopped and the shorter ones ended"
-            question = f"the episodes have {lengths.min():,} to {longest:,} steps, and "
-            question += ASK.format(mixed if terminated.any() else "")
+        lengths = age[starts - 1]  # The last episode's comes first, and may be unfinished.
+        if len(starts) > 2 and lengths[1:].min() < age.max():
+            question = f"the episodes have {lengths.min():,} to {age.max():,} steps, and {ASK}"
+        if question and terminated.any():
+            question += f" If only the longest were stopped, add --time-limit {age.max()}."
         say("Nothing marks terminals: assuming that there are no terminals (--episode-ends overrules this).")
         terminated = np.zeros_like(end)
-    else:
-        remedy = "--episode-ends" if marks_cuts else "--time-limit or --episode-ends"
-        if not marks_cuts:
-            assumed = f"ends after {limit:,} steps are cut-offs, and other" if limit else "all"
-            assumed = f"{assumed} flagged ends are terminals" if terminated.any() else "there are no terminals"
-            say(f"Found no marked time limits: assuming that {assumed} ({remedy} overrules this).")
+    elif not marks_cuts:
+        assumed = f"ends after {limit:,} steps are cut-offs, and other" if limit else "all"
+        assumed = f"{assumed} flagged ends are terminals" if terminated.any() else "there are no terminals"
+        say(f"Found no marked time limits: assuming that {assumed} (--time-limit or --episode-ends overrules this).")
         terminated = terminated & ~at_limit
-        if longest > 1 and (age[terminated] == longest).sum() >= max(2, len(starts) / 10):
-            warn(f"terminals come at a fixed interval of {longest:,} steps. If that is a time limit, use {remedy}.")
     end[-1] = True
-    return Ends(terminated, end, True, marks_cuts, question)
+    return Ends(terminated, end, True, marks_cuts, age, question)
+
+
+def cut_at(ends: Ends, limit: int) -> None:
+    """Make cut-offs of the terminals that come at a time limit."""
+    false = ends.terminated & (ends.age % limit == 0)
+    if false.any():
+        say(f"Taking the {false.sum():,} terminals after {limit:,} steps as cut-offs.")
+    ends.terminated = ends.terminated & ~false
 
 
 def hidden_limit(ends: Ends) -> str:
     """A question, if so many terminals come at the greatest length that it is likely a time limit."""
-    starts = episode_starts(ends.end)
-    lengths = np.diff(starts, append=len(ends.end))
-    longest, ended = lengths.max(), ends.terminated[starts + lengths - 1]
-    full, nearly = (ended & (lengths == longest)).sum(), ((lengths < longest) & (lengths >= longest - 2)).sum()
+    lengths = ends.age[ends.end]
+    longest = lengths.max()
+    full = (ends.age[ends.terminated] == longest).sum()
+    nearly = ((lengths < longest) & (lengths >= longest - 2)).sum()
     if longest == 1 or full < 3 or full <= 2 * nearly:
         return ""
-    problem = f"{full:,} of the {len(starts):,} episodes are done after exactly {longest:,} steps, and none is longer"
+    answer = "Convert with" if ends.marks_cuts else "Add"
     return (
-        f"{problem}. Add --time-limit {longest} if they were stopped there, or --episode-ends terminal if they ended."
+        f"{full:,} of the {len(lengths):,} episodes are flagged as ended after exactly {longest:,} steps, and none is "
+        f"longer. {answer} --time-limit {longest} if they were stopped there, or --episode-ends terminal if they ended."
     )
 
 

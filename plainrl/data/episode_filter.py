@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from plainrl.data.dataset import Dataset, episode_starts
+from plainrl.data.columns import episodes
+from plainrl.data.dataset import Dataset, drop_rows
 from plainrl.errors import UsageError, require, say
 
 
@@ -18,12 +19,11 @@ def share_of(keep: str | float) -> float:
 
 def keep_episodes(data: Dataset, keep: str | float) -> None:
     """They stay in their order. Among equal returns, the earlier episodes go first."""
-    require(
-        data.returns is not None, "--keep needs whole episodes, and the rows are shuffled; save them in time order."
-    )
-    starts = episode_starts(data.terminated | data.truncated)
-    whole = data.returns is not None and len(data.returns) == len(starts)  # Else some episode had no transition.
-    returns = np.asarray(data.returns) if whole else np.add.reduceat(data.reward, starts, dtype=float)
+    each = episodes(data)
+    if each is None:
+        raise UsageError("--keep needs whole episodes, and the rows are shuffled; save them in time order.")
+    starts = each.starts
+    returns = each.returns
     if keep == "success":
         chosen = np.ones(len(starts), bool) if data.success is None else data.success[starts]
         require(chosen.any(), "no episode is marked as a success; check --success, or leave out --keep.")
@@ -36,7 +36,5 @@ def keep_episodes(data: Dataset, keep: str | float) -> None:
         tied = (returns[~chosen] == (lowest := returns[chosen].min())).sum()
         ties = f" {tied:,} later ones with that return are left out." if tied else ""
         say(f"Keeping the best {count:,} of {len(starts):,} episodes, whose returns are {lowest:,.4g} or more.{ties}")
-    rows = np.repeat(chosen, np.diff(starts, append=len(data.obs)))
-    for name in "obs", "action", "reward", "next_obs", "terminated", "truncated":
-        setattr(data, name, getattr(data, name)[rows])
-    data.returns, data.success = returns[chosen], None
+    drop_rows(data, np.repeat(~chosen, each.lengths))
+    data.returns = returns[chosen]

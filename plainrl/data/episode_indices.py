@@ -46,7 +46,7 @@ def marked_starts(
     (first, starts), *others = found.items()
     for name, own in others:
         problem = f"{first} and {name} in {source} mark different episodes"
-        require(np.array_equal(starts, own), f"{problem}; mend or remove one, or choose it with --episode.")
+        require(np.array_equal(starts, own), f"{problem}; fix or remove one, or choose it with --episode.")
     if len(starts) > 1:
         say(f"Taking {len(starts):,} episodes from {' and '.join(found)}.")
     return np.isin(np.arange(rows), starts), list(found)
@@ -54,12 +54,12 @@ def marked_starts(
 
 def first_rows(what: str, kind: str, values: np.ndarray, rows: int) -> np.ndarray:
     """Ends may be an episode's last row or the one after it: the log's own end shows which."""
-    require((values % 1 == 0).all() and values.min() >= 0, f"{what} holds other values than row counts; mend it.")
+    require((values % 1 == 0).all() and values.min() >= 0, f"{what} holds other values than row counts; fix it.")
     values = values.astype(np.int64)
     if kind == "lengths" or (kind == "borders" and values.sum() == rows != values[-1]):
-        require(values.sum() == rows, f"{what} adds up to {values.sum():,}, and there are {rows:,} rows; mend it.")
+        require(values.sum() == rows, f"{what} adds up to {values.sum():,}, and there are {rows:,} rows; fix it.")
         values = values.cumsum()
-    require((np.diff(values) >= 0).all(), f"{what} is not in rising order, as row indices are; mend or remove it.")
+    require((np.diff(values) >= 0).all(), f"{what} is not in rising order, as row indices are; fix or remove it.")
     values += kind == "ends" and values[-1] == rows - 1
     fits = {"ends": values[-1] == rows, "starts": values[0] == 0}.get(kind, True) and values[-1] <= rows
     problem = f"{what} runs from {values[0]:,} to {values[-1]:,}, and there are {rows:,} rows, counted from 0"

@@ -8,17 +8,19 @@ import numpy as np
 from plainrl.data.dataset import Dataset
 from plainrl.data.names import folded, natural_order, numbered
 from plainrl.data.tables.columns import shorten
-from plainrl.errors import require, say, warn
+from plainrl.errors import UsageError, require, say, warn
 
 VECTORS = {"obs": ("obs", "next_obs"), "action": ("action",)}
 
 
-def join_sources(sources: list[tuple[str, Dataset]]) -> Dataset:
+def join_sources(sources: list[tuple[str, Dataset]], trusted: bool) -> Dataset:
     """The first source sets the order of the columns."""
     (first_name, first), *others = sources
     for name, data in others:
         for role in VECTORS:
             align(role, first_name, first, name, data)
+            if not trusted:
+                check_units(role, first_name, first, name, data)
         kinds = [f"{'discrete' if each.discrete else 'continuous'} actions" for each in (data, first)]
         problem = f"{name} has {kinds[0]} and {first_name} {kinds[1]}"
         require(data.discrete == first.discrete, f"{problem}; say which they are with --action-type.")
@@ -30,7 +32,7 @@ def join_sources(sources: list[tuple[str, Dataset]]) -> Dataset:
     every = [data for _, data in sources]
     columns = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
     arrays: dict[str, Any] = {name: np.concatenate([getattr(data, name) for data in every]) for name in columns}
-    joined = replace(first, **arrays)
+    joined = replace(first, **arrays, dropped=sum(data.dropped for data in every))
     marks = [data.success for data in every if data.success is not None]
     joined.success = np.concatenate(marks) if marks else None
     joined.question = next((data.question for data in every if data.question), "")
@@ -62,6 +64,16 @@ def align(role: str, first_name: str, first: Dataset, name: str, data: Dataset) 
     if bool(wanted) != bool(own):
         say(f"Only one of {first_name} and {name} names its {role} columns: assuming that their order is the same.")
         first.about[f"{role}_names"] = wanted or own
+
+
+def check_units(role: str, first_name: str, first: Dataset, name: str, data: Dataset) -> None:
+    """Refuse a source in which most columns are on another scale, as degrees are beside radians."""
+    one, other = (np.abs(getattr(each, role)[:: 1 + len(each.obs) // 10_000]).max(0) for each in (first, data))
+    used = (one > 0) & (other > 0)
+    ratios = other[used] / one[used]
+    if (np.abs(np.log(ratios)) > np.log(20)).sum() > len(ratios) / 2:
+        problem = f"the {role} values of {name} are about {np.median(ratios):.3g} times those of {first_name}"
+        raise UsageError(f"{problem}. Save them in the same units or, if they already are, add --trust-rows.")
 
 
 def share_categories(every: list[Dataset], exact: bool) -> None:

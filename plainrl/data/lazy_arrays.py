@@ -31,6 +31,9 @@ class Item:
         array = np.asarray(value)
         return cls(array.shape, array.dtype, lambda: array)
 
+    def transposed(self) -> "Item":
+        return Item(self.shape[::-1], self.dtype, lambda: self.load().T)
+
     def flaw(self, leading: int = 1) -> str | None:
         """Why it is no part of a vector observation, unless it is asked for by name."""
         if self.dtype.kind not in "biuf":
@@ -147,11 +150,11 @@ def agreed(folder: Path, marks: dict[str, tuple[str, Item]]) -> Shelf:
     numeric = {file: item for file, (_, item) in marks.items() if item.dtype.kind in "biuf"}
     if len(numeric) > 1:
         problem = f"{' and '.join(numeric)} in {folder} disagree on whether the episode succeeded"
-        require(len({item.load().any() for item in numeric.values()}) == 1, f"{problem}; mend the wrong one.")
+        require(len({item.load().any() for item in numeric.values()}) == 1, f"{problem}; fix the wrong one.")
     return dict(sorted(marks.values(), key=lambda mark: (mark[1].dtype.kind in "biuf", len(mark[1].shape))))
 
 
-ARCHIVE_SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf")
+ARCHIVE_SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf", ".mat")
 
 
 def npy_item(path: Path) -> Item:

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import shlex
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,10 +12,11 @@ import gymnasium as gym
 import numpy as np
 
 from plainrl.data.archive import is_archive, open_archive
-from plainrl.data.dataset import EXTRA_KEYS, KEYS, LIKE_A_FLAG, TEXTS, Arrays, Dataset, as_float32
+from plainrl.data.dataset import EXTRA_KEYS, KEYS, TEXTS, Arrays, Dataset, as_float32
 from plainrl.data.episode_indices import Headers, marked_starts
 from plainrl.data.minari import read_minari
 from plainrl.data.names import check_count, check_text
+from plainrl.data.npz import is_checked
 from plainrl.data.pictures import ViewReader
 from plainrl.data.transitions import build_dataset, late_rewards
 from plainrl.envs.spaces import action_limits, leaves, numeric_parts
@@ -47,10 +47,11 @@ def load_dataset(
         arrays, recorded = read_minari(source)
         arrays = read_mapping(arrays, read) if view else arrays
         parts = parts or numeric_parts(recorded.observation_space)
+    if view and view.albums:  # The checks would see only the frames' numbers.
+        arrays.pop("path", None)
     limit = settings.get("time_limit") or (env.time_limit if env else None)
     ask = not (settings.get("resume") or "data_checksum" in settings)
     data = build_dataset(arrays, view.stored if view else parts, limit, settings.get("episode_ends", "auto"), ask)
-    require(not (ask and data.question) or data.about.get("no_rewards"), data.question)
     if (acts := env or recorded) is not None:
         data.action_space, data.discrete = acts.action_space, not isinstance(acts.action_space, gym.spaces.Box)
         found, wanted = data.action.shape[1], len(action_limits(acts.action_space)[0])
@@ -86,7 +87,8 @@ def read_arrays(source: Path | str, headers: Headers, file: Any) -> Arrays:
     if unused := [root for root in roots if root not in (*used, *texts, *marks, "version")]:
         hint = ". bcq_discrete.py obeys a mask with --action-mask." * ("action_mask" in unused)
         say(f"Not using these arrays: {', '.join(unused)}{hint}")
-    headers, skipped = ({n: h for n, h in headers.items() if root_of[n] in each} for each in (used, unused))
+    per_step = [name for name in unused if name in headers and headers[name][0] in (rows[:1], (rows[0], 1))]
+    headers = {name: header for name, header in headers.items() if root_of[name] in used}
     for name, (shape, dtype) in headers.items():
         require(dtype.kind in "biuf", f"{name} in {source} holds {dtype} values; save it as an array of numbers.")
         check_count(math.prod(shape[1:]), f"a row of {name} in {source}")
@@ -96,14 +98,11 @@ def read_arrays(source: Path | str, headers: Headers, file: Any) -> Arrays:
         if usual.get(name) == chosen["reward"]:
             problem = f"{name} has shape {shape}; give it one number per row"
             require(math.prod(shape[1:]) == 1, f"{problem}. {try_convert(source)}")
-            for other in (n for n, (own, _) in skipped.items() if own in (shape[:1], (*shape[:1], 1))):
-                if LIKE_A_FLAG.search(other.lower()) and usual.get(other) not in KEYS["done"]:
-                    remedy = f"name it to plainrl convert, as in --done or --episode {shlex.quote(other)}"
-                    warn(f"{other} looks like an end flag or an episode's id, and is not used. If it is one, {remedy}.")
     size = sum(math.prod(shape) * max(8, dtype.itemsize) for shape, dtype in headers.values())
     check_memory(size, "cpu", f"loading {source}", "train on a part of it")
     arrays = {name.replace(root_of[name], usual[root_of[name]], 1): as_float32(name, file[name]) for name in headers}
     arrays |= {} if starts is None else {"episode_starts": starts}
+    arrays["unused"] = np.array([name for name in per_step if usual[name] not in KEYS["done"]], str)
     return arrays | late_rewards(roots) | {name: np.asarray(file[name]).astype(str) for name in texts}
 
 
@@ -111,7 +110,8 @@ def read_file(path: Path, read: Reader = read_arrays) -> Arrays:
     """The arrays of an NPZ or HDF5 file that have a known name. Their sizes are checked first; nothing is unpickled."""
     require(is_archive(path), f"{path} is neither NPZ nor HDF5. {try_convert(path)}")
     with open_archive(path) as archive:
-        return read(path, archive.headers(), archive.file)
+        arrays = read(path, archive.headers(), archive.file)
+    return arrays if is_checked(path) else arrays | {"path": np.array(str(path))}
 
 
 def read_mapping(data: Mapping[str, Any], read: Reader = read_arrays) -> Arrays:

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 
 from plainrl.errors import require
@@ -15,12 +16,12 @@ MOST_NAMES = 1_000_000
 
 def check_count(count: int, what: str) -> None:
     """A small file can declare any number of names or columns."""
-    require(count <= MOST_NAMES, f"{what} has {count:,} values, and {MOST_NAMES:,} is the most; mend or remove it.")
+    require(count <= MOST_NAMES, f"{what} has {count:,} values, and {MOST_NAMES:,} is the most; fix or remove it.")
 
 
 def check_text(what: str, shape: tuple[int, ...], item_size: int) -> None:
     check_count(math.prod(shape), what)
-    require(math.prod(shape) * item_size <= 2**28, f"{what} holds over 256 MB of text; mend or remove it.")
+    require(math.prod(shape) * item_size <= 2**28, f"{what} holds over 256 MB of text; fix or remove it.")
 
 
 def plain(name: str, keep: str = "") -> str:
@@ -53,6 +54,16 @@ def matching(pattern: str, names: Sequence[str]) -> list[str]:
     wanted = plain(pattern, keep="*?")
     found = [name for name in names if name and fnmatchcase(plain(name), wanted)]
     return by_number(found or [name for name in names if name and fnmatchcase(bare_name(name), wanted)])
+
+
+def dotted(name: str) -> list[str]:
+    """A name and the groups above it: a, a.b and a.b.c."""
+    return list(accumulate(name.split("."), "{}.{}".format))
+
+
+def reaches_into(patterns: Sequence[str], group: str) -> bool:
+    """Whether one of the patterns names a topic or a file, or something in it."""
+    return any(matching(part, [group]) for pattern in patterns for part in dotted(pattern))
 
 
 @lru_cache(maxsize=4096)

@@ -1,5 +1,7 @@
 """The NPZ file that the tools write and every offline script reads."""
 
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,8 @@ import numpy as np
 
 from plainrl.data.dataset import Dataset, named_arrays
 from plainrl.files import atomic
+
+CHECKED = b"Written by plainrl."  # As the zip's comment it is lost when someone edits the arrays.
 
 
 def write_npz(path: Path, data: Dataset) -> None:
@@ -18,3 +22,12 @@ def write_npz(path: Path, data: Dataset) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as file:
         np.savez(file, **arrays)
+        with zipfile.ZipFile(file, "a") as archive:
+            archive.comment = CHECKED
+
+
+def is_checked(path: Path) -> bool:
+    """Whether convert or collect wrote this file, so that its rows need no second look."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return archive.comment == CHECKED
+    return False

@@ -17,6 +17,7 @@ from plainrl.data.columns import (
     episodes,
     has_ids,
     id_meaning,
+    idle_steps,
     measure,
     obs_names,
     one_hot_names,
@@ -131,14 +132,18 @@ class Page:
             if count := int((np.abs(steps) > max(10 * usual, np.ptp(self.data.obs[:, obs]) / 4)).sum()):
                 leap = f"{short(self.actions[action].name)} lies {number(steps[row])} from {short(self.obs[obs].name)}"
                 where = f"in row {row:,}" + f", and far from it in {count - 1:,} more" * (count > 1)
-                cause = "A joint may wrap around there, or a reading be stray; unwrap or mend it"
+                cause = "A joint may wrap around there, or a reading be stray; unwrap or fix it"
                 found.append(f"Leaps: {leap} {where}, while most steps are within {number(usual)}. {cause}.")
         if names := [column.name for column in self.obs + self.actions if column.constant]:
             found.append(f"Constant: {listed(names)}. The policy cannot learn what another value would mean.")
         if names := [column.name for column in self.obs + ([] if self.ids else self.actions) if column.stuck]:
             found.append(f"Saturated: {listed(names)}. Rows pile up at an end of the range, as at a limit or a rest.")
+        idle = idle_steps(self.data, self.episodes) if self.episodes else 0
+        if idle >= 10:
+            advice = "A policy may learn to wait there for ever, so remove those rows from the recordings"
+            found.append(f"Idle starts: most episodes barely move for their first {idle:.0f} steps. {advice}.")
         if not self.rewards:
-            found.append("The file has no rewards, so the scripts clone its actions.")
+            found.append("The file has no rewards, so the scripts imitate its actions.")
         elif 0 < (paid := np.count_nonzero(self.data.reward)) < len(self.data.reward) / 100:
             found.append(f"Rewards are rare: {paid:,} of the {len(self.data.reward):,} transitions have one.")
         return found

@@ -13,7 +13,7 @@ import numpy as np
 from plainrl.data.archive import Arrays
 from plainrl.data.dataset import KEYS, Dataset
 from plainrl.data.transitions import read_notes
-from plainrl.errors import UsageError, fault, require, say, warn
+from plainrl.errors import UsageError, fault, require, say
 
 FLAG_ROLES = [role for role in KEYS if role not in ("obs", "action", "reward", "next_obs")]
 
@@ -57,18 +57,22 @@ def reward_success(data: Dataset) -> None:
     say(f"{won.sum():,} of {last.sum():,} episodes succeeded, and end in a terminal with a reward of 1.")
 
 
-def reward_function(data: Dataset, function: Callable[..., Any], name: str, action: np.ndarray) -> None:
+def reward_function(data: Dataset, function: Callable[..., Any], name: str, trusted: bool) -> None:
     """Give `data` the function's rewards, and add its terminals."""
-    if blind := (data.terminated & (data.obs == data.next_obs).all(axis=1)).sum() * (not data.terminated.all()):
-        problem = f"{blind:,} terminal rows have no next observation, so {name} is given their own"
-        warn(f"{problem}. If it needs the next one, log it, or drop those rows with --episode-ends cut.")
-    try:
-        result = function(data.obs.copy(), action.copy(), data.next_obs.copy())
-        pair = isinstance(result, tuple) and len(result) == 2
-        given = [np.asarray(each, dtype=float) for each in (result if pair else [result])]
-    except Exception as error:
-        shapes = f"{data.obs.shape}, {action.shape} and {data.next_obs.shape}"
-        raise UsageError(f"{name} failed ({fault(error)}); it gets arrays of shapes {shapes}.") from error
+    action = data.action.astype(np.int64) if data.discrete else data.action
+    action = action[:, 0] if data.discrete and action.shape[1] == 1 else action
+
+    def call(next_obs: np.ndarray) -> list[np.ndarray]:
+        try:
+            result = function(data.obs.copy(), action.copy(), next_obs)
+            pair = isinstance(result, tuple) and len(result) == 2
+            return [np.asarray(each, dtype=float) for each in (result if pair else [result])]
+        except Exception as error:
+            shapes = f"{data.obs.shape}, {action.shape} and {next_obs.shape}"
+            raise UsageError(f"{name} failed ({fault(error)}); it gets arrays of shapes {shapes}.") from error
+
+    given = call(data.next_obs.copy())
+    pair = len(given) == 2
     rows = len(data.obs)
     for what, values in zip(("rewards", "terminals"), given, strict=False):
         problem = f"{name} gave {what} of shape {values.shape} for {rows:,} transitions"
@@ -76,6 +80,14 @@ def reward_function(data: Dataset, function: Callable[..., Any], name: str, acti
         sound = np.abs(values) <= np.finfo(np.float32).max if what == "rewards" else np.isin(values, (0, 1))
         row, wanted = sound.argmin(), "finite numbers" if what == "rewards" else "true or false"
         require(sound.all(), f"{name} gave {values.flat[row]:g} among the {what}, in row {row}; return {wanted}.")
+    blind = data.terminated
+    if blind.any() and not trusted and np.array_equal(data.obs[blind], data.next_obs[blind]):
+        other = call(np.roll(data.next_obs, rows // 2, axis=0))[0]
+        require(
+            np.array_equal(other[blind], given[0][blind]),
+            f"{name} uses next_obs, which the log lacks in its {blind.sum():,} terminal rows. Add --episode-ends cut "
+            "to drop those rows, or --trust-rows to use their own observation as the next one.",
+        )
     data.reward = given[0].ravel().astype(np.float32)
     require(pair or not data.question, f"{data.question} Or let {name} return (rewards, terminals).")
     if pair:
@@ -83,5 +95,3 @@ def reward_function(data: Dataset, function: Callable[..., Any], name: str, acti
         if within := (terminal & ~(data.terminated | data.truncated)).sum():
             say(f"The log goes on after {within:,} of the function's terminals: what follows counts as an episode.")
         data.terminated, data.truncated = data.terminated | terminal, data.truncated & ~terminal
-    if np.ptp(data.reward) == 0 and not (data.reward[0] and 0 < data.terminated.sum() < rows):
-        warn(f"every reward is {data.reward[0]:g}, so no action is better than another. Check {name}.")

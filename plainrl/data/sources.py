@@ -19,6 +19,7 @@ from plainrl.data.formats import (
     lerobot,
     ogbench,
     robomimic,
+    ros,
     tianshou,
     zarr_store,
 )
@@ -45,7 +46,9 @@ def read_sources(
         yield sources[0], arrays, None
         return
     for source, path in zip(sources, paths, strict=True):
-        if zarr_store.matches(path):
+        if ros.matches(path):
+            yield source, read_tables([path], options), None
+        elif zarr_store.matches(path):
             yield source, zarr_store.read(path, options), None
         elif path.is_file():
             yield source, read_file(path, options), None
@@ -67,7 +70,7 @@ def needs_converting(path: Path) -> bool:
     """Whether only convert reads this source, and not the loader."""
     if path.is_dir():
         return not is_minari(path)
-    return path.is_file() and (format_suffix(path) in TABLE_SUFFIXES or zarr_store.matches(path))
+    return path.is_file() and (format_suffix(path) in (*TABLE_SUFFIXES, *ros.SUFFIXES) or zarr_store.matches(path))
 
 
 def is_minari(folder: Path) -> bool:
@@ -130,11 +133,11 @@ def layout_of(archive: Archive, options: Options) -> Any:
 
 
 def read_file(path: Path, options: Options) -> Arrays:
-    folders.refuse_rlds(path, [path])
+    folders.refuse_known_formats(path, [path])
     refuse_pickle(path)
     if format_suffix(path) in TABLE_SUFFIXES:
         return read_tables([path], options)
-    problem = f"{path} is not NPZ, HDF5 or a table ({', '.join(TABLE_SUFFIXES)})"
+    problem = f"{path} is not NPZ, HDF5, MATLAB, a ROS bag or a table ({', '.join(TABLE_SUFFIXES)})"
     require(
         path.suffix.lower() != ".npy", f"{path} is a single array; name the folder that holds a .npy file for each."
     )
@@ -153,7 +156,10 @@ def read_file(path: Path, options: Options) -> Arrays:
 def read_tables(paths: list[Path], options: Options) -> Arrays:
     for package in "pandas", "pyarrow":
         optional_package(package, "pandas pyarrow")
-    from plainrl.data.tables import table
+    from plainrl.data.tables import signals, table
 
+    if options.joins_signals or ros.matches(paths[0]):
+        options.allow_only(signals.FLAGS, paths[0])
+        return table.role_arrays(signals.load_joined(paths, options), options)
     options.allow_only((*table.FLAGS, *table.RLLIB_FLAGS), paths[0])
     return table.read(paths, options)

@@ -8,59 +8,128 @@ from typing import Any
 
 import numpy as np
 
-from plainrl.data.dataset import KEYS, NOTES, Arrays, Dataset, as_float32, episode_starts, summary
-from plainrl.data.ends import Ends, find_ends, hidden_limit
-from plainrl.data.interleaving import refuse_turns
+from plainrl.data import checks
+from plainrl.data.dataset import (
+    KEYS,
+    LIKE_AN_END,
+    NOTES,
+    Arrays,
+    Dataset,
+    as_float32,
+    drop_rows,
+    episode_starts,
+    summary,
+)
+from plainrl.data.ends import cut_at, find_ends, hidden_limit
+from plainrl.data.names import plain
 from plainrl.envs.spaces import Part, flatten_obs
-from plainrl.errors import require, say, warn
+from plainrl.errors import UsageError, require, say, warn
+from plainrl.flags import command
 
 
 def build_dataset(
     arrays: Arrays, parts: list[Part] | None, time_limit: int | None, episode_ends: str, ask: bool = True
 ) -> Dataset:
-    """Check arrays named as in KEYS, make transitions of them, and print what they hold. Takes them out of `arrays`.
+    """Make transitions of arrays, refuse them if they look wrong, and print what they hold.
 
-    A reader may add `success`, `rewards_lag`, `in_order` where each environment's rows are known to lie together,
-    and `stopped` for a format whose episodes end when the recording does.
-    Without `ask`, doubtful data is read as it was for a stored run, which must get the same transitions again.
+    Only a user's own file is checked, which its reader names as `path`. The checks change nothing,
+    so that a stored run gets the same transitions again without `ask`. It is convert that fixes rows.
     """
-    about, columns = read_notes(arrays), checked_columns(arrays)
-    rows = len(next(iter(columns["obs"].values())))
+    data = make_transitions(arrays, parts, time_limit, episode_ends, ask)
+    if ask and "path" in arrays:
+        convert = command("convert", arrays["path"], "fixed.npz")
+        repeats = not (data.complete or data.truncated[:-1].any())  # D4RL's mazes repeat terminals on purpose.
+        for rows, what in checks.false_steps(data, repeats):
+            raise UsageError(f"{len(rows):,} rows {what}. To leave them out, run: {convert}")
+        for doubt in checks.doubts(data, guess=not data.complete):
+            raise UsageError(f"{doubt} {checks.TRUST} Add the flag to this command, and use its output: {convert}")
+        if data.complete and data.question:  # Earlier releases wrote such files once this was answered.
+            warn(data.question)
+    if data.complete:
+        data.question = ""
+    require(not (ask and data.question) or data.about.get("no_rewards"), data.question)
+    if constant_reward(data):
+        warn(constant_reward(data))
+    say(summary(data))
+    return data
+
+
+def make_transitions(
+    arrays: Arrays, parts: list[Part] | None, time_limit: int | None, episode_ends: str, ask: bool = True
+) -> Dataset:
+    """From arrays named as in KEYS, which are taken out of `arrays`. A reader may add:
+
+    - `success`, `unusable` and `lost` (the steps that were not logged before it) for each row;
+    - `rewards_lag` and `actions_lag`, if those are logged a row late;
+    - `in_order`, where each environment's rows are known to lie together;
+    - `stacked`, if the arrays had an axis for the episodes;
+    - `stopped`, if episodes end when the recording does;
+    - `longest_are_cut`, if a time limit is flagged as a terminal once this many episodes reach it;
+    - `unused`, the names of other columns with a value per step.
+    """
+    about = read_notes(arrays)
+    columns = checked_columns(arrays)
+    complete = {"next_obs", "terminated", "truncated"} <= columns.keys()
+    trusts_order = "next_obs" not in columns and "in_order" not in arrays
     obs, parts = joined(columns.pop("obs"), parts, say_order=True)
+    rows = len(obs)
     next_obs = joined(columns.pop("next_obs"), parts)[0] if "next_obs" in columns else None
     flat = {role: array.reshape(rows, -1) for role, members in columns.items() for array in members.values()}
-    action, reward = flat.pop("action"), flat.pop("reward")[:, 0]
+    action = flat.pop("action")
+    reward = flat.pop("reward")[:, 0]
     flags = {role: array[:, 0] == 1 for role, array in flat.items()}
 
-    assumed, overruled = bool(about.pop("ends_assumed", False)), bool(time_limit) or episode_ends != "auto"
-    ends = find_ends(flags, obs, next_obs, time_limit, episode_ends)
-    if next_obs is None and "in_order" not in arrays and ask:
-        refuse_turns(obs, ends.end)
+    assumed = bool(about.pop("ends_assumed", False))
+    overruled = bool(time_limit) or episode_ends != "auto"
+    ends = find_ends(flags, obs, next_obs, time_limit, episode_ends, arrays.get("lost", np.zeros(1, int))[:rows])
+    longest = int(ends.age.max())
     question = "" if "stopped" in arrays else ends.question
-    if question and not ask:
-        longest = int(np.diff(episode_starts(ends.end), append=rows).max())
-        ends, question, overruled = find_ends(flags, obs, next_obs, longest, episode_ends), "", True
-    require(not question or about.get("no_rewards"), question)
-    if assumed and time_limit and episode_ends == "auto" and ends.ordered:
-        apply_limit(ends, time_limit)
-    if (assumed or not ends.marks_cuts) and not overruled and ends.ordered and ends.terminated[:-1].any():
-        about["ends_assumed"] = True
-        question = "" if "terminated" in flags else hidden_limit(ends)
-    terminated, end, starts = ends.terminated, ends.end, episode_starts(ends.end)
+    if question and not ask:  # As a stored run read it.
+        ends = find_ends(flags, obs, next_obs, longest, episode_ends)
+        question = ""
+        overruled = True
+    if episode_ends == "auto" and ends.ordered:
+        if assumed and time_limit:
+            cut_at(ends, time_limit)
+        elif not time_limit and longest > 1 and (ends.age == longest).sum() >= arrays.get("longest_are_cut", np.inf):
+            cut_at(ends, longest)
+            overruled = True
+        if (assumed or not ends.marks_cuts) and not overruled and ends.terminated[:-1].any():
+            about["ends_assumed"] = True
+        has_cuts = np.any(flags.get("truncated")) or (ends.end & ~ends.terminated)[:-1].any()
+        if "ends_assumed" in about or not has_cuts:
+            question = question or hidden_limit(ends)
+    terminated = ends.terminated
+    end = ends.end
+    starts = episode_starts(end)
     returns = np.add.reduceat(reward, starts, dtype=float) if ends.ordered else None
 
     keep: Any = slice(None)
+    doubts = unused_flags(arrays.get("unused", ()), flags)
+    cuts = end & ~terminated
+    if trusts_order and (cuts[1:] & cuts[:-1]).sum() >= max(3, cuts.sum() / 2):
+        doubts.append("most cut-offs come in adjacent rows. If N environments are interleaved, add --num-envs N.")
+    if "stacked" in arrays and not ends.ordered:
+        doubts.append(
+            "the steps of an episode are not in order. If the arrays are [steps, envs, ...], add --steps-first."
+        )
+    if "actions_lag" in arrays:
+        require(ends.ordered, "--obs-after-step needs rows in time order, and these are shuffled; sort them.")
+        action = np.roll(action, -1, axis=0)
+        next_obs = None
     if next_obs is None:  # The following row holds it, except after a cut. After a terminal it is never used.
         keep = terminated | ~end
         if "rewards_lag" in arrays:
-            keep, reward, terminated = ~end, np.roll(reward, -1), np.roll(terminated, -1)
-        require(keep.any(), "no row has a successor, so there are no transitions; add next_observations.")
-        guessed = ("stopped" in arrays or not ends.marks_cuts) and not (overruled or terminated.any())
-        check_dropped_rewards(reward, keep, guessed and ask)
+            keep = ~end
+            reward = np.roll(reward, -1)
+            terminated = np.roll(terminated, -1)
+        elif episode_ends == "auto" and keep.any():
+            doubts += lost_rewards(reward, keep)
         next_obs = obs[(np.arange(rows) + ~end)[keep]]
-    elif assumed and (lone := flags.get("terminated", False) & ~terminated & (obs == next_obs).all(1)).any():
-        keep, next_obs = ~lone, next_obs[~lone]  # As terminals they needed no successor, and have none.
-        require(keep.any(), "no row has a successor, so there are no transitions; add next_observations.")
+    elif assumed:  # Former terminals may have no successor.
+        keep = ~flags.get("terminated", terminated) | terminated | (obs != next_obs).any(1)
+        next_obs = next_obs[keep]
+    require(len(next_obs), "no row has a successor, so there are no transitions; add next_observations.")
     last = end[keep] | (np.diff(np.arange(rows)[keep], append=rows + 1) > 1) & ends.ordered
     discrete = bool(np.any(arrays.get("discrete_action", False)))
     terminated = terminated[keep]
@@ -68,18 +137,39 @@ def build_dataset(
         obs[keep], action[keep], reward[keep], next_obs, terminated, last & ~terminated, returns, parts, discrete
     )
     data.statistics, data.question = read_statistics(arrays, obs.shape[1]), question
+    data.doubts = doubts
+    data.complete = complete
+    data.trusts_order = trusts_order
+    data.dropped = rows - len(data.obs)
     for name, size in ("obs_names", obs.shape[1]), ("action_names", action.shape[1]):
         data.about |= {name: arrays[name].tolist()} if name in arrays and arrays[name].shape == (size,) else {}
     data.about |= about
     if "success" in arrays:  # On every row of a marked episode, so that it outlasts a last row which is dropped.
         marks = np.logical_or.reduceat(arrays["success"].ravel()[:rows], starts)
         data.success = np.repeat(marks, np.diff(starts, append=rows))[keep]
-    lengths_matter = data.reward[0] != 0 and 0 < terminated.sum() < len(terminated)
-    if np.ptp(data.reward) == 0 and not (lengths_matter or about.get("no_rewards")):
-        remedy = "Check the reward column and the end flags; for cloning, convert with --reward none"
-        warn(f"every reward is {data.reward[0]:g}, so no action is better than another. {remedy}.")
-    say(summary(data, dropped=rows - len(data.obs)))
+    if "unusable" in arrays:
+        drop_rows(data, arrays["unusable"][:rows][keep])
     return data
+
+
+def constant_reward(data: Dataset) -> str:
+    """The problem, if neither the rewards nor the episodes' lengths tell good actions from bad."""
+    lengths_matter = data.reward[0] != 0 and 0 < data.terminated.sum() < len(data.obs)
+    if np.ptp(data.reward) or lengths_matter or data.about.get("no_rewards"):
+        return ""
+    remedy = "Check the reward and the end flags or, to imitate the logged actions, convert with --reward none"
+    return f"every reward is {data.reward[0]:g}, so no action is better than another. {remedy}."
+
+
+def unused_flags(names: Collection[str], flags: Arrays) -> list[str]:
+    suspects = [name for name in names if LIKE_AN_END.search(plain(name))]
+    absent = [role for role in ("truncated", "terminated") if role not in flags]
+    if not (suspects and absent):
+        return []
+    remedy = (
+        f"If it is one, name it with --terminated, --truncated, --done or --episode. If not, add --{absent[0]} none"
+    )
+    return [f"{suspects[0]} looks like an end flag or an episode's id, but is not used. {remedy}."]
 
 
 def checked_columns(arrays: Arrays) -> dict[str, Arrays]:
@@ -123,32 +213,19 @@ def joined(arrays: Arrays, parts: list[Part] | None, say_order: bool = False) ->
     return flatten_obs(members, own if flat_already else parts, len(members[min(members)])), parts
 
 
-def apply_limit(ends: Ends, limit: int) -> None:
-    """Where convert had to assume that ends are terminals, make cut-offs of those at the time limit."""
-    starts = episode_starts(ends.end)
-    lengths = np.diff(starts, append=len(ends.end))
-    last = (starts + lengths - 1)[lengths % limit == 0]
-    if count := ends.terminated[last].sum():
-        say(f"The file only assumes its terminals: taking the {count:,} after {limit:,} steps as cut-offs.")
-    ends.terminated[last] = False
-
-
-def check_dropped_rewards(reward: np.ndarray, keep: np.ndarray, guessed: bool) -> None:
-    """A reward that only last rows have must not vanish with them. `guessed` is whether their cut-offs are a guess."""
+def lost_rewards(reward: np.ndarray, keep: np.ndarray) -> list[str]:
+    """A reward that only last rows have must not vanish with them."""
     low, high = np.quantile(reward[keep], [0.01, 0.99])
     unusual = (reward < low - (high - low)) | (reward > high + (high - low))
     rare = keep.sum() >= 20 and unusual[~keep].sum() >= max(2, unusual.sum() / 4)
     telling = np.abs(reward - np.median(reward[keep]))
     most = telling[keep].sum() < telling[~keep].sum() and telling[~keep].mean() > 4 * telling[keep].mean()
-    if rare or (most and np.count_nonzero(telling[~keep]) > 1):
-        problem = "the last rows of episodes have rewards unlike the others', and no successor"
-        remedy = (
-            "Add --episode-ends terminal if the task ends there, which keeps them, or --episode-ends cut to drop them"
-        )
-        require(not guessed, f"{problem}. {remedy}.")
-    if rare or most:
-        problem = "much reward lies on the last rows of cut-off episodes, which have no successor and are dropped"
-        warn(f"{problem}. If the task ends there, add --episode-ends terminal; else log next_observations.")
+    if not (rare or (most and np.count_nonzero(telling[~keep]) > 1)):
+        return []
+    return [
+        "the last rows of episodes have unusual rewards, which would be dropped for lack of a next observation. Add "
+        "--episode-ends terminal if the task ends there, which keeps them, or --episode-ends cut to drop them."
+    ]
 
 
 def read_notes(arrays: Arrays) -> dict[str, Any]:

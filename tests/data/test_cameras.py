@@ -208,7 +208,7 @@ def test_frames_are_streamed(tmp_path, save):
     rows = np.arange(1000)
     save(tmp_path / "a.npz", {"obs": (pictures := frames(rows % 20))} | acts(rows))
     tracemalloc.start()
-    run(tmp_path / "a.npz", image_encoder=COLOURS)
+    run(tmp_path / "a.npz", image_encoder=COLOURS, trust_rows=True)  # Its colours jump every 20 rows.
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < pictures.nbytes / 5

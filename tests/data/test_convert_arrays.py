@@ -71,16 +71,17 @@ def test_faults_are_named_as_the_scripts_name_them(capsys):
     run(npz(STEPS | {"observations": 1.7e9 + 0.02 * np.arange(len(IDS))}))
     assert "column 0 of observations" in capsys.readouterr().err
     assert "rewards in " in (message := refusal(npz(STEPS | {"rewards": np.where(IDS == 1, np.nan, 0)})))
-    assert f"NaN or infinite in row {(IDS == 1).argmax()};" in message
+    assert f"in row {(IDS == 1).argmax()}, is empty or NaN" in message
 
 
-def test_the_advice_on_an_unused_array_works(capsys):
+def test_the_advice_on_an_unused_array_works():
     for name, values, flags in (
         ("run_id", IDS, {"episode": ("run_id",)}),
         ("was_reset", ends(TRUTH), {"done": "was_reset"}),
     ):
-        run(path := npz(STEPS | {name: values}))
-        assert f"{name} looks like an end flag" in capsys.readouterr().err
+        path = npz(STEPS | {name: values})
+        assert re.search(f"{name} looks like an end flag.*--truncated none", refusal(path))
+        assert ends(run(path, truncated="none")).sum() == 1
         assert_same(run(path, **flags, episode_ends="cut"), trimmed(all_cut(TRUTH)))
     assert (
         ends(run(npz(STEPS | {"run": IDS.astype(str)}), episode=("run",), episode_ends="cut")).sum()
@@ -136,19 +137,20 @@ def test_the_command_that_a_script_prints_works(monkeypatch):
     assert found["actions"].tolist() == action.ravel().tolist() and found["truncations"].sum() == 4
 
 
-def test_steps_first(capsys):
+def test_steps_first():
     rng = np.random.default_rng(0)
     obs = (np.arange(21)[:, None, None] / 100 + rng.normal(size=(4, 3))).astype("f")
     rest = {"actions": rng.normal(size=(20, 4, 2)), "rewards": rng.normal(size=(20, 4))}
-    run(npz({"obs": obs[:-1]} | rest))
-    assert "add --steps-first" in capsys.readouterr().err
+    assert "add --steps-first" in refusal(npz({"obs": obs[:-1]} | rest))
+    assert "add --steps-first" in refusal(npz({"obs": obs[:-1], "next_obs": obs[1:]} | rest))
     assert "add --steps-first" in refusal(path := npz({"obs": obs} | rest))
     np.testing.assert_array_equal(run(path, steps_first=True)["next_observations"][:20], obs[1:, 0])
 
 
-def test_rewards_for_whole_episodes_get_a_warning(capsys):
-    run(npz({"obs": np.ones((4, 6, 3)), "actions": np.ones((4, 6, 2)), "rewards": np.arange(4)}))
-    assert "If they are episodes" in capsys.readouterr().err
+def test_rewards_for_whole_episodes_are_asked_about():
+    path = npz({"obs": np.ones((4, 6, 3)), "actions": np.ones((4, 6, 2)), "rewards": np.arange(4)})
+    assert "If they are episodes" in refusal(path)
+    assert run(path, trust_rows=True)["actions"].shape == (3, 12)
 
 
 def test_no_transition_crosses_a_reset_within_a_row_of_t_plus_1():
@@ -218,11 +220,11 @@ def test_out_forgotten(tmp_path, monkeypatch, capsys):
 def test_a_valid_file_is_never_called_damaged(tmp_path):
     np.save("one.npy", np.zeros(3))
     (tmp_path / "empty").mkdir()
-    (tmp_path / "log.mat").write_bytes(b"MATLAB 5.0 MAT-file")
+    (tmp_path / "log.wav").write_bytes(b"RIFF0000WAVE")
     odd = write_hdf5(
         tmp_path / "odd.h5", {"link": h5py.SoftLink("/nowhere"), "none": h5py.Empty("f"), "kind": np.dtype("f")}
     )
-    for path in tmp_path / "one.npy", tmp_path / "empty", tmp_path / "log.mat", odd:
+    for path in tmp_path / "one.npy", tmp_path / "empty", tmp_path / "log.wav", odd:
         assert "damaged" not in refusal(path).replace(str(tmp_path), "")
     with h5py.File(odd, "a") as file:
         file.update(TRUTH)

@@ -81,7 +81,7 @@ def test_newest_first_without_a_clock_that_shows_it(tmp_path):
     table = frame(TRUTH, *FLAGS).assign(episode=episode_ids(TRUTH))[::-1]
     assert "every end flag is on an episode's first row" in refusal(path := save(table, tmp_path / "log.csv"))
     save(table.assign(time=episode_ids(TRUTH)[::-1]), path)
-    assert "cannot tell the order within" in refusal(path) and "cannot tell" in refusal(path, sort=True)
+    assert "every end flag" in refusal(path) and "every end flag" in refusal(path, sort=True)
 
 
 def test_a_clock_passes_midnight_but_a_counter_starts_again(tmp_path):
@@ -91,11 +91,10 @@ def test_a_clock_passes_midnight_but_a_counter_starts_again(tmp_path):
     assert len(run(save(table.assign(time=[86397, 86398, 86399, 0, 1, 2]), tmp_path / "log.csv"))["rewards"]) == 4
 
 
-def test_rewards_that_would_be_lost_or_tell_nothing_get_a_warning(tmp_path, capsys):
+def test_rewards_that_would_be_lost_are_asked_about_and_constant_ones_named(tmp_path, capsys):
     table = frame(all_cut(TRUTH), *FLAGS)
     path = save(table.assign(rewards=ends(TRUTH) * 1.0), tmp_path / "log.csv")
-    run(path)
-    assert "add --episode-ends terminal" in capsys.readouterr().err
+    assert "Add --episode-ends terminal" in refusal(path)
     assert run(path, episode_ends="terminal")["rewards"].sum() == ends(TRUTH).sum()
     run(save(table.assign(rewards=1.0), path))
     assert "every reward is 1" in capsys.readouterr().err
@@ -123,13 +122,12 @@ def test_files_that_each_number_their_episode_0_stay_apart(tmp_path, more):
     assert ends(run(tmp_path, tmp_path, episode_ends="cut")).sum() == ends(TRUTH).sum()
 
 
-def test_flags_that_contradict_or_go_unused(tmp_path, capsys):
+def test_flags_that_contradict_or_go_unused(tmp_path):
     table, path = frame(TRUTH).assign(terminals=TRUTH["terminations"]), tmp_path / "log.csv"
     assert "contradict" in refusal(save(table.assign(masks=1), path))
-    run(save(table.assign(game_over_done=0, run_id=0, note="a"), path))
-    assert "game_over_done, run_id looks like an end flag" in capsys.readouterr().err
-    run(save(table, path), done="none")
-    assert "looks like" not in capsys.readouterr().err
+    for name in "game_over_done", "run_id":
+        assert f"{name} looks like an end flag" in refusal(save(table.assign(**{name: 0}), path))
+    assert not run(save(table.assign(last_price=1, sensor_id=2), path), done="none")["terminations"].any()
 
 
 def test_columns_about_the_real_ones_are_left_out(tmp_path, capsys):
@@ -137,7 +135,7 @@ def test_columns_about_the_real_ones_are_left_out(tmp_path, capsys):
     table = table.rename(columns=lambda name: name.replace("actions", "action"))
     table = table.assign(action_prob_0=0.5, action_logits_1=2, obs_timestamp=ROWS, next_obs_timestamp=ROWS + 1)
     assert_same(run(save(table, tmp_path / "log.csv")), TRUTH)
-    assert "Not used: action_prob_0, action_logits_1, obs_timestamp" in capsys.readouterr().out
+    assert "Not used: action_prob_0, action_logits_1, next_obs_timestamp" in capsys.readouterr().out
 
 
 def test_a_repeated_flag_keeps_both(tmp_path, monkeypatch):
@@ -304,17 +302,16 @@ def test_a_lone_word_among_numbered_episodes_is_refused(tmp_path, label):
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
-def test_an_unused_clock_that_runs_backwards_is_named(tmp_path, suffix, capsys):
+def test_an_unused_clock_that_runs_backwards_is_named(tmp_path, suffix):
     table = frame(TRUTH).assign(episode=episode_ids(TRUTH))
     table["Elapsed Time (s)"] = 0.1 * table.groupby("episode").cumcount()
     forwards = run(
         save(table.assign(time_left=-ROWS, raw_time=b"\xff"), path := tmp_path / f"log{suffix}"), episode_ends="cut"
     )
-    assert "backwards" not in capsys.readouterr().err
-    run(save(table[::-1].reset_index(drop=True), path), episode_ends="cut")
-    assert "--time 'Elapsed Time (s)' --sort" in capsys.readouterr().err
-    found = run(path, time="Elapsed Time (s)", sort=True, episode_ends="cut")
-    assert sorted(found["rewards"]) == sorted(forwards["rewards"]) and "backwards" not in capsys.readouterr().err
+    save(table[::-1].reset_index(drop=True), path)
+    assert re.search(r"Elapsed Time \(s\) goes back.*--sort", refusal(path, episode_ends="cut"))
+    found = run(path, sort=True, episode_ends="cut")
+    assert sorted(found["rewards"]) == sorted(forwards["rewards"])
 
 
 def test_spellings_of_a_label_are_one_category(tmp_path, capsys):

@@ -128,7 +128,11 @@ def test_the_three_ways_on_work_for_every_source(tmp_path, scoring, kind):
     found = run(source, reward_from="success", success="all")
     last = ends(cloned)
     assert_same(found, cloned | {"rewards": last, "terminations": last, "truncations": last & False})
-    found = run(source, reward_from=scoring("next_obs[:, 0] - obs[:, 1] * action[:, 0]"))
+    function = scoring("next_obs[:, 0] - obs[:, 1] * action[:, 0]")
+    lacks_successors = kind in ("table", "d3rlpy2", "d4rl", "dppo")
+    if lacks_successors:
+        assert "uses next_obs, which the log lacks" in refusal(source, reward_from=function)
+    found = run(source, reward_from=function, trust_rows=lacks_successors)
     made = cloned["next_observations"][:, 0] - cloned["observations"][:, 1] * cloned["actions"][:, 0]
     assert_same(found, cloned | {"rewards": made})
     assert "plainrl" not in found
@@ -170,6 +174,12 @@ def test_minari_with_a_text_member(tmp_path, monkeypatch, capsys):
     found = run("words-v0", tmp_path)
     assert found["obs_names"].tolist() == ["place_0", "place_1"] and found["terminations"].tolist() == [0, 0, 1]
     assert "mission" in capsys.readouterr().out
+
+
+def test_a_function_that_ignores_next_obs_needs_none(scoring):
+    source = npz({name: values for name, values in TRUTH.items() if "next" not in name})
+    found = run(source, reward_from=scoring("obs[:, 0]"))
+    assert_same(found, trimmed(TRUTH) | {"rewards": found["observations"][:, 0]})
 
 
 def test_a_function_may_give_terminals(scoring):

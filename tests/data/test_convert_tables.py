@@ -106,11 +106,10 @@ def test_a_robot_log_is_cut_where_its_clock_breaks(tmp_path, clock):
     assert starts(run(path, **flags, time="none")) == []
 
 
-def test_a_pause_within_a_named_episode_cuts_it_only_on_request(csv, capsys):
+def test_a_pause_within_a_named_episode_cuts_it(csv):
     path = csv("trial,t,obs,action,reward\n" + "".join(f"0,{t},{t},0.5,1\n" for t in (0, 1, 2, 50, 51, 52)))
-    assert starts(run(path)) == []
-    assert "t jumps by 48 within an episode at row 5" in capsys.readouterr().err
-    assert run(path, max_gap=5)["next_observations"].ravel().tolist() == [1, 2, 51, 52]
+    assert run(path)["next_observations"].ravel().tolist() == [1, 2, 51, 52]
+    assert starts(run(path, max_gap=50)) == []
 
 
 def test_a_skipped_step_is_no_transition(csv):
@@ -118,10 +117,10 @@ def test_a_skipped_step_is_no_transition(csv):
     assert run(path)["next_observations"].ravel().tolist() == [1, 2, 5]
 
 
-def test_empty_rows_end_episodes_only_on_request(csv, capsys):
+def test_empty_rows_end_episodes_only_on_request(csv):
     path = csv("obs,action,reward\n0,0.5,1\n1,0.5,1\n\n2,0.5,1\n3,0.5,1\n")
-    assert run(path)["next_observations"].ravel().tolist() == [1, 2, 3]
-    assert "--split-on-empty-rows" in capsys.readouterr().err
+    assert "--split-on-empty-rows" in refusal(path)
+    assert run(path, trust_rows=True)["next_observations"].ravel().tolist() == [1, 2, 3]
     assert run(path, split_on_empty_rows=True)["next_observations"].ravel().tolist() == [1, 3]
 
 
@@ -212,7 +211,7 @@ def test_encodings(csv):
         ("-2.5", "", "row 3, column obs_1 of .* is empty"),
         ("-2.5", "NaN", "row 3, column obs_1 of .* is empty"),
         ("0.75,0.5", ",", "row 3, column action of .* is empty"),
-        ("-0.25,2.5", ",", "row 4, column action .* add one after row 6"),
+        ("-0.25,2.5", ",", "row 4, column action .* is empty"),
         ("true,c", ",c", "row 4, column done of .* is empty"),
         ("\n2,3.5", "\n\n,3.5", "row 6, column episode of .* is empty"),
         ("-2.5", "#DIV/0!", "row 3, column obs_1 .* not a number"),

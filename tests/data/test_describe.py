@@ -14,6 +14,7 @@ from benchmarks.studies import arm
 from plainrl.data import describe
 from plainrl.flags import program
 from tests.helpers.converting import plainrl
+from tests.helpers.motions import point, reaching
 from tests.helpers.recordings import CLEAN
 from tests.helpers.support import TINY, bandit, checkpoint, files, flags, random_arrays
 
@@ -92,6 +93,46 @@ def test_a_table_is_described_and_its_command_converts_and_trains():
     assert follow(found.texts["pre"][0])["settings"]["dataset"].endswith("my log.csv.npz")
 
 
+@pytest.mark.parametrize("doubt", ["ends", "rows"])
+def test_what_training_would_refuse_gets_no_command(doubt, capsys):
+    arrays = point()
+    if doubt == "ends":
+        arrays["terminals"] = arrays.pop("truncations")
+        del arrays["terminations"]
+    else:
+        arrays["observations"] = arrays.pop("next_observations")
+    np.savez("data.npz", **arrays)
+    code, printed, errors = run_main(capsys, "data.npz")
+    assert code == 2 and "To train" not in printed
+    assert plainrl("iql", "--dataset", "data.npz") == 2 and capsys.readouterr().err == errors
+
+
+@pytest.mark.parametrize("kind", ["converted before", "large whole numbers", "several ids", "shuffled ids"])
+def test_the_command_trains(kind, without_export):
+    source = "data.npz" if "ids" in kind else "log.csv"
+    pulses = 20_000 * (kind == "large whole numbers")
+    Path("log.csv").write_text("obs,action,reward\n" + "".join(f"{t},{pulses + t % 2},{t % 3}\n" for t in range(20)))
+    for taken in "log.csv.npz", "joined.npz":
+        Path(taken).write_text("mine")
+    arrays = random_arrays(discrete=True) | {"discrete_action": np.array(True)}
+    if kind == "several ids":
+        arrays["actions"] = np.column_stack([arrays["actions"], arrays["actions"][::-1]])
+    else:
+        order = np.random.default_rng(0).permutation(120)
+        arrays = {name: values[order] if values.ndim else values for name, values in arrays.items()}
+    np.savez("data.npz", **arrays)
+    assert follow(Parsed(describe.describe(describe.Args(source))).texts["pre"][0])["facts"]["transitions"]
+    assert Path("log.csv.npz").read_text() == Path("joined.npz").read_text() == "mine"
+
+
+def test_an_arm_that_waits_at_first_is_found(capsys):
+    for name, idle in ("prompt", 0), ("waiting", 30):
+        np.savez(name, **reaching(idle=idle))
+        assert not plainrl("describe", f"{name}.npz")
+        finding = re.search(r"Idle starts: .* first (\d+) steps", capsys.readouterr().out)
+        assert (int(finding[1]) if finding else 0) == pytest.approx(idle, abs=1)
+
+
 def test_names_stay_text_in_the_page_and_in_the_command():
     log = arm.record(5)
     gripper = np.arange(len(log["actions"])) % 2
@@ -110,7 +151,7 @@ def test_ranges_constants_and_saturation():
     arrays["terminations"], arrays["truncations"] = arrays["truncations"], arrays["terminations"]
     columns = np.full(1000, 7.0), np.linspace(0, 4, 1000).clip(max=3), rng.integers(12, size=1000), np.arange(1000) % 2
     arrays["observations"][:, 1:] = np.column_stack(columns)
-    found = page(arrays)
+    found = page(arrays, episode_ends="terminal")
     rows = found.rows["Observations"][1:]
     assert [row[-1] for row in rows] == ["", "constant", "saturated: 25% at highest", "", "2 values"]
     assert rows[4][:7] == ["4", "obs[4]", "0", "", "1", "0.5", "0.5"]
@@ -163,7 +204,7 @@ def test_whole_numbers_get_both_readings_unless_the_file_says_which(values, mark
 def test_a_log_without_rewards_has_no_returns():
     found = page(random_arrays() | {"rewards": np.zeros(120), "plainrl": np.array('{"no_rewards": true}')})
     assert (
-        "clone" in found.texts["li"][0]
+        "imitate" in found.texts["li"][0]
         and "Reward" not in found.texts["h2"]
         and "eturn" not in str(found.texts["span"])
     )
@@ -187,7 +228,9 @@ def test_the_loader_s_warnings_and_flags_reach_the_page():
     arrays = random_arrays()
     arrays["terminals"] = arrays.pop("truncations")
     del arrays["terminations"]
-    assert any("fixed interval of 20 steps" in note for note in page(arrays).texts["li"])
+    assert any(
+        "every reward is 0" in note for note in page(arrays | {"rewards": np.zeros(120)}, time_limit=20).texts["li"]
+    )
     found = page(arrays, time_limit=20, overwrite=True)
     assert found.texts["b"][2:4] == ["0", "6"] and found.texts["pre"][0].endswith("--time-limit 20")
 

@@ -47,8 +47,8 @@ def assert_true_successors(found, rows):
 )
 def test_arrays_in_turns_are_asked_about_and_then_gathered(name, count, steps):
     rows = in_turn(played(name, count, steps))
-    assert f"--num-envs {count};" in refusal(path := npz(rows))
-    with pytest.raises(UsageError, match=f"plainrl convert --num-envs {count};"):
+    assert "add --num-envs N" in refusal(path := npz(rows))
+    with pytest.raises(UsageError, match="--num-envs N.*plainrl convert"):
         load_dataset(path)
     assert_true_successors(found := run(path, num_envs=count), rows)
     assert ends(found).sum() >= count
@@ -60,19 +60,19 @@ def test_ends_that_come_together_show_turns_where_observations_do_not():
     rng = np.random.default_rng(0)
     rows = {name: rng.normal(size=120) for name in ("obs", "action", "reward")}
     path = npz(rows | {"timeouts": np.arange(120) % 40 >= 36})
-    assert "--num-envs 4;" in refusal(path)
+    assert "--num-envs N" in refusal(path)
     assert ends(run(path, num_envs=4)).sum() == 12
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_one_environment_is_not_asked_about(seed):
     for name in "Pendulum-v1", "CartPole-v1", "Acrobot-v1":
-        assert len(load_dataset(in_turn(played(name, 1, 300, seed))).obs) >= 298
+        assert len(load_dataset(npz(in_turn(played(name, 1, 300, seed)))).obs) >= 298
     noise = np.random.default_rng(seed).normal(size=(600, 2))
     for period in 2, 3, 7:
         for scale in 0, 0.01, 1:
             cycle = np.arange(600)[:, None] % period + scale * noise
-            assert len(load_dataset({"obs": cycle, "action": noise, "reward": noise[:, 0]}).obs) == 599
+            assert len(load_dataset(npz({"obs": cycle, "action": noise[::-1], "reward": noise[:, 0]})).obs) == 599
 
 
 def table():
@@ -98,4 +98,4 @@ def test_a_table_is_gathered_by_its_environments(kind):
 
 def test_a_step_counter_that_repeats_is_asked_about():
     path = save(table().rename(columns={"env_id": "robot"}), Path("log.csv"))
-    assert "--num-envs 2" in refusal(path)
+    assert "--num-envs N" in refusal(path)

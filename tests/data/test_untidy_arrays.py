@@ -35,13 +35,13 @@ def test_jumps_are_judged_on_each_columns_own_scale(scale, decimals):
     assert load(arrays).facts()["episodes"] == 12
 
 
-def test_rewards_that_are_dropped_or_all_equal_get_a_warning(capsys):
+def test_rewards_that_are_all_equal_or_would_be_dropped(capsys):
     arrays = log([5, 5, 5], timeouts=[0, 1, 2])
     load(arrays)
     assert "every reward is 1" in capsys.readouterr().err
     arrays["rewards"] = arrays["timeouts"] * 1.0
-    load(arrays)
-    assert "--episode-ends terminal" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="--episode-ends terminal"):
+        load(arrays)
     assert load(arrays, episode_ends="terminal").reward.sum() == 3
     assert "reward" not in capsys.readouterr().err
 
@@ -60,9 +60,11 @@ def test_flags_that_contradict_each_other_are_refused():
 
 
 @pytest.mark.parametrize("name", ["run_id", "was_reset", "traj_flag", "task_done"])
-def test_an_unused_array_that_looks_like_a_flag_gets_a_warning(name, capsys):
-    load(log([3, 4, 5], terminals=[0], **{name: [1]}) | {"pendulum": np.ones(12)})
-    assert f"{name} looks like an end flag" in (said := capsys.readouterr().err) and "pendulum" not in said
+def test_an_unused_array_that_looks_like_a_flag_is_asked_about(name):
+    arrays = log([3, 4, 5], terminals=[0], **{name: [1]}) | {"pendulum": np.ones(12)}
+    with pytest.raises(UsageError, match=f"^{name} looks like an end flag.*plainrl convert data.npz"):
+        load(arrays)
+    assert len(load(arrays, resume=True).obs) == 11
 
 
 def test_a_preallocated_file_with_a_user_block(capsys):

@@ -46,7 +46,7 @@ def embedded(files: list[Path], name: str, shape: tuple[int, ...]) -> Iterator[n
                 picture = Image.open(io.BytesIO(cell["bytes"]), formats=("PNG", "JPEG"))
                 problem = f"{name} in {path} has a picture of {picture.height}x{picture.width}, mode {picture.mode}"
                 fits = picture.size == shape[1::-1] and picture.mode in ("RGB", "RGBA", "L", "P")
-                require(fits, f"{problem}, and not uint8 {shape}; mend meta/info.json, or leave it out with --obs.")
+                require(fits, f"{problem}, and not uint8 {shape}; fix meta/info.json, or leave it out with --obs.")
                 yield np.asarray(picture.convert("RGB" if shape[2] == 3 else "L")).reshape(shape)
 
 

@@ -7,11 +7,22 @@ from plainrl.data.dataset import KEYS
 from plainrl.data.interleaving import env_column
 from plainrl.data.lazy_arrays import Shelf, chosen
 from plainrl.data.names import bare_name, check_count, plain
-from plainrl.data.options import SEEING, WAYS_ON, Options
-from plainrl.data.tables.columns import USUAL, VECTORS, Roles, patterns, report_unused, shorten
-from plainrl.errors import flag, require, say, warn
+from plainrl.data.options import HOLE_FLAGS, SEEING, WAYS_ON, Options
+from plainrl.data.tables.columns import USUAL, VECTORS, Roles, patterns, shorten
+from plainrl.errors import flag, require, say
 
-FLAGS = (*VECTORS, "reward", "terminated", "truncated", "done", "episode", "num_envs", "steps_first", "image_encoder")
+FLAGS: tuple[str, ...] = (
+    *VECTORS,
+    "reward",
+    "terminated",
+    "truncated",
+    "done",
+    "episode",
+    "num_envs",
+    "steps_first",
+    "image_encoder",
+)
+FLAGS += ("steps_last", *HOLE_FLAGS)
 NAMES = {role: USUAL[role] for role in (*KEYS, "success")} | {"end": (*USUAL["end"], *KEYS["end"])}
 NAMES |= {"action": (*USUAL["action"], "acts"), "reward": (*USUAL["reward"], "rews"), "episode": ()}
 NAMES |= {"lengths": ("lengths", "episode_lengths", "ep_lengths", "ep_lens", "episode_len", "seq_lens")}
@@ -67,7 +78,7 @@ def choose_arrays(source: object, shelf: Shelf, options: Options) -> tuple[Roles
     roles, listed = find_roles(source, shelf, options), shorten(sorted(shelf), 30) or "no arrays"
     remedy = "name its arrays with --obs, --action, --reward and --done"
     require({"obs", "action"} <= roles.keys(), f"{source} holds {listed}, which is no known layout; {remedy}.")
-    problem = f"{source} has no rewards; choose with --reward from: {listed}"
+    problem = f"{source} has no rewards; choose with --reward or --cost from: {listed}"
     require("reward" in roles or not options.reads_rewards, f"{problem}. If it has none, {WAYS_ON}.")
     problem = f"{source} does not mark success; choose with --success from: {listed}"
     require("success" in roles or not options.reads_success, f"{problem}. If all succeeded, add --success all.")
@@ -111,15 +122,22 @@ def by_episode(shelf: Shelf, roles: Roles) -> bool:
     return len(obs) > 2 and obs[1] - action.shape[1] in (0, 1) and (len(action.shape) > 2 or action.dtype.kind in "iu")
 
 
-def announce(shelf: Shelf, roles: Roles, leading: int, left_out: dict[str, str], options: Options) -> None:
+def announce(shelf: Shelf, roles: Roles, leading: int, left_out: dict[str, str], options: Options) -> list[str]:
+    """Print what is read, and return the unused arrays that have a number per step."""
     say("Arrays: " + "; ".join(f"{role} = {shorten(roles[role])}" for role in (*NAMES, "env") if role in roles))
     if left_out:
         say(f"Leaving out: {shorten([f'{name} ({why})' for name, why in sorted(left_out.items())], 30)}")
     obs, action = (shelf[roles[role][0]].shape for role in ("obs", "action"))
-    if leading == 1 and min(len(obs), len(action)) > 2 and obs[1] - action[1] in (0, 1) and action[1] > 1:
+    if leading == 1 and not options.trust_rows:
+        problem = f"the actions have shape {action}, so each row would be one step"
+        stacked = min(len(obs), len(action)) > 2 and obs[1] - action[1] in (0, 1) and action[1] > 1
         remedy = "If they are episodes, give the rewards and flags the shape [episodes, steps] too"
-        warn(f"taking each of the {action[0]:,} rows of actions of shape {action} as one step. {remedy}.")
+        require(not stacked, f"{problem}. {remedy}. If they are steps, add --trust-rows.")
+        sideways = len(obs) == len(action) == 2 and action[1] > max(20, action[0]) and obs[1] - action[1] in (0, 1)
+        require(not sideways, f"{problem}. If each column is a step, add --steps-last; if not, --trust-rows.")
     used = {name for names in roles.values() for name in names} | {*NOTES, *left_out, "version"}
     unused, steps = [name for name in sorted(shelf) if name not in used], shelf[roles["action"][0]].shape[:leading]
     like = [name for name in unused if shelf[name].shape[:1] == steps[:1] and "/" not in name]
-    report_unused(unused, [name for name in like if math.prod(shelf[name].shape) == math.prod(steps)], options)
+    if unused:
+        say(f"Not used: {shorten(unused)}")
+    return [name for name in like if math.prod(shelf[name].shape) == math.prod(steps)]

@@ -11,8 +11,10 @@ from plainrl.data.archive import Arrays
 from plainrl.data.cameras.frames import Cameras
 from plainrl.data.copies import copies
 from plainrl.data.dataset import KEYS, as_float32
+from plainrl.data.ends import END_ROLES
 from plainrl.data.episode_indices import marked_starts
 from plainrl.data.formats.array_roles import NOTES, announce, by_episode, choose_arrays, find_roles
+from plainrl.data.holes import fill_holes
 from plainrl.data.interleaving import by_turn, gathering
 from plainrl.data.lazy_arrays import Item, Shelf
 from plainrl.data.names import bare_name, check_text, numbered
@@ -21,7 +23,6 @@ from plainrl.data.tables.columns import USUAL, VECTORS, Roles
 from plainrl.data.transitions import late_rewards
 from plainrl.errors import UsageError, require, say, warn
 
-ENDS = ("terminated", "truncated", "done", "end")
 Steps = dict[tuple[str, str], np.ndarray]  # By role and name, [rows, width]; ("first", "") flags an episode's start.
 
 
@@ -30,11 +31,14 @@ def read(recordings: Iterable[tuple[Path, Shelf]], options: Options) -> Arrays:
     pieces: list[Steps] = []
     paths, notes, padding, cameras = [], {}, 0, Cameras(options)
     for path, shelf in recordings:
+        if options.steps_last:
+            shelf = {name: item.transposed() for name, item in shelf.items()}
         shelf, own = with_starts(path, shelf, options)
         roles, leading, left_out = choose_arrays(path, shelf, own)
         if not pieces:
-            announce(shelf, roles, leading, left_out, options)
-            notes = read_notes(shelf)
+            unused = announce(shelf, roles, leading, left_out, options)
+            notes = read_notes(shelf) | {"unused": np.array(unused, str)}
+            notes |= {"stacked": np.array(True)} if leading == 2 else {}
         shelf = cameras.encoded(path, shelf, roles["obs"] + roles.get("next_obs", []), leading)
         steps, unwritten = read_steps(path, shelf, roles, leading, options)
         paths.append(path)
@@ -48,7 +52,8 @@ def read(recordings: Iterable[tuple[Path, Shelf]], options: Options) -> Arrays:
         twice = set(copies(paths, [np.hstack([piece[key] for key in keys]) for piece in pieces]))
         pieces = [piece for index, piece in enumerate(pieces) if index not in twice]
     steps = {key: join([piece.pop(key) for piece in pieces], 0) for key in list(pieces[0])}
-    start, arrays = steps.pop(("first", ""))[:, 0], {}
+    start = steps.pop(("first", ""))[:, 0]
+    arrays = {"unusable": steps.pop(("unusable", ""))[:, 0]}
     notes |= cameras.notes((name, values.shape[1]) for (role, name), values in steps.items() if role == "obs")
 
     for role in dict.fromkeys(role for role, _ in steps):
@@ -59,7 +64,9 @@ def read(recordings: Iterable[tuple[Path, Shelf]], options: Options) -> Arrays:
         as_stored = role == "action" and all(values.dtype.kind in "biu" for values in members.values())  # May be ids.
         values = join([values if as_stored else as_float32(name, values) for name, values in members.items()], 1)
         arrays[KEYS[role][0] if role in KEYS else role] = values
-    return notes | arrays | mark_ends(arrays, start, options)
+    if start[1:].any():
+        arrays["episode_starts"] = start | (arrays.get("episode_starts", start).ravel() == 1)
+    return notes | arrays
 
 
 def with_starts(path: Path, shelf: Shelf, options: Options) -> tuple[Shelf, Options]:
@@ -75,7 +82,7 @@ def with_starts(path: Path, shelf: Shelf, options: Options) -> tuple[Shelf, Opti
     if starts is None:
         return shelf, options
     shelf = {name: item for name, item in shelf.items() if name not in marks} | {"episode_starts": Item.of(starts)}
-    for name in (name for role in (*ENDS, "success") for name in roles.get(role, ()) if name not in marks):
+    for name in (name for role in (*END_ROLES, "success") for name in roles.get(role, ()) if name not in marks):
         if math.prod(shelf[name].shape) == starts.sum() < rows:  # A flag for the whole episode stands on its last row.
             shelf[name] = Item.of(shelf[name].load().ravel()[starts.cumsum() - 1] * np.roll(starts, -1))
     return shelf, replace(options, episode=tuple(name for name in roles.get("episode", ()) if name not in marks))
@@ -94,15 +101,6 @@ def read_notes(shelf: Shelf) -> Arrays:
     return arrays | late_rewards(shelf)
 
 
-def mark_ends(arrays: Arrays, start: np.ndarray, options: Options) -> Arrays:
-    if not start[1:].any() or options.one_step:
-        return {}
-    marks = {"episode_starts": start | (arrays.get("episode_starts", start).ravel() == 1)}
-    if "episode_terminals" in arrays:  # find_ends takes this flag as the whole truth.
-        marks["episode_terminals"] = np.roll(start, -1) | (arrays["episode_terminals"].ravel() == 1)
-    return marks
-
-
 def refuse_differences(first_path: Path, first: Steps, path: Path, steps: Steps) -> None:
     one, other = ({f"{key[1]} ({values.shape[1]} wide)" for key, values in each.items()} for each in (first, steps))
     if first.keys() != steps.keys() or one != other:
@@ -119,14 +117,14 @@ def read_steps(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Op
         gather(path, grid, roles, options)
     ended = np.zeros((episodes, steps), dtype=bool)
     for (role, _), values in grid.items():
-        ended |= values[:, :, 0] == 1 if role in ENDS else False
+        ended |= values[:, :, 0] == 1 if role in END_ROLES else False
     if lengths is None:
         blanks = {key: shelf[key[1]].blank for key in grid if key[0] in VECTORS}
         lit = {key: grid[key] != blank for key, blank in blanks.items() if blank is not None}
         lengths = written(grid | lit, ended, leading == 2)
     else:
         sound = lengths.shape == (episodes,) and ((lengths >= 0) & (lengths <= steps)).all()
-        require(sound, f"the lengths in {path} do not fit {episodes:,} episodes of up to {steps:,} steps; mend them.")
+        require(sound, f"the lengths in {path} do not fit {episodes:,} episodes of up to {steps:,} steps; fix them.")
     valid, row = np.arange(steps) < lengths[:, None], np.arange(steps)[None, :, None]
     require(valid.any(), f"{path} holds no steps; record some, or remove it.")
     for (role, name), values in by_whole.items():  # A flag for the whole episode stands on its last row.
@@ -139,7 +137,7 @@ def read_steps(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Op
         start[:, 1:] |= (ids[:, 1:] != ids[:, :-1]).any(axis=2)
         returns = leading == 1 and (start & valid).sum() > len(np.unique(ids[valid], axis=0))
         if returns and len(marks) == 1 and key[0] == "episode":
-            remedy = "save each episode's rows together or, if environments take turns, add --num-envs"
+            remedy = "save each episode's rows together or, if environments are interleaved, add --num-envs"
             raise UsageError(f"{key[1]} in {path} returns to an earlier episode; {remedy}.")
     inner = ((np.roll(ended, 1, axis=1) | start) & valid)[:, 1:].any()
     for name in roles["obs"]:
@@ -149,13 +147,19 @@ def read_steps(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Op
                 grid["next_obs", f"a final {name}"] = obs[:, 1:]
     grid["first", ""] = start[..., None]
     found = {key: values.reshape(valid.size, -1) if valid.all() else values[valid] for key, values in grid.items()}
+
+    def place(name: str, row: int, column: int = 0) -> str:
+        episode, step = np.argwhere(valid)[row]
+        return f"{name} in {path}, in row {step}" + f" of episode {episode}" * (leading == 2) + ","
+
+    numbers = {}
     for (role, name), values in found.items():
-        odd = ~np.isfinite(values).all(1) if role in (*VECTORS, "reward") else (values[:, 0] != 0) & (values[:, 0] != 1)
-        if odd.any():
-            episode, step = np.argwhere(valid)[odd.argmax()]
-            what = "NaN or infinite" if role in (*VECTORS, "reward") else "neither 0 nor 1"
-            place = f"row {step}" + f" of episode {episode}" * (leading == 2)
-            raise UsageError(f"{name} in {path} is {what} in {place}; mend or remove that row.")
+        if role in (*VECTORS, "reward"):
+            numbers[name] = values
+        elif not np.isin(values, (0, 1)).all():
+            raise UsageError(f"{place(name, np.isin(values, (0, 1)).argmin())} is neither 0 nor 1; fix that value.")
+    first = (start | np.roll(ended, 1, axis=1))[valid]
+    found["unusable", ""] = fill_holes(numbers, first, place, options)[:, None]
     return found, int((~valid).sum())
 
 
@@ -166,7 +170,7 @@ def gather(path: Path, grid: Steps, roles: Roles, options: Options) -> None:
     env = grid[key][0, :, 0] if key in grid else by_turn(rows, options.num_envs or 1, path)
     grid[key], order = env[None, :, None], gathering(env)
     if (np.diff(order) < 0).any():
-        problem = f"the environments of {path} take turns, and it has one more observation than steps"
+        problem = f"the environments of {path} are interleaved, and it has one more observation than steps"
         require({values.shape[1] for values in grid.values()} == {rows}, f"{problem}; save it as [steps, envs, ...].")
         grid |= {key: values[:, order] for key, values in grid.items()}
 
@@ -195,7 +199,7 @@ def load_grid(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Opt
     extra = {values.shape[1:2] for (role, _), values in loaded.items() if role == "obs"} == {(shape[1] + 1,)}
     for (role, name), values in loaded.items():
         fits = values.shape[:2] == (shape[0], shape[1] + (extra and role == "obs")) and values.size
-        if role in (*ENDS, "success") and values.size == shape[0] and not fits:
+        if role in (*END_ROLES, "success") and values.size == shape[0] and not fits:
             by_whole[role, name] = values
             continue
         problem = f"{name} in {path} has shape {shelf[name].shape} and {action} {shelf[action].shape}"
@@ -208,10 +212,6 @@ def load_grid(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Opt
         require(single, f"{name} in {path} has shape {shelf[name].shape}; give it one number per step.")
     if leading == 2:
         say(f"Taking the arrays as {shape[0]:,} episodes of up to {shape[1]:,} steps.")
-        some = grid["obs", roles["obs"][0]][:100, :100].astype(float)
-        across, along = (np.abs(np.diff(some, axis=axis)).sum() for axis in (0, 1))
-        if min(shape) > 2 and across < along / 2 and not options.steps_first:
-            warn("the observations change more slowly along the first axis. If that counts steps, add --steps-first.")
     return grid, by_whole
 
 
@@ -238,5 +238,5 @@ def is_one_episode(path: Path, shelf: Shelf, options: Options) -> bool:
     roles = find_roles(path, shelf, options)
     if not {"obs", "action"} <= roles.keys() or by_episode(shelf, roles) or shelf.keys() & {*NOTES}:
         return False
-    flags = [shelf[roles[role][0]].load().ravel() == 1 for role in ENDS if role in roles]
+    flags = [shelf[roles[role][0]].load().ravel() == 1 for role in END_ROLES if role in roles]
     return not any((flag[:-1] & ~flag[1:]).any() for flag in flags)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from plainrl.data.formats import zarr_store
+from plainrl.data.formats import ros, zarr_store
 from plainrl.data.lazy_arrays import ARCHIVE_SUFFIXES, open_shelf
 from plainrl.data.names import format_suffix, natural_order, unnumbered
 from plainrl.data.tables.columns import shorten
@@ -14,6 +14,19 @@ from plainrl.errors import UsageError, require, say
 
 # Where a folder has files of an earlier kind, those of a later one are taken for notes.
 TABLE_KINDS = ((".csv", ".tsv", ".tab", ".xlsx", ".parquet", ".pq"), (".jsonl", ".ndjson"), (".txt",), (".json",))
+UNREAD = {  # By the ending of a file's name.
+    r"(tfrecords?|array_record)(-\d+-of-\d+)?": (
+        "RLDS, or another of TensorFlow's datasets",
+        "tfds.builder_from_directory(FOLDER).as_dataset(split='train'), save each episode's steps with numpy.savez, "
+        "as observation, action, reward and is_terminal, and convert the folder of those files",
+    ),
+    "safetensors": ("safetensors", "safetensors.numpy.load_file, and save the arrays with numpy.savez"),
+    "arrow|feather": ("Arrow", "pyarrow or Hugging Face's datasets, and save it as Parquet"),
+    "xls|ods": ("a spreadsheet other than xlsx", "a spreadsheet program, and save it as xlsx or CSV"),
+    "db|sqlite3?": ("a database", "pandas.read_sql, and save the table with to_parquet"),
+    "ulg": ("a PX4 log", "pyulog's ulog2csv, and convert the folder of tables with --rate"),
+    "mf4|mdf|tdms": ("a measurement file", "asammdf or npTDMS, and export the channels as CSV"),
+}
 CONVERTED = {"observations", "actions", "rewards", "next_observations", "terminations", "truncations"}
 
 
@@ -45,13 +58,11 @@ def is_output(path: Path) -> bool:
     return False
 
 
-def refuse_rlds(source: Path, files: Iterable[Path]) -> None:
-    require(
-        not any(re.search(r"\.(tfrecords?|array_record)(-\d+-of-\d+)?$", path.name) for path in files),
-        f"{source} is RLDS, or another of TensorFlow's datasets, which convert does not read. Load it with "
-        "tfds.builder_from_directory(FOLDER).as_dataset(split='train'), save each episode's steps with numpy.savez, "
-        "as observation, action, reward and is_terminal, and convert the folder of those files.",
-    )
+def refuse_known_formats(source: Path, files: Iterable[Path]) -> None:
+    for path in files:
+        for pattern, (kind, way_on) in UNREAD.items():
+            known = re.search(rf"(?i)\.({pattern})$", path.name)
+            require(not known, f"{source} is {kind}, which convert does not read. Load it with {way_on}.")
 
 
 def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
@@ -67,7 +78,9 @@ def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
         lone = [path for path in archives if path.suffix == ".npz" and series[unnumbered(path.name)] == 1]
         outputs = {path for path in lone if is_output(path)}
         archives = [path for path in archives if path not in outputs]
-    found = max(tables, archives, episodes, [*filter(zarr_store.matches, stores)], [] if tables else nested, key=len)
+    stores = [*filter(zarr_store.matches, stores)]
+    bags = [*filter(ros.matches, entries)]
+    found = max(tables, archives, episodes, stores, bags, [] if tables else nested, key=len)
     if not found and any(
         path.suffix.lower() == ".npy" for path in entries
     ):  # One episode, as a .npy file for each array.
@@ -77,7 +90,7 @@ def recordings_in(folder: Path, out: Path | None = None) -> list[Path]:
         if any(path.is_dir() and not path.is_symlink() for path in own):
             return [only]
     if not found:
-        refuse_rlds(folder, [*entries, *(path for own in inner.values() for path in own)])
+        refuse_known_formats(folder, [*entries, *(path for own in inner.values() for path in own)])
     found = found or tables_among(entries)
     require(found, f"{folder} holds no tables or arrays, and is no Minari or LeRobot dataset; name another folder.")
     say(f"Reading {folder}: {shorten([str(path.relative_to(folder)) for path in found])}")

@@ -5,7 +5,7 @@ import numpy as np
 from plainrl.data.archive import Archive, Arrays
 from plainrl.data.formats.episodes import last_rows, read_rewards
 from plainrl.data.options import Options
-from plainrl.errors import require, say
+from plainrl.errors import require
 
 FLAGS = ("rewards_file",)
 
@@ -22,9 +22,7 @@ def read(archive: Archive, options: Options) -> Arrays:
     final, last = last_rows(lengths + 1), last_rows(lengths)
     arrays = {"obs": obs[~final], "next_obs": obs[~np.roll(final, 1)], "actions": action}
     arrays["episode_starts"] = np.roll(last, 1)
-    if not complete.all():  # A complete episode may have met the time limit; an incomplete one was certainly cut.
-        arrays["done"] = last & np.repeat(complete, lengths)
-    elif not options.time_limit:
-        say("Taking the longest episodes as cut off, and the others as ended (--time-limit overrules this).")
-        arrays["done"] = last & np.repeat(lengths < lengths.max(), lengths)
+    arrays["done"] = last & np.repeat(complete, lengths)
+    if complete.all():  # A complete episode may have met the time limit; an incomplete one was certainly cut.
+        arrays["longest_are_cut"] = np.array(1)
     return arrays | read_rewards(archive, "rews", options, "imitation")

@@ -1,6 +1,7 @@
 """A LeRobot dataset's folder, v2 or v3: meta/info.json and the Parquet files under data/. Only cameras need more."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,12 @@ from plainrl.data.formats import array_steps
 from plainrl.data.formats.array_roles import choose_arrays
 from plainrl.data.lazy_arrays import Item, Shelf
 from plainrl.data.names import natural_order, numbered
-from plainrl.data.options import SEEING, Options
+from plainrl.data.options import HOLE_FLAGS, SEEING, Options
+from plainrl.data.tables.columns import shorten
 from plainrl.errors import optional_package, require, say
 
-FLAGS = ("obs", "action", "reward", "terminated", "truncated", "done", "image_encoder")
+FLAGS = ("obs", "action", "reward", "terminated", "truncated", "done", "image_encoder", "skip_damaged", *HOLE_FLAGS)
+SKIP = "add --skip-damaged to read the episodes that are whole"
 COUNTERS = ("frame_index", "index", "task_index", "timestamp")
 
 
@@ -35,11 +38,19 @@ def read(folder: Path, options: Options) -> Arrays:
         require(known, f"{folder} is LeRobot {version}; bring it to v2.1 or v3 with LeRobot's own converter.")
         frames, episodes = int(info["total_frames"]), int(info["total_episodes"])
         files = sorted(folder.glob("data/**/[!.]*.parquet"), key=lambda path: natural_order(str(path)))
+        counts = {path: row_count(path) for path in files}
+        damaged = [path.name for path in files if not counts[path]]
+        problem = f"{shorten(damaged)} in {folder} is cut off or damaged"
+        require(options.skip_damaged or not damaged, f"{problem}; copy it again, or {SKIP}.")
+        files = [path for path in files if counts[path]]
+        if options.skip_damaged:
+            say(f"Reading {sum(counts.values()):,} of {frames:,} frames. Damaged: {shorten(damaged) or 'no file'}")
+            frames = sum(counts.values())
         shelf = {name: item(files, name, feature, frames) for name, feature in features.items()}
     require(files and frames, f"{folder} has no frames under data/; record some, or download the whole dataset.")
     say(f"LeRobot {version}: {episodes:,} episodes at {info.get('fps')} frames a second.")
     episode, frame = (column(files, name, 1)[:, 0] for name in ("episode_index", "frame_index"))
-    check_order(folder, episode, frame, frames, episodes)
+    check_order(folder, episode, frame, frames, len(np.unique(episode)) if options.skip_damaged else episodes)
 
     shelf = {name: each for name, each in shelf.items() if name not in COUNTERS}
     for name in shelf if options.image_encoder else ():
@@ -57,11 +68,21 @@ def read(folder: Path, options: Options) -> Arrays:
     options = replace(options, obs=options.obs or numeric, action=options.action or actions)
     options = replace(options, done=options.done or "none", episode=("episode_index",))
     arrays = array_steps.read([(folder, shelf)], options) | {"stopped": np.array(True)}
+    del arrays["unused"]  # Its episodes are known.
     roles = choose_arrays(folder, shelf, options)[0]
     for camera in json.loads(str(arrays["plainrl"]))["image_encoder"]["cameras"] if options.image_encoder else ():
         features[camera["name"]]["names"] = None  # These are its axes'.
         shelf[camera["name"]].shape = (frames, len(range(*camera["columns"])))
     return arrays | {f"{role}_names": joint_names(roles[role], features, shelf) for role in ("obs", "action")}
+
+
+def row_count(path: Path) -> int:
+    """0 for a file that a crash left unfinished."""
+    import pyarrow.parquet as pq
+
+    with suppress(ValueError):
+        return pq.read_metadata(path).num_rows
+    return 0
 
 
 def item(files: list[Path], name: str, feature: dict[str, Any], frames: int) -> Item:
@@ -86,7 +107,7 @@ def column(files: list[Path], name: str, width: int) -> np.ndarray:
             while pa.types.is_nested(values.type):
                 values = values.flatten()
             problem = f"{name} in {path} does not have the {width} values in each row that meta/info.json says"
-            require(even and len(values) == rows * width, f"{problem}; mend that, or copy both again.")
+            require(even and len(values) == rows * width, f"{problem}; fix that, or copy both again.")
             parts.append(values.to_numpy(zero_copy_only=False).reshape(rows, width))
     return np.concatenate(parts)
 
@@ -94,7 +115,7 @@ def column(files: list[Path], name: str, width: int) -> np.ndarray:
 def check_order(folder: Path, episode: np.ndarray, frame: np.ndarray, frames: int, episodes: int) -> None:
     found = f"{folder} holds {len(frame):,} frames in {len(np.unique(episode)):,} episodes"
     problem = f"{found}, and its meta/info.json says {frames:,} in {episodes:,}"
-    require((len(frame), len(np.unique(episode))) == (frames, episodes), f"{problem}; copy the whole dataset again.")
+    require((len(frame), len(np.unique(episode))) == (frames, episodes), f"{problem}; copy it again, or {SKIP}.")
     skips = np.append((np.diff(frame) != 1) & (np.diff(episode) == 0), False)
     at = skips.argmax()
     require(not skips.any(), f"episode {episode[at]} of {folder} breaks off after frame {frame[at]}; copy it again.")

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +16,8 @@ from plainrl.data.tables.rllib import RECORD_WITH
 from plainrl.errors import UsageError
 
 MISSING = ("", "nan", "-nan", "na", "n/a", "#n/a", "none", "null")
-TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$"
+TRUTH = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
+NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 # [1, 2], (1, 2), array([1, 2]) or 0.5 0.25. Not (1.5), which is how accountants write -1.5.
 VECTOR = re.compile(r"(\w+\()?\[.*|\(.*,.*\)|[-+\d.e]*\.[-+\d.e]*[\s,;]+[-+\d]*\..*", re.DOTALL)
 WRAPPING = r",?\s*(dtype|device|grad_fn|requires_grad)=[^,)]*|[a-z][\w.]*\(|[\[\]()]"
@@ -61,14 +61,17 @@ class Column:
         else:
             values, bad = self.scalars()
             self.refuse(bad, self.why_no_number)
-        values = values.reshape(len(self.cells), -1)
-        infinite = np.asarray((np.abs(values) > np.finfo(np.float32).max).any(axis=1))
-        self.refuse(infinite, "which is infinite or too large for float32; mend or remove that row")
-        return values
+        return values.reshape(len(self.cells), -1)
+
+    def is_words(self) -> bool:
+        """Whether it has names, such as a frame's, and no numbers."""
+        first = self.cells.dropna()[:100]
+        text = first.map(lambda cell: isinstance(cell, str) and not VECTOR.fullmatch(cell.strip().lower()))
+        return bool(text.all() and replace(self, cells=first).scalars()[1].all())
 
     def refuse_errors(self) -> None:
         if self.cells.dtype.kind == "O":
-            self.refuse(self.text().str.fullmatch(ERROR).to_numpy(bool), "which is a spreadsheet's error; mend it")
+            self.refuse(self.text().str.fullmatch(ERROR).to_numpy(bool), "which is a spreadsheet's error; fix it")
 
     def flags(self) -> np.ndarray:
         self.refuse_errors()
@@ -100,11 +103,6 @@ class Column:
         codes = [vocabulary.setdefault(label, len(vocabulary)) if label else np.nan for label in labels]
         return np.array(codes, dtype=float)[positions, None]
 
-    def clock(self) -> np.ndarray:
-        """Numbers as they are; dates and times of day in seconds; NaN for anything else, or for two readings."""
-        both = self.clock_readings()
-        return np.where(np.isfinite(both[:, :1]) & (both[:, :1] == both[:, 1:]), both[:, :1], np.nan)
-
     def clock_readings(self) -> np.ndarray:
         """[rows, 2], with the month first and the day first. Infinite for what has digits and yet is no time."""
         values, bad = self.scalars()
@@ -134,7 +132,7 @@ class Column:
         if re.fullmatch(r"[-+]?\d+([\s.,']\d+)+([eE][-+]?\d+)?", cell.strip()):
             mark, other = ("comma", "point") if self.decimal_comma else ("point", "comma")
             return f"which is no number with a decimal {mark}; remove thousands separators, or give --decimal {other}"
-        return "which is not a number; mend that cell, or remove the row if it is no step"
+        return "which is not a number; fix that cell, or remove the row if it is no step"
 
     def lists(self) -> np.ndarray:
         """Parquet's and JSON's list cells."""
@@ -157,9 +155,7 @@ class Column:
             self.refuse(bad.to_numpy(bool), problem)
 
         refuse(text.str.contains("...", regex=False), "which was shortened in printing; log it with .tolist()")
-        refuse(
-            text.str.contains(r"[\[(]") & ~text.str.endswith(("]", ")")), "which is cut off; mend or remove that row"
-        )
+        refuse(text.str.contains(r"[\[(]") & ~text.str.endswith(("]", ")")), "which is cut off; fix or remove that row")
         refuse(text.str.contains(r"^\([^,]*\)$"), "which is no vector; write it as [1.5] or -1.5")
         if self.decimal_comma:
             unclear = text.str.contains(r"\d,\d") & ~text.str.contains(".", regex=False)

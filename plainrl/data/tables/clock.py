@@ -7,29 +7,38 @@ import pandas as pd
 
 DAY = 86_400
 NO_DATE = pd.Timestamp("1900-01-01", tz="UTC")  # Times of day are put on this day, by which they are known again.
+ZONES = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CST": -6, "CDT": -5, "EST": -5, "EDT": -4, "BST": 1}
+ZONES |= {"CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13}
+FORMS = ("ISO8601", "%d %b %Y %I:%M:%S %p", "%d %b %Y %H:%M:%S", "mixed")  # The last reads any, but slowly.
+ZONE = r" (?:[A-Z]{2,3}T|UTC)$"
 DAY_AND_MONTH = r"^(\d\d?)[/.-](\d\d?)[/.-](\d{4})"
 
 
 def readings(text: pd.Series) -> np.ndarray:
     """Seconds [rows, 2], with the month first and with the day first. NaN where that gives no date."""
     text = text.str.upper().str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
+    zone = text.str.replace(".* ", "", regex=True).map(ZONES)  # Any other counts as UTC.
+    offset = 3600 * zone.astype(float).fillna(0).to_numpy()[:, None]
+    text = text.str.replace(ZONE, "", regex=True)
+    text = text.str.replace(r"^(\d\d?)[- /]([A-Z]{3,9})[- /](\d\d)( |,|$)", r"\1 \2 ~\3\4", regex=True)
     text = text.str.replace(r"^(\d\d?:\d\d\.\d+)$", r"00:\1", regex=True)  # Minutes and seconds.
     text = text.str.replace(r"^(\d\d?:\d\d)", rf"{NO_DATE.date()} \1", regex=True)
     text = text.str.replace(r"^(\d\d?[/.]\d\d?[/.])(\d\d)( |,|$)", r"\1~\2\3", regex=True).str.replace("~", "20")
     if not text.str.match(DAY_AND_MONTH).any():
-        return np.repeat(seconds(text)[:, None], 2, axis=1)
+        return np.repeat(seconds(text)[:, None], 2, axis=1) - offset
     orders = r"\3-\1-\2", r"\3-\2-\1"
-    return np.stack([seconds(text.str.replace(DAY_AND_MONTH, order, regex=True)) for order in orders], axis=1)
+    return np.stack([seconds(text.str.replace(DAY_AND_MONTH, order, regex=True)) for order in orders], axis=1) - offset
 
 
 def seconds(text: pd.Series) -> np.ndarray:
     text = text.where(text.str.contains(r"\d{4}") & ~text.str.match(r"\d{4}-(1[3-9]|[2-9]\d)-"))
-    dates = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-    found = np.array((dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
-    if (other := np.isnan(found) & text.notna().to_numpy()).any():  # Such as "3 Jan 2025 1:00 PM"; this is slow.
-        with warnings.catch_warnings(action="ignore"):
-            dates = pd.to_datetime(text[other], format="mixed", utc=True, errors="coerce")
-        found[other] = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+    found = np.full(len(text), np.nan)
+    for form in FORMS:
+        left = np.isnan(found) & text.notna().to_numpy()
+        if left.any():
+            with warnings.catch_warnings(action="ignore"):
+                dates = pd.to_datetime(text[left], format=form, utc=True, errors="coerce")
+            found[left] = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
     return found
 
 

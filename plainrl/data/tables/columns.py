@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from plainrl.data.dataset import KEYS, LIKE_A_FLAG
+from plainrl.data.dataset import KEYS
 from plainrl.data.interleaving import env_column
 from plainrl.data.names import bare_name, by_number, matching, plain
 from plainrl.data.options import WAYS_ON, Options
-from plainrl.errors import flag, require, say, warn
+from plainrl.errors import flag, require, say
 
 Roles = dict[str, list[str]]
 
@@ -39,7 +39,6 @@ BESIDE_A_VECTOR = re.compile(
     r"_((log_?)?(probs?|probabilit(y|ies))|logp|logits?|masks?|dist_inputs|(time_?)?stamps?|date_?time)(_|\d|$)"
     r"|_(time|ts|date)(_[mnu]?s|_sec)?$|^state_(in|out)_\d|^act(ions?)?_(entropy|values?|std|noise)(_\d+)?$"
 )
-LIKE_AN_END = re.compile(r"(^|_)(run|session|game|trial|rollout|finished|ended|failed|crashed)(_|$)")
 
 
 def patterns(role: str, options: Options) -> tuple[str, ...]:
@@ -74,6 +73,9 @@ def candidates(role: str, names: Sequence[str], options: Options) -> list[list[s
 
 def likeness(cells: Sequence[str], options: Options) -> tuple[int, int, int]:
     """How much a row looks like the header: the required roles that it names, all such roles, and its filled cells."""
+    if options.joins_signals:  # Any names will do.
+        named = sum(bool(re.match(r"\W*[^\W\d]", cell)) for cell in cells)
+        return len(REQUIRED) * (named > 1), 0, named
     words = [cell for cell in cells if cell and not re.fullmatch(r"[-+.,;\d\s]+", cell)] if not options.obs else cells
     found = {role for role in USUAL if words and candidates(role, words, options)}
     found |= {"obs"} if categorical_columns(cells, options) else set()
@@ -90,6 +92,8 @@ def without_next(name: str) -> str:
 
 
 def choose_columns(path: Path, names: Sequence[str], options: Options) -> Roles:
+    if options.joins_signals:  # The roles are chosen over all the files.
+        return {"obs": [name for name in names if name]}
     listed = f"its columns are: {shorten([name for name in names if name], 30)}"
     flagged = [role for role in USUAL if patterns(role, options) not in ((), ("none",))]
     roles: Roles = {}
@@ -118,7 +122,7 @@ def choose_columns(path: Path, names: Sequence[str], options: Options) -> Roles:
         roles[role] = list(dict.fromkeys([*roles.get(role, []), name]))
     for role in "obs", "action":
         require(role in roles, f"{path} has no {role} column; choose with {flag(role)}, as {listed}.")
-    problem = f"{path} has no reward column; choose with --reward, as {listed}"
+    problem = f"{path} has no reward column; choose with --reward or --cost, as {listed}"
     require("reward" in roles or not options.reads_rewards, f"{problem}. If it has no rewards, {WAYS_ON}.")
     problem = f"{path} has no success column; choose with --success, as {listed}"
     require("success" in roles or not options.reads_success, f"{problem}. If all succeeded, add --success all.")
@@ -144,15 +148,14 @@ def check_roles(path: Path, names: Sequence[str], roles: Roles) -> None:
         require(not shared, f"--obs and {flag(role)} both match {shorten(shared)}; narrow the patterns.")
 
 
-def report_unused(unused: Sequence[str], per_step: Sequence[str], options: Options) -> None:
-    """List what is not used, and warn of those with a value per step whose names suggest that they end episodes."""
+def announce(roles: Roles, names: Sequence[str]) -> list[str]:
+    """Print the columns of each role, and the others, which are returned."""
+    say("Columns: " + "; ".join(f"{role} = {shorten(own)}" for role, own in roles.items()))
+    used = {name for own in roles.values() for name in own}
+    unused = [name for name in names if name and name not in used]
     if unused:
         say(f"Not used: {shorten(unused)}")
-    declined = [name for role in USUAL if patterns(role, options) == ("none",) for name in USUAL[role]]
-    suspects = [name for name in per_step if LIKE_A_FLAG.search(plain(name)) or LIKE_AN_END.search(plain(name))]
-    if (suspects := [name for name in suspects if bare_name(name) not in declined]) and not options.one_step:
-        remedy = "name it with --terminated, --truncated, --done or --episode"
-        warn(f"{shorten(suspects)} looks like an end flag or an episode's id, and is not used. If it is one, {remedy}.")
+    return unused
 
 
 def shorten(names: Sequence[str], most: int = 12) -> str:

@@ -23,7 +23,7 @@ from plainrl.data.tables import extra_rows, json_lines, rllib
 from plainrl.data.tables.cells import ERROR
 from plainrl.data.tables.columns import REQUIRED, VECTORS, Roles, categorical_columns, choose_columns, likeness, shorten
 from plainrl.data.tables.workbook import read_sheets
-from plainrl.errors import UsageError, require, say, warn
+from plainrl.errors import UsageError, require, say
 
 BLOCK_ROWS = 100_000
 HEADER_ROWS = 100  # The header is sought among this many rows, and the decimal mark in as many below it.
@@ -126,7 +126,7 @@ def open_text(path: Path, options: Options) -> Table:
     with open_as_text(path, options) as file:
         top: list[str] = []
         for line in islice(iter(partial(file.readline, LONGEST_LINE), ""), 2 * HEADER_ROWS):
-            require(len(line) < LONGEST_LINE, f"{path} has a line of over {LONGEST_LINE:,} characters; mend it.")
+            require(len(line) < LONGEST_LINE, f"{path} has a line of over {LONGEST_LINE:,} characters; fix it.")
             check_count(max(map(line.count, SEPARATORS)), f"row {len(top) + 1} of {path}")
             top.append(line)
     names, header, header_lines, separator = text_header(path, top, options)
@@ -221,8 +221,8 @@ def text_columns(path: Path, names: list[str], options: Options) -> Roles:
     except UsageError as error:
         require(not garbled, f"{problem}. As it reads now, {error}")
         raise
-    if garbled:
-        warn(f"{problem} to read {shorten(garbled)}.")
+    used = [name for own in roles.values() for name in own if name in garbled]
+    require(not used, f"{problem} to read {shorten(used)}.")
     return roles
 
 
@@ -250,7 +250,9 @@ def column_names(path: Path, rows: Sequence[Sequence[str]], header: int) -> list
     names = [re.sub(r"\s*\n\s*", " ", cell.strip()) for cell in rows[header]] if rows else []
     while names and not names[-1]:
         names.pop()
-    require(names, f"{path} has no header; put a row of column names above the data.")
+    are_numbers = all(re.fullmatch(r"[-+.,:/eE\d\s]*", name) for name in names)
+    are_values = are_numbers and (len(set(names)) < len(names) or "." in "".join(names))
+    require(names and not are_values, f"{path} has no header; put a row of column names above the data.")
     problem = f"{path} is not text in the expected encoding"
     require("\0" not in "".join(names), f"{problem}; save it as UTF-8, or give --encoding (such as utf-16).")
     return names
@@ -278,10 +280,10 @@ def check_widths(path: Path, body: IO[str], separator: str, first_row: int, widt
             if filled and not (len(cells) < width and extra_rows.SUMMARY.fullmatch(filled[0])):
                 cause = "the file may be cut off" if len(cells) < width else "a comma within a cell needs quotes"
                 problem = f"row {number} of {path} has {len(cells)} cells and the header {width}"
-                raise UsageError(f"{problem} ({cause}); mend or remove that row, which starts {cells[0][:40]!r}.")
+                raise UsageError(f"{problem} ({cause}); fix or remove that row, which starts {cells[0][:40]!r}.")
     except csv.Error as error:  # Left alone, a stray quote would swallow the rows up to the next one.
         problem = f"row {number + 1} of {path} has a quote that does not close its cell (the file may be cut off)"
-        raise UsageError(f"{problem}; mend or remove that row.") from error
+        raise UsageError(f"{problem}; fix or remove that row.") from error
     return widest
 
 

@@ -72,7 +72,7 @@ def unbatched(record: dict[str, Any], where: str) -> Iterator[dict[str, Any]]:
         return
     lists = {name: values for name, values in columns.items() if isinstance(values, list) and name != "seq_lens"}
     counts = ", ".join(f"{name} {len(values)}" for name, values in lists.items())
-    require(len({*map(len, lists.values())}) == 1, f"the columns of {where} differ in length ({counts}); mend it.")
+    require(len({*map(len, lists.values())}) == 1, f"the columns of {where} differ in length ({counts}); fix it.")
     for values in zip(*lists.values(), strict=True):
         yield flattened(columns | dict(zip(lists, values, strict=True)))
 

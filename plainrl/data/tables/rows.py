@@ -1,29 +1,31 @@
 """Load the chosen columns of some tables as numbers, remembering where each row came from."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from tqdm import tqdm
 
 from plainrl.data.archive import Arrays, damage_reported, first_bytes
 from plainrl.data.copies import copies
+from plainrl.data.dataset import warn_if_flattened
 from plainrl.data.names import natural_order, numbered, plain
 from plainrl.data.options import Options
 from plainrl.data.tables import rllib
 from plainrl.data.tables.cells import Column
-from plainrl.data.tables.columns import VECTORS, Roles, categorical_columns, report_unused, shorten, without_next
+from plainrl.data.tables.columns import VECTORS, Roles, announce, categorical_columns, shorten, without_next
 from plainrl.data.tables.files import Table, open_tables
-from plainrl.errors import UsageError, check_memory, require, say, warn
+from plainrl.errors import UsageError, check_memory, require, say
 
 PARSERS = dict.fromkeys((*VECTORS, "reward"), Column.numbers)
 PARSERS |= {"episode": Column.ids, "env": Column.ids, "time": Column.clock_readings}
-LIKE_A_CLOCK = re.compile(r"(^|_)(time(stamp)?|elapsed|clock|date(time)?|stamp|sec(ond)?s?|millis|ms|ticks?|zeit)(_|$)")
+LIKE_A_CLOCK = re.compile(r"(^|_)(time(stamp)?|ts|elapsed|clock|date(time)?|stamp|sec(ond)?s?|millis|ms|ticks?)(_|$)")
+NO_CLOCK = re.compile("left|remain|to_go|reward|return|score|cost")
+JOIN = "If each file has other signals, join them by time with --rate 10 or --every 15min."
 Key = tuple[str, str]  # A role, and a column's name.
 
 
@@ -37,6 +39,7 @@ class Rows:
     names: Roles = field(default_factory=dict)  # Like `labels`, but with a name of its own for each value.
     categories: dict[str, list[str]] = field(default_factory=dict)  # The labels of each one-hot column, in order.
     comments: list[list[int]] = field(default_factory=list)  # The numbers of each file's comment lines.
+    unused: list[str] = field(default_factory=list)
 
     def where(self, row: int | np.integer) -> str:
         return f"row {self.number[row]} of {self.paths[self.file[row]]}"
@@ -45,13 +48,13 @@ class Rows:
         values = {role: array[chosen] for role, array in self.values.items()}
         return replace(self, values=values, file=self.file[chosen], number=self.number[chosen])
 
-    def refuse_holes(self, *roles: str, problem: str = "is empty or NaN; fill in the value, or remove the row") -> None:
-        holes = {role: np.isnan(self.values[role]) for role in roles if role in self.values}
-        firsts = [(divmod(found.argmax(), found.shape[1]), role) for role, found in holes.items() if found.any()]
-        if firsts:
-            (row, column), role = min(firsts, key=lambda first: first[0][0])
-            place = f"row {self.number[row]}, column {self.labels[role][column]} of {self.paths[self.file[row]]}"
-            raise UsageError(f"{place} {problem}.")
+    def place(self, role: str, row: int, column: int) -> str:
+        return f"row {self.number[row]}, column {self.labels[role][column]} of {self.paths[self.file[row]]}"
+
+    def refuse_holes(self, *roles: str, problem: str = "is empty; fill it in, or remove the row") -> None:
+        for role in roles:
+            for row, column in np.argwhere(np.isnan(self.values.get(role, 0)))[:1]:
+                raise UsageError(f"{self.place(role, row, column)} {problem}.")
 
 
 def load_rows(paths: list[Path], options: Options) -> Rows:
@@ -67,10 +70,14 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
         for label, table in each_table(paths, options):
             if not roles:
                 roles, vocabularies = table.roles, new_vocabularies(table, options)
-                announce(table, options)
+                seek_clock = not (options.time or options.one_step or "time" in roles)
+                used = {name for names in roles.values() for name in names}
+                clock = seek_clock and find_clock(label, table, [name for name in table.names if name not in used])
+                roles |= {"time": [clock]} if clock else {}
+                unused = announce(roles, table.names)
+            elif clock in table.names:
+                table.roles["time"] = roles["time"]
             before = len(numbers)
-            if not (options.time or options.one_step or "time" in roles):
-                table = replace(table, blocks=watching_clocks(label, table))
             with damage_reported(label):
                 for number, columns in parse_blocks(label, table, roles, vocabularies):
                     files.append(np.full(len(number), len(labels), dtype=np.int32))
@@ -78,14 +85,15 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
                     for key, values in columns.items():
                         if key[0] in (*VECTORS, "reward"):
                             samples.setdefault(key, []).append(values[:1000].copy())
-                            values = values.astype(np.float32)
+                            with np.errstate(over="ignore"):  # It becomes infinite, and is refused.
+                                values = values.astype(np.float32)
                         pieces.setdefault(key, []).append(values)
                     bar.update(len(number))
             require(len(numbers) > before, f"{label} has no rows below its header; record some, or remove the file.")
             labels.append(label)
             comments.append(table.comments)
 
-    rows = Rows({}, {}, labels, np.concatenate(files), np.concatenate(numbers), comments=comments)
+    rows = Rows({}, {}, labels, np.concatenate(files), np.concatenate(numbers), comments=comments, unused=unused)
     for role, names in roles.items():
         parts, rows.labels[role], rows.names[role] = [], [], []
         for name in names:
@@ -96,7 +104,8 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
                 own = [f"{name}={value}" for value in vocabulary]
                 rows.categories |= {name: vocabulary} if role == "obs" else {}
             elif role != "next_obs" and (role, name) in samples:
-                warn_if_flattened(own, samples[role, name])
+                exact = np.concatenate([each for each in samples[role, name] if each.shape[1] == len(own)])
+                warn_if_flattened(exact[(np.abs(exact) < 1e38).all(axis=1)], own.__getitem__)
             parts.append(part)
             rows.labels[role] += [name] * len(own)
             rows.names[role] += own
@@ -110,29 +119,37 @@ def load_rows(paths: list[Path], options: Options) -> Rows:
 def each_table(paths: list[Path], options: Options) -> Iterator[tuple[Path, Table]]:
     for path in paths:
         first_bytes(path)
-        with damage_reported(path):
-            tables = open_tables(path, options)
+        try:
+            with damage_reported(path):
+                tables = open_tables(path, options)
+        except UsageError as error:
+            require(len(paths) == 1 or "its columns are" not in str(error), f"{error} {JOIN}")
+            raise
         if len(tables) > 1:
             say(f"Reading {len(tables)} sheets (--sheet chooses one): {shorten([each.name for each in tables])}")
         yield from tables.items()
 
 
-def watching_clocks(path: Path, table: Table) -> Iterator[pd.DataFrame]:
-    """The table's blocks. Then a warning, if an unused column that is named like a clock mostly runs backwards."""
-    used = {name for names in table.roles.values() for name in names}
-    unused = {at: name for at, name in enumerate(table.names) if name not in used}
-    clocks = {at: name for at, name in unused.items() if LIKE_A_CLOCK.search(plain(name))}
-    moves = {at: np.zeros(2) for at, name in clocks.items() if not re.search("left|remain|to_go", plain(name))}
-    for block in table.blocks:
-        for at in moves.keys() & block.columns:
-            with suppress(ValueError):  # An unused column may hold anything, such as bytes.
-                gaps = np.diff(Column(path, clocks[at], block[at].iloc[:1000], table.decimal_comma).clock()[:, 0])
-                moves[at] += (gaps < 0).sum(), (gaps > 0).sum()
-        yield block
-    for at, (falls, rises) in moves.items():
-        if falls > 2 * rises + 1:  # It rises only from one episode to the next.
-            problem = f"the unused column {clocks[at]} of {path} runs backwards, as if the newest row is first"
-            warn(f"{problem}. If so, add --time {shlex.quote(clocks[at])} --sort; if not, --time none.")
+def find_clock(path: Path, table: Table, names: list[str], counters: bool = True) -> str | None:
+    """The first column that runs mostly one way and has dates or a clock's name, or that rises evenly."""
+    with damage_reported(path):
+        first = next(table.blocks, None)
+    if first is None:
+        return None
+    table.blocks = chain([first], table.blocks)
+    for name in names:
+        cells = Column(path, name, first[table.names.index(name)].iloc[:200], table.decimal_comma)
+        if not name or NO_CLOCK.search(plain(name)) or len(first) < 4 or np.ndim(cells.cells.iloc[0]):
+            continue
+        with suppress(ValueError, TypeError):  # An unused column may hold anything, such as bytes.
+            both = cells.clock_readings()
+            gaps = np.diff(np.nan_to_num(both[:, np.isfinite(both).sum(0).argmax()], posinf=0))
+            fewer, more = sorted([(gaps < 0).sum(), (gaps > 0).sum()])
+            timely = cells.scalars()[1].any() or LIKE_A_CLOCK.search(plain(name))
+            even = (np.abs(gaps - np.median(gaps)) < 0.05 * np.median(gaps)).mean() > 0.8
+            if (counters and even) or (timely and more > 2 * fewer + 1):
+                return name
+    return None
 
 
 def new_vocabularies(table: Table, options: Options) -> dict[Key, dict[str, int]]:
@@ -154,31 +171,11 @@ def one_hot(name: str, codes: np.ndarray, vocabulary: dict[str, int]) -> tuple[n
     return hot, values
 
 
-def warn_if_flattened(names: list[str], samples: list[np.ndarray]) -> None:
-    """Warn of a column whose spread, or whose change from row to row, is lost beside its size."""
-    exact = np.concatenate([sample for sample in samples if sample.shape[1] == len(names)])
-    exact = exact[~np.isnan(exact).any(axis=1)]
-    if len(exact) < 2:
-        return
-    rounded = exact.astype(np.float32)
-    lost, spread = np.abs(exact - rounded).max(0), exact.std(0)
-    changes, kept = ((values[1:] != values[:-1]).sum(0) for values in (exact, rounded))
-    for at in np.flatnonzero(((lost > 0.005 * spread) & (spread > 1e-7)) | ((lost > 0.01) & (kept < changes / 2)))[:3]:
-        problem = f"column {names[at]} varies by {spread[at]:.3g} around {exact[0, at]:.6g}, which float32 flattens"
-        warn(f"{problem}. Subtract its first value, or leave it out if it is a clock.")
-
-
 def without_copies(rows: Rows) -> Rows:
     steps = np.split(np.hstack([rows.values["obs"], rows.values["action"]]), np.flatnonzero(np.diff(rows.file)) + 1)
     files = np.unique(rows.file)
     twice = copies([rows.paths[file] for file in files], steps, unique=rows.labels.get("episode") == ["eps_id"])
     return rows.take(~np.isin(rows.file, files[twice])) if twice else rows
-
-
-def announce(table: Table, options: Options) -> None:
-    say("Columns: " + "; ".join(f"{role} = {shorten(names)}" for role, names in table.roles.items()))
-    unused = [name for name in table.names if name and not any(name in names for names in table.roles.values())]
-    report_unused(unused, unused, options)
 
 
 def parse_blocks(
@@ -190,7 +187,7 @@ def parse_blocks(
         wanted, own = roles.get(role, []), table.roles.get(role, [])
         problem = f"{path} has {shorten(own) or 'nothing'} as {role} and the first table {shorten(wanted) or 'nothing'}"
         same = sorted(map(plain, wanted)) == sorted(map(plain, own))
-        require(same, f"{problem}; give every table the same columns.")
+        require(same, f"{problem}; give every table the same columns. {JOIN}")
         for name in wanted:
             twin = name if name in own else next(other for other in own if plain(other) == plain(name))
             positions[role, name] = table.names.index(twin)

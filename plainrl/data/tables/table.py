@@ -10,32 +10,44 @@ import pandas as pd
 
 from plainrl.data.archive import Arrays
 from plainrl.data.dataset import KEYS
+from plainrl.data.holes import fill_holes
 from plainrl.data.interleaving import by_turn, gathering
 from plainrl.data.names import bare_name
-from plainrl.data.options import Options
+from plainrl.data.options import HOLE_FLAGS, Options
 from plainrl.data.tables import rllib
 from plainrl.data.tables.clock import one_reading
-from plainrl.data.tables.columns import COUNTERS, USUAL
+from plainrl.data.tables.columns import COUNTERS, USUAL, VECTORS
 from plainrl.data.tables.rows import Rows, load_rows
-from plainrl.errors import UsageError, require, say, warn
+from plainrl.errors import UsageError, require, say
 
 RLLIB_FLAGS = ("unscaled", "action_low", "action_high")
-FLAGS = (*USUAL, "max_gap", "split_on_empty_rows", "sort", "decimal", "encoding", "sheet", "categorical", "num_envs")
+FLAGS: tuple[str, ...] = (
+    *USUAL,
+    "max_gap",
+    "split_on_empty_rows",
+    "sort",
+    "decimal",
+    "encoding",
+    "sheet",
+    "categorical",
+    "num_envs",
+)
+FLAGS += HOLE_FLAGS
 END_FLAGS = {"terminated": 1, "truncated": 1, "done": 1, "end": 1, "bootstrap": 0}  # The value that marks an end.
 PAUSE = 10  # Unless --max-gap is given, a pause is a gap this many times the usual one.
-UNREADABLE_CLOCK = "is no number or time such as 2024-01-31 12:00:00.5; mend it, or ignore it with --time none"
+UNREADABLE_CLOCK = "is no number or time such as 2024-01-31 12:00:00.5; fix it, or ignore it with --time none"
 
 
 def read(paths: list[Path], options: Options) -> Arrays:
     rows = load_rows(paths, options)
     check_widths(rows)
     fill_blanks(rows)
-    rows.refuse_holes("obs", "episode")
+    rows.refuse_holes("episode")
     from_rllib = rows.labels.get("episode") == ["eps_id"]
     if not from_rllib:
         options.allow_only(FLAGS, paths[0])
     if options.one_step:
-        return role_arrays(rows)
+        return role_arrays(rows, options, np.ones(len(rows.file), bool))
     refuse_lone_words(rows)
     rows, in_turns = by_environment(rows, options)
     read_clock(rows, options)
@@ -47,22 +59,21 @@ def read(paths: list[Path], options: Options) -> Arrays:
     refuse_reversed_flags(rows, start)
     marked = any(role in rows.values for role in (*END_FLAGS, "start", "episode"))
     known = start | np.roll(flagged_ends(rows), 1)
-    refuse_repeated_steps(rows, known, options)
-    breaks = empty_row_breaks(rows, marked or in_turns, options) & ~known
-    breaks |= clock_breaks(rows, known | breaks, marked or options.split_on_empty_rows, options)
+    breaks = empty_row_breaks(rows, known, marked or in_turns, options)
+    several = marked or options.split_on_empty_rows or len(rows.paths) > 1
+    pauses = clock_breaks(rows, known | breaks, several, options)
+    breaks |= pauses
     flags = END_FLAGS.keys() & rows.values.keys()
     if flags == {"truncated"}:  # Any other end would count as a terminal, which a break in the log is not.
         rows.values["truncated"][np.roll(breaks, -1)] = 1
-    rows, start = fold_final_rows(rows, start | breaks)
-    arrays = role_arrays(rows)
+    rows, start = fold_final_rows(rows, start | breaks, options)
+    arrays = role_arrays(rows, options, start)
     if from_rllib:
         arrays["actions"] = rllib.raw_actions(arrays["actions"], options)
-    if from_rllib and flags == {"done"} and not options.time_limit:
-        arrays |= rllib_time_limit(start, arrays["terminals"][:, 0] == 1)
-    if start[1:].any():
-        arrays["episode_starts"] = start
-    if "end" in flags:  # find_ends takes this flag as the whole truth.
-        rows.values["end"][np.roll(start, -1)] = 1
+    if from_rllib and flags == {"done"}:  # It is also set at the time limit.
+        arrays["longest_are_cut"] = np.array(max(2, start.sum() / 10))
+    if not several and np.count_nonzero(arrays.get("lost", 0)) > breaks.sum():
+        arrays["stopped"] = np.array(True)  # A logger that loses steps has longer outages too.
     return arrays
 
 
@@ -78,29 +89,25 @@ def by_environment(rows: Rows, options: Options) -> tuple[Rows, bool]:
     rows.refuse_holes("env")
     order = gathering(rows.values["env"][:, 0])
     in_turns = bool((np.diff(order) < 0).any())
-    require(not (in_turns and options.split_on_empty_rows), "environments take turns; drop --split-on-empty-rows.")
+    require(not (in_turns and options.split_on_empty_rows), "environments are interleaved; drop --split-on-empty-rows.")
     rows = rows.take(order)
     new = (np.diff(rows.values["env"][:, 0], prepend=np.nan) != 0) | (np.diff(rows.file, prepend=-1) != 0)
     paths, comments = ([each[file] for file in rows.file[new]] for each in (rows.paths, rows.comments))
     return replace(rows, file=new.cumsum() - 1, paths=paths, comments=comments), in_turns  # type: ignore[arg-type]
 
 
-def refuse_repeated_steps(rows: Rows, known: np.ndarray, options: Options) -> None:
-    """A counter that gives each step twice or more counts for several environments."""
-    if "time" not in rows.values or "next_obs" in rows.values or options.num_envs:
-        return
-    name, repeats = rows.labels["time"][0], (np.diff(rows.values["time"][:, 0]) == 0) & ~known[1:]
-    if bare_name(name) in COUNTERS and repeats.sum() >= max(2, 0.4 * (~known[1:]).sum()) and not repeats.all():
-        count = round(len(known) / (len(known) - repeats.sum()))
-        problem = f"{name} repeats itself, as at {rows.where(repeats.argmax() + 1)}, as if environments take turns"
-        remedy = f"add --num-envs {count}, or name their column with --episode and add --sort"
-        raise UsageError(f"{problem}. If so, {remedy}; if not, add --num-envs 1.")
-
-
-def role_arrays(rows: Rows) -> Arrays:
-    rows.values.pop("time", None)
-    rows.refuse_holes(*rows.values)
+def role_arrays(rows: Rows, options: Options, start: np.ndarray | None = None) -> Arrays:
+    """`start` flags each episode's first row."""
+    start = np.zeros(len(rows.file), bool) if start is None else start
+    numbers = {role: values for role, values in rows.values.items() if role in (*VECTORS, "reward")}
+    rows.refuse_holes(*END_FLAGS)
     arrays = {KEYS[role][0]: values for role, values in rows.values.items() if role in KEYS}
+    arrays["lost"] = rows.values.get("lost", np.zeros((len(start), 1), int))[:, 0]
+    first = start | np.roll(flagged_ends(rows), 1) | (arrays["lost"] > 0)
+    arrays["unusable"] = fill_holes(numbers, first, rows.place, options) | np.roll(arrays["lost"] > 0, -1)
+    arrays["unused"] = np.array(rows.unused, str)
+    if start[1:].any():
+        arrays["episode_starts"] = start
     if (arrays["actions"] % 1 == 0).all() and np.abs(arrays["actions"]).max() < 2**24:
         arrays["actions"] = arrays["actions"].astype(np.int64)  # Text has no types; these may be ids.
     arrays |= {f"{role}_names": np.array(rows.names[role]) for role in ("obs", "action")}
@@ -109,18 +116,6 @@ def role_arrays(rows: Rows) -> Arrays:
     if rows.categories:
         arrays["plainrl"] = np.array(json.dumps({"categories": rows.categories}))
     return arrays
-
-
-def rllib_time_limit(start: np.ndarray, done: np.ndarray) -> Arrays:
-    """RLlib's `dones` is also set at the time limit, which shows as several episodes of the greatest length."""
-    last = np.flatnonzero(np.roll(start, -1))
-    lengths = np.diff(last, prepend=-1)
-    longest = last[(lengths == lengths.max()) & done[last]]
-    if len(longest) < max(2, len(last) / 10) or lengths.max() == 1:
-        return {}
-    say(f"Taking RLlib's dones after {lengths.max():,} steps as cut-offs (--time-limit overrules this).")
-    cut = np.isin(np.arange(len(done)), longest)
-    return {"terminations": done & ~cut, "truncations": cut}
 
 
 def fill_blanks(rows: Rows) -> None:
@@ -159,10 +154,6 @@ def read_clock(rows: Rows, options: Options) -> None:
     if (unread := np.isinf(clock)).any() and matters and "next_obs" not in rows.values:
         raise UsageError(f"{name} at {rows.where(unread.argmax())} {UNREADABLE_CLOCK}.")
     rows.values["time"] = np.where(unread, np.nan, clock)[:, None]
-    gap = np.where(np.diff(rows.file) == 0, np.diff(rows.values["time"][:, 0]), 0)
-    if matters and follows.any() and not np.nan_to_num(gap[follows]).any() and (gap < 0).any() and not (gap > 0).any():
-        problem = f"{name} goes back from each episode to the next, and cannot tell the order within them"
-        raise UsageError(f"{problem}; save the oldest row first or, if each episode runs forwards, add --time none.")
     if matters and not options.sort and (back := newest_first(rows)).any():
         problem = f"{name} goes back at {rows.where(back.argmax() + 1)}, as if the newest row is first"
         raise UsageError(f"{problem}; add --sort to order the rows by it, or ignore it with --time none.")
@@ -175,9 +166,9 @@ def newest_first(rows: Rows) -> np.ndarray:
 
 
 def refuse_reversed_flags(rows: Rows, start: np.ndarray) -> None:
-    """Without a clock, end flags that stand on the episodes' first rows show that the newest row is first."""
-    ended, last = flagged_ends(rows), np.roll(start, -1)
-    if (ended & start & ~last).sum() == ended.sum() > 1 and "next_obs" not in rows.values:
+    """Without a clock, end flags on the episodes' first rows show that the newest row is first."""
+    ended = flagged_ends(rows)
+    if (ended & start & ~np.roll(start, -1)).sum() == ended.sum() > 1 and "next_obs" not in rows.values:
         problem = f"every end flag is on an episode's first row, as in {rows.where(ended.argmax())}"
         raise UsageError(f"{problem}; save the oldest row first or, if it marks starts, name that column is_first.")
 
@@ -260,24 +251,30 @@ def flagged_ends(rows: Rows) -> np.ndarray:
     return ended
 
 
-def empty_row_breaks(rows: Rows, marked: bool, options: Options) -> np.ndarray:
+def empty_row_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) -> np.ndarray:
     after_empty = np.append(False, (np.diff(rows.number) > 1) & (np.diff(rows.file) == 0))
     for row in np.flatnonzero(after_empty) if any(rows.comments) else ():
         above, below = (bisect(rows.comments[rows.file[row]], number) for number in rows.number[row - 1 : row + 1])
         after_empty[row] = rows.number[row] - rows.number[row - 1] > 1 + below - above
-    if after_empty.any() and not (options.split_on_empty_rows or options.sort or marked):
-        place = rows.where(after_empty.argmax())
-        warn(f"ignoring empty or left-out rows, as above {place}. If they end episodes, add --split-on-empty-rows.")
+    after_empty &= ~known
+    double_spaced = after_empty.mean() > 0.45
+    settled = options.split_on_empty_rows or options.sort or options.trust_rows or marked or double_spaced
+    if after_empty.any() and not settled:
+        problem = f"there are empty or left-out rows, as above {rows.where(after_empty.argmax())}"
+        raise UsageError(f"{problem}. If they end episodes, add --split-on-empty-rows; if not, --trust-rows.")
     return after_empty & options.split_on_empty_rows
 
 
 def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) -> np.ndarray:
-    """The rows, other than known starts, before which the clock goes back or pauses."""
+    """The rows, other than known starts, before which the clock goes back or pauses.
+
+    Where episodes are `marked` otherwise, or the pause is short, steps were only lost. Those are noted in the rows.
+    """
     require("time" in rows.values or not options.max_gap, "--max-gap needs a clock; name its column with --time.")
     asked = bool(options.time or options.max_gap)
     if "time" not in rows.values or ("next_obs" in rows.values and not asked):  # Next observations show the breaks.
         return np.zeros_like(known)
-    if asked or not (marked or len(rows.paths) > 1):
+    if asked or not marked:
         rows.refuse_holes("time", problem=UNREADABLE_CLOCK)
     name, gap = rows.labels["time"][0], np.diff(rows.values["time"][:, 0], prepend=np.nan)
     gap[known] = np.nan
@@ -286,37 +283,38 @@ def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) 
         remedy = "add --sort to order the rows by it, or ignore it with --time none"
         raise UsageError(f"{name} goes back within an episode at {rows.where(back.argmax())}; {remedy}.")
 
-    factor = 1.5 if bare_name(name) in COUNTERS else PAUSE  # A counter does not jitter, so one skipped step shows.
-    longest = options.max_gap or (factor * np.median(gap[forward]) if forward.any() else np.inf)
-    pause = gap > longest
-    if pause.any() and (marked or len(rows.paths) > 1) and not options.max_gap:
-        place = f"{name} jumps by {gap[pause.argmax()]:g} within an episode at {rows.where(pause.argmax())}"
-        warn(f"{place}. If rows are missing there, --max-gap cuts the episode.")
-        pause[:] = False
-    if (breaks := back | pause).any():
-        how = f"goes back{f' or pauses for over {longest:g}' if pause.any() else ''}"
-        say(f"Starting {breaks.sum():,} episodes where {name} {how} (--max-gap or --time none overrules this).")
+    usual = np.median(gap[forward]) if forward.any() else np.inf
+    counts = bare_name(name) in COUNTERS
+    repeats = counts and not options.num_envs and (gap == 0).sum() >= forward.sum() * 2 / 3 > 0
+    require(not repeats, f"{name} repeats each step. If N environments are interleaved, add --num-envs N; if not, 1.")
+    pause = (gap > (options.max_gap or PAUSE * usual)) & (not marked)
+    lost = (gap > (options.max_gap or 1.5 * usual)) & ~pause
+    problem = f"{name} is uneven: {lost.sum():,} steps take over 1.5 times the usual {usual:g}"
+    remedy = "Give the longest step that is not a gap as --max-gap, or ignore the clock with --time none"
+    require(counts or options.max_gap or lost.sum() < max(20, forward.sum() / 10), f"{problem}. {remedy}.")
+    rows.values["lost"] = np.where(lost, np.maximum(np.round(gap / usual) - 1, 1), 0).astype(int)[:, None]
+    breaks = back | pause
+    if (breaks | lost).any():
+        place = f"{(breaks | lost).sum():,} places where {name} skips or goes back"
+        say(f"Ending an episode at {place} (--max-gap or --time none overrules this).")
     return breaks
 
 
-def fold_final_rows(rows: Rows, start: np.ndarray) -> tuple[Rows, np.ndarray]:
-    """Where every episode closes with a row that has no action or reward, that row is its final observation."""
+def fold_final_rows(rows: Rows, start: np.ndarray, options: Options) -> tuple[Rows, np.ndarray]:
+    """Where every episode closes with a row that has no action, that row is its final observation."""
     final = np.asarray(np.isnan(rows.values["action"]).all(axis=1))
-    if "reward" in rows.values:
-        final &= np.isnan(rows.values["reward"][:, 0])
-    if not final.any():
-        return rows, start
     # A flag may stand on the last step, on the final observation after it, or on both.
     before_final = np.roll(final & ~start, -1)
     ended = flagged_ends(rows)
     last = np.roll(start, -1) | (ended & ~before_final) | np.roll(ended & before_final, 1)
-    if (stray := final & ~last).any():
-        rows.take(stray).refuse_holes("action")
-    if (last & ~final).any():
-        other = rows.where((last & ~final).argmax())
-        remedy = f"fill it in, or if it is a final observation, add one after {other} too"
-        rows.refuse_holes("action", problem=f"is empty or NaN; {remedy}")
-    require(not final.all(), f"no row of {rows.paths[0]} has an action and a reward; check the columns.")
+    if not final[last].all() or last.all():  # Then they are holes.
+        return rows, start
+    final = last
+    reward = rows.values.get("reward", np.zeros((len(final), 1)))[:, 0]
+    usual = np.append(reward[~final], 0)
+    odd = final & ((reward < np.nanmin(usual)) | (reward > np.nanmax(usual)))
+    problem = f"{rows.where(odd.argmax())} has no action but an unusual reward, which would be lost"
+    require(options.trust_rows or not odd.any(), f"{problem}; add it to the row above, or drop it with --trust-rows.")
 
     for role in END_FLAGS.keys() & rows.values.keys():
         flags = rows.values[role][:, 0]
@@ -324,5 +322,6 @@ def fold_final_rows(rows: Rows, start: np.ndarray) -> tuple[Rows, np.ndarray]:
     steps = rows.take(~final)
     if "next_obs" not in steps.values:
         steps.values["next_obs"] = rows.values["obs"][np.flatnonzero(~final) + 1]
-    say(f"Taking the {final.sum():,} rows without an action or reward as their episodes' final observations.")
+        steps.labels["next_obs"] = rows.labels["obs"]
+    say(f"Taking the {final.sum():,} rows without an action as their episodes' final observations.")
     return steps, (start | np.roll(final, 1))[~final]
