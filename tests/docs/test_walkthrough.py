@@ -11,7 +11,7 @@ import pytest
 from tests.helpers.converting import plainrl
 from tests.helpers.pages import blocks, page
 
-FROM_CSV, FROM_LEROBOT, FROM_PYTHON = page("walkthrough.md").split("\n## From ")
+FROM_CSV, FROM_LEROBOT, FROM_BAG, FROM_PYTHON = page("walkthrough.md").split("\n## From ")
 SHORTER = {  # Appended to the page's own flags.
     "iql": "--steps 400 --save-freq 200 --lr 0.003 --target-update-rate 0.1 --no-compile --threads 1 --device cpu",
     "evaluate": "--fqe.steps 600 --fqe.seeds 2",
@@ -36,6 +36,12 @@ def test_the_page_leads_from_a_lerobot_folder_to_a_policy_that_does_the_task():
     assert variables["names"] == ["shoulder.pos", "gripper.pos"]
     shoulder, gripper = variables["state"][0]
     assert abs(shoulder - 0.5) < 0.05 and gripper > 0.8
+
+
+def test_the_page_leads_from_a_bag_to_a_policy_that_does_the_task():
+    variables = run_blocks(FROM_BAG)
+    assert np.load("wall.npz")["truncations"].sum() == 30
+    assert variables["distance"] == pytest.approx(1, abs=0.1)
 
 
 def test_the_page_leads_from_a_csv_to_a_policy_that_beats_the_log():

@@ -148,7 +148,7 @@ def read_steps(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Op
     grid["first", ""] = start[..., None]
     found = {key: values.reshape(valid.size, -1) if valid.all() else values[valid] for key, values in grid.items()}
 
-    def place(name: str, row: int, column: int = 0) -> str:
+    def place(name: str, row: int | np.integer, column: int = 0) -> str:
         episode, step = np.argwhere(valid)[row]
         return f"{name} in {path}, in row {step}" + f" of episode {episode}" * (leading == 2) + ","
 

@@ -40,7 +40,8 @@ def load_joined(paths: list[Path], options: Options) -> Rows:
         problem = f"{zoned.get(True)} has a time zone or Unix times, and {zoned.get(False)} has local times"
         require(len(zoned) < 2, f"{problem}; write them alike.")
     source = paths[0] if len(paths) == 1 else paths[0].parent
-    listed = f"write NAME or NAME.COLUMN, and choose from: {shorten([*signals] or [stem(p).name for p in paths], 40)}"
+    names = [*(stem(path).name for path in paths if not ros.matches(path)), *signals]
+    listed = f"write NAME or NAME.COLUMN, and choose from: {shorten(names, 40)}"
     roles: Roles = {}
     for role in given:
         other_ways = f" If there are no rewards, {WAYS_ON}." if role == "reward" else ""
