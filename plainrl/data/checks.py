@@ -113,7 +113,7 @@ def copied_columns(data: Dataset) -> dict[int, int]:
     columns = {obs[:, at].tobytes(): int(at) for at in np.flatnonzero(slow)}
     actions = [action.tobytes() for action in data.action[rows].T.astype(float)]
     equal = {at: columns[action] for at, action in enumerate(actions) if action in columns}
-    # A target that is reached at once differs from the state only in the rows where it moves.
+    # A gripper's target may differ from its state in only a few rows.
     return {a: o for a, o in equal.items() if np.array_equal(data.action[:, a], data.obs[:, o])}
 
 

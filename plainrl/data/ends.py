@@ -23,6 +23,40 @@ class Ends:
     marks_cuts: bool  # Whether the file itself tells cut-offs from terminals.
     age: np.ndarray  # Each row's step within its episode, from 1.
     question: str = ""  # Where it says of no end why it came, and the episodes' lengths do not show it either.
+    assumed: bool = False  # Whether flagged ends were taken for terminals with no time limit known.
+
+
+def settle_ends(
+    flags: Arrays,
+    obs: np.ndarray,
+    next_obs: np.ndarray | None,
+    limit: int | None,
+    episode_ends: str,
+    hints: Arrays,
+    assumed: bool,
+    ask: bool,
+) -> Ends:
+    """`hints` are the reader's. `assumed` is whether an earlier conversion only assumed its terminals."""
+    lost = hints["lost"][: len(obs)] if "lost" in hints else 0
+    ends = find_ends(flags, obs, next_obs, limit, episode_ends, lost)
+    longest = int(ends.age.max())
+    if "stopped" in hints:
+        ends.question = ""
+    if ends.question and not ask:  # As a stored run read it.
+        return find_ends(flags, obs, next_obs, longest, episode_ends)
+    if episode_ends != "auto" or not ends.ordered:
+        return ends
+    reach_longest = (ends.age == longest).sum()
+    if not limit and longest > 1 and reach_longest >= hints.get("longest_are_cut", np.inf):
+        limit = longest
+        assumed = True
+    if limit and assumed:
+        cut_at(ends, limit)
+    ends.assumed = (assumed or not ends.marks_cuts) and not limit and bool(ends.terminated[:-1].any())
+    cuts = ends.end & ~ends.terminated
+    if ends.assumed or not (cuts[:-1].any() or np.any(flags.get("truncated", False))):
+        ends.question = ends.question or hidden_limit(ends)
+    return ends
 
 
 def find_ends(
@@ -43,7 +77,8 @@ def find_ends(
     ordered = True
     if next_obs is not None:
         jump = find_jumps(obs, next_obs, end)
-        ordered = jump[~end[:-1]].sum() <= (~end[:-1]).sum() / 2
+        within = jump[~end[:-1]]
+        ordered = within.sum() <= len(within) / 2
         end[:-1] |= jump & ordered
     starts = episode_starts(end)
     clock = np.cumsum(np.ones(len(obs), int) + lost)

@@ -68,7 +68,8 @@ def align(role: str, first_name: str, first: Dataset, name: str, data: Dataset) 
 
 def check_units(role: str, first_name: str, first: Dataset, name: str, data: Dataset) -> None:
     """Refuse a source in which most columns are on another scale, as degrees are beside radians."""
-    one, other = (np.abs(getattr(each, role)[:: 1 + len(each.obs) // 10_000]).max(0) for each in (first, data))
+    one = np.abs(getattr(first, role)).max(0)
+    other = np.abs(getattr(data, role)).max(0)
     used = (one > 0) & (other > 0)
     ratios = other[used] / one[used]
     if (np.abs(np.log(ratios)) > np.log(20)).sum() > len(ratios) / 2:

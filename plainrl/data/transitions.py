@@ -20,7 +20,7 @@ from plainrl.data.dataset import (
     episode_starts,
     summary,
 )
-from plainrl.data.ends import cut_at, find_ends, hidden_limit
+from plainrl.data.ends import settle_ends
 from plainrl.data.names import plain
 from plainrl.envs.spaces import Part, flatten_obs
 from plainrl.errors import UsageError, require, say, warn
@@ -80,25 +80,8 @@ def make_transitions(
     flags = {role: array[:, 0] == 1 for role, array in flat.items()}
 
     assumed = bool(about.pop("ends_assumed", False))
-    overruled = bool(time_limit) or episode_ends != "auto"
-    ends = find_ends(flags, obs, next_obs, time_limit, episode_ends, arrays.get("lost", np.zeros(1, int))[:rows])
-    longest = int(ends.age.max())
-    question = "" if "stopped" in arrays else ends.question
-    if question and not ask:  # As a stored run read it.
-        ends = find_ends(flags, obs, next_obs, longest, episode_ends)
-        question = ""
-        overruled = True
-    if episode_ends == "auto" and ends.ordered:
-        if assumed and time_limit:
-            cut_at(ends, time_limit)
-        elif not time_limit and longest > 1 and (ends.age == longest).sum() >= arrays.get("longest_are_cut", np.inf):
-            cut_at(ends, longest)
-            overruled = True
-        if (assumed or not ends.marks_cuts) and not overruled and ends.terminated[:-1].any():
-            about["ends_assumed"] = True
-        has_cuts = np.any(flags.get("truncated")) or (ends.end & ~ends.terminated)[:-1].any()
-        if "ends_assumed" in about or not has_cuts:
-            question = question or hidden_limit(ends)
+    ends = settle_ends(flags, obs, next_obs, time_limit, episode_ends, arrays, assumed, ask)
+    about |= {"ends_assumed": True} if ends.assumed else {}
     terminated = ends.terminated
     end = ends.end
     starts = episode_starts(end)
@@ -136,7 +119,8 @@ def make_transitions(
     data = Dataset(
         obs[keep], action[keep], reward[keep], next_obs, terminated, last & ~terminated, returns, parts, discrete
     )
-    data.statistics, data.question = read_statistics(arrays, obs.shape[1]), question
+    data.statistics = read_statistics(arrays, obs.shape[1])
+    data.question = ends.question
     data.doubts = doubts
     data.complete = complete
     data.trusts_order = trusts_order

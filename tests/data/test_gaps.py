@@ -47,6 +47,12 @@ def test_blank_lines_between_episodes():
     assert_same(run(Path("log.csv"), split_on_empty_rows=True), trimmed(POINT), 1e-6)
 
 
+def test_blank_lines_that_a_clock_explains():
+    lines = counting().assign(step=np.arange(60) % 10).to_csv(index=False).splitlines(keepends=True)
+    Path("log.csv").write_text("".join(line + "\n" * (at % 10 == 0 or at == 3) for at, line in enumerate(lines)))
+    assert pairs(run(Path("log.csv"))) == steps_from(*((first, first + 9) for first in range(0, 60, 10)))
+
+
 @pytest.mark.parametrize("flags, terminals", [({}, 0), ({"time_limit": 20}, 0), ({"episode_ends": "terminal"}, 40)])
 def test_skipped_steps_are_cut_and_never_terminals(flags, terminals):
     table = counting(800).assign(episode=episode_ids(POINT), step=STEP)

@@ -110,6 +110,14 @@ def test_a_hole_in_a_signal():
     assert ends(run(path.parent, **JOIN, holes="cut")).sum() == 2
 
 
+def test_text_is_listed_as_unused_but_numbers_that_cannot_be_read_are_refused(capsys):
+    run(folder(), **JOIN)
+    assert "Not used: command.frame, speed.frame" in capsys.readouterr().out
+    path = Path("points/speed.csv")
+    path.write_text(path.read_text().replace("base", '"1,200.5"'))
+    assert "thousands" in refusal(path.parent, **JOIN)
+
+
 def test_clocks_with_and_without_a_zone_are_not_mixed():
     source = folder("Time", lambda times: pd.Timestamp("2024-02-05") + pd.to_timedelta(times, "s"))
     path = source / "speed.csv"

@@ -150,7 +150,8 @@ def read_steps(path: Path, shelf: Shelf, roles: Roles, leading: int, options: Op
 
     def place(name: str, row: int | np.integer, column: int = 0) -> str:
         episode, step = np.argwhere(valid)[row]
-        return f"{name} in {path}, in row {step}" + f" of episode {episode}" * (leading == 2) + ","
+        within = f" of episode {episode}" if leading == 2 else ""
+        return f"{name} in {path}, in row {step}{within},"
 
     numbers = {}
     for (role, name), values in found.items():

@@ -64,10 +64,9 @@ class Column:
         return values.reshape(len(self.cells), -1)
 
     def is_words(self) -> bool:
-        """Whether it has names, such as a frame's, and no numbers."""
-        first = self.cells.dropna()[:100]
-        text = first.map(lambda cell: isinstance(cell, str) and not VECTOR.fullmatch(cell.strip().lower()))
-        return bool(text.all() and replace(self, cells=first).scalars()[1].all())
+        """Whether it has names, such as a frame's, and nothing that is meant as a number."""
+        text = replace(self, cells=self.cells.dropna()[:100]).text()
+        return not (text.str.contains(r"^\W*\d|[\[(]") | text.isin([*TRUTH, *MISSING, "inf"])).any()
 
     def refuse_errors(self) -> None:
         if self.cells.dtype.kind == "O":

@@ -77,7 +77,9 @@ def read_table(path: Path, wanted: list[str], zoned: dict[bool, Path], options: 
     for name, column in columns.items():
         whole_name = f"{stem(path).name.lstrip('-')}.{name}"
         is_wanted = any(matching(pattern, dotted(whole_name)) for pattern in wanted)
-        if is_wanted and not column.is_words():
+        if not is_wanted or column.is_words():
+            signals[whole_name] = pd.Series()  # Only to be listed.
+        else:
             require(table.names.count(name) == 1, f"{path} has several columns named {name}; rename all but one.")
             values = column.numbers()[order]
             for own_name, own in zip(numbered(whole_name, values.shape[1]), values.T, strict=True):
@@ -123,12 +125,13 @@ def join(source: Path, signals: Signals, roles: Roles, options: Options) -> Rows
     fastest = min(periods[name] for name in roles["obs"])
     problem = f"a step of {step:g} s is far shorter than the {fastest:g} s between observations in {source}"
     require(step > fastest / 20, f"{problem}; lower the rate or, if a clock is not in seconds, name it like time_ms.")
-    count = int((max(used[name].index[-1] for name in roles["obs"]) - start) / step + 1.001)
+    stop = max(used[name].index[-1] for name in roles["obs"])
+    count = int((stop - start) / step + 1.001)
     require(count > 1, f"the signals in {source} overlap for less than a step of {step:g} s; raise the rate.")
     check_memory(24 * count * (len(used) + 2), "cpu", f"joining {count:,} steps", "lower the rate")
 
     slack = min(step, fastest) / 4  # Otherwise jitter decides whether a reading is in time for its step.
-    offsets = {"obs": slack, "action": step / 2.01, "reward": step - slack}
+    offsets = {"obs": slack, "action": step / 2.01, "reward": step - slack}  # Just short of any tie.
     fresh = np.ones(count, bool)
     values = {}
     for role, names in roles.items():
@@ -146,5 +149,5 @@ def join(source: Path, signals: Signals, roles: Roles, options: Options) -> Rows
         say(f"Leaving out {(~fresh).sum():,} steps with a stale reading (--max-gap sets how old one may be).")
     require(fresh.any(), f"some reading in {source} is stale at every step; raise --max-gap.")
     rows = Rows(values, roles, [source], np.zeros(count, int), np.arange(count), roles).take(fresh)
-    rows.values["lost"] = np.diff(rows.number, prepend=rows.number[0] - 1)[:, None] - 1
+    rows.values["lost"] = np.diff(rows.number, prepend=rows.number[0] - 1) - 1
     return rows

@@ -10,6 +10,7 @@ import pandas as pd
 
 from plainrl.data.archive import Arrays
 from plainrl.data.dataset import KEYS
+from plainrl.data.ends import END_ROLES
 from plainrl.data.holes import fill_holes
 from plainrl.data.interleaving import by_turn, gathering
 from plainrl.data.names import bare_name
@@ -33,7 +34,7 @@ FLAGS: tuple[str, ...] = (
     "num_envs",
 )
 FLAGS += HOLE_FLAGS
-END_FLAGS = {"terminated": 1, "truncated": 1, "done": 1, "end": 1, "bootstrap": 0}  # The value that marks an end.
+END_FLAGS = dict.fromkeys(END_ROLES, 1) | {"bootstrap": 0}  # The value that marks an end.
 PAUSE = 10  # Unless --max-gap is given, a pause is a gap this many times the usual one.
 UNREADABLE_CLOCK = "is no number or time such as 2024-01-31 12:00:00.5; fix it, or ignore it with --time none"
 
@@ -59,10 +60,12 @@ def read(paths: list[Path], options: Options) -> Arrays:
     refuse_reversed_flags(rows, start)
     marked = any(role in rows.values for role in (*END_FLAGS, "start", "episode"))
     known = start | np.roll(flagged_ends(rows), 1)
-    breaks = empty_row_breaks(rows, known, marked or in_turns, options)
+    after_empty = after_empty_rows(rows) & ~known
+    breaks = after_empty & options.split_on_empty_rows
     several = marked or options.split_on_empty_rows or len(rows.paths) > 1
-    pauses = clock_breaks(rows, known | breaks, several, options)
-    breaks |= pauses
+    breaks |= clock_breaks(rows, known | breaks, several, options)
+    if not (marked or in_turns or options.sort or options.trust_rows):
+        refuse_empty_rows(rows, after_empty & ~breaks)
     flags = END_FLAGS.keys() & rows.values.keys()
     if flags == {"truncated"}:  # Any other end would count as a terminal, which a break in the log is not.
         rows.values["truncated"][np.roll(breaks, -1)] = 1
@@ -102,9 +105,10 @@ def role_arrays(rows: Rows, options: Options, start: np.ndarray | None = None) -
     numbers = {role: values for role, values in rows.values.items() if role in (*VECTORS, "reward")}
     rows.refuse_holes(*END_FLAGS)
     arrays = {KEYS[role][0]: values for role, values in rows.values.items() if role in KEYS}
-    arrays["lost"] = rows.values.get("lost", np.zeros((len(start), 1), int))[:, 0]
-    first = start | np.roll(flagged_ends(rows), 1) | (arrays["lost"] > 0)
-    arrays["unusable"] = fill_holes(numbers, first, rows.place, options) | np.roll(arrays["lost"] > 0, -1)
+    lost = rows.values.get("lost", np.zeros(len(start), int)).ravel()
+    first = start | np.roll(flagged_ends(rows), 1) | (lost > 0)
+    arrays["lost"] = lost
+    arrays["unusable"] = fill_holes(numbers, first, rows.place, options) | np.roll(lost > 0, -1)
     arrays["unused"] = np.array(rows.unused, str)
     if start[1:].any():
         arrays["episode_starts"] = start
@@ -251,18 +255,19 @@ def flagged_ends(rows: Rows) -> np.ndarray:
     return ended
 
 
-def empty_row_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) -> np.ndarray:
+def after_empty_rows(rows: Rows) -> np.ndarray:
     after_empty = np.append(False, (np.diff(rows.number) > 1) & (np.diff(rows.file) == 0))
     for row in np.flatnonzero(after_empty) if any(rows.comments) else ():
         above, below = (bisect(rows.comments[rows.file[row]], number) for number in rows.number[row - 1 : row + 1])
         after_empty[row] = rows.number[row] - rows.number[row - 1] > 1 + below - above
-    after_empty &= ~known
-    double_spaced = after_empty.mean() > 0.45
-    settled = options.split_on_empty_rows or options.sort or options.trust_rows or marked or double_spaced
-    if after_empty.any() and not settled:
+    return after_empty
+
+
+def refuse_empty_rows(rows: Rows, after_empty: np.ndarray) -> None:
+    """Unless the file is double-spaced, or a clock runs on across a stray one or two."""
+    if after_empty.sum() > 2 * ("time" in rows.values) and after_empty.mean() < 0.45:
         problem = f"there are empty or left-out rows, as above {rows.where(after_empty.argmax())}"
         raise UsageError(f"{problem}. If they end episodes, add --split-on-empty-rows; if not, --trust-rows.")
-    return after_empty & options.split_on_empty_rows
 
 
 def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) -> np.ndarray:
@@ -292,7 +297,8 @@ def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) 
     problem = f"{name} is uneven: {lost.sum():,} steps take over 1.5 times the usual {usual:g}"
     remedy = "Give the longest step that is not a gap as --max-gap, or ignore the clock with --time none"
     require(counts or options.max_gap or lost.sum() < max(20, forward.sum() / 10), f"{problem}. {remedy}.")
-    rows.values["lost"] = np.where(lost, np.maximum(np.round(gap / usual) - 1, 1), 0).astype(int)[:, None]
+    skipped = np.maximum(np.round(gap / usual) - 1, 1)
+    rows.values["lost"] = np.where(lost, skipped, 0).astype(int)
     breaks = back | pause
     if (breaks | lost).any():
         place = f"{(breaks | lost).sum():,} places where {name} skips or goes back"
