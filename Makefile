@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: run test smoke sync recipe recipes test-slurm lint bench gpu-check
+.PHONY: run test smoke sync test-slurm lint bench gpu-check
 
 run: .venv/requirements.installed
 	$(BIN)/python iql.py --tau 0.9
@@ -15,13 +15,6 @@ smoke: .venv/requirements-dev.installed
 
 sync: .venv/requirements-dev.installed
 	$(BIN)/python -m tests.helpers.sync $(FROM)
-	$(BIN)/python -m tests.helpers.recipes
-
-recipe: .venv/requirements-dev.installed
-	$(BIN)/python -m tests.helpers.recipes "$(FILE)" $(FROM)
-
-recipes: .venv/requirements-dev.installed
-	$(BIN)/python -m tests.helpers.recipes
 
 test-slurm: .venv/requirements-dev.installed
 	tests/helpers/with_slurm.sh $(BIN)/python -m pytest -m slurm tests/sweeps/test_slurm.py
@@ -29,7 +22,7 @@ test-slurm: .venv/requirements-dev.installed
 lint: .venv/requirements-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(wildcard *.py) plainrl benchmarks
+	$(BIN)/mypy $(wildcard *.py recipes/*.py) plainrl benchmarks
 
 bench: .venv/requirements-dev.installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -44,7 +44,7 @@ def run(words: Sequence[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
         return say(usage())
     name, known = words[0].replace("_", "-"), [*SCRIPTS, *TOOLS]
-    is_recipe = name.replace("-", "_") in [file.stem for file in shipped("recipes").glob("*.diff")]
+    is_recipe = name.replace("-", "_") in [file.stem for file in shipped("recipes").glob("*.py")]
     require(not is_recipe, f"{words[0]} is a recipe; first write its script with: plainrl new {words[0]}")
     close = " or ".join(difflib.get_close_matches(name, known, 2)) or f"one of {', '.join(known)}"
     require(name in known, f"plainrl has no command {words[0]}; write {close}.")

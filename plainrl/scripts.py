@@ -11,16 +11,19 @@ from pathlib import Path
 from types import ModuleType
 
 from plainrl.errors import TrainingError, UsageError, fault, require
-from plainrl.files import PACKAGE
+from plainrl.files import PACKAGE, shipped
 from plainrl.randomness import own_randomness
 
 NAMES = ("iql", "dql", "bcq_discrete", "td3", "ddpg", "ppo")
+RECIPES = sorted(file.stem for file in shipped("recipes").glob("*.py"))
+STOCK = [*NAMES, *RECIPES]
 NAMED: dict[ModuleType, str] = {}  # The scripts that the user has named, each with the checksum of the text that ran.
 
 
 def path(name: str) -> Path:
-    """Of a stock script. They lie beside the package, in a clone and once installed."""
-    return PACKAGE.parent / f"{name}.py"
+    """Of a stock script. The six lie beside the package, in a clone and once installed."""
+    folder = PACKAGE.parent if name in NAMES else shipped("recipes")
+    return folder / f"{name}.py"
 
 
 def load(name: str) -> ModuleType:

@@ -24,7 +24,6 @@ from plainrl import scripts
 from plainrl.data.loader import load_dataset
 from plainrl.errors import exit_codes, require
 from plainrl.flags import parse_args
-from plainrl.training.new import source
 
 SIZES: dict[str, dict[str, Any]] = {
     "iql": {"hidden_sizes": (64, 64), "steps": 20_000},
@@ -145,8 +144,7 @@ TASKS = {
 
 def measure(task: Task, name: str, seed: int, args: Args) -> float:
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        (file := Path(folder, f"{name}.py")).write_text(source(name), "utf-8")
-        script = scripts.load_file(file)
+        script = scripts.load_file(scripts.path(name))
         settings = script.Args(**SIZES[name] | QUIET | task.settings | args.settings, seed=seed, run_dir=folder)
         if task.log:
             log = task.log(args.data)

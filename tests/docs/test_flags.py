@@ -5,7 +5,6 @@ import re
 import shlex
 from dataclasses import fields, is_dataclass
 from functools import cache
-from pathlib import Path
 from typing import get_type_hints
 
 import pytest
@@ -13,12 +12,12 @@ import pytest
 import plainrl
 from plainrl import scripts
 from plainrl.flags import find_config
-from plainrl.training import arguments, new
+from plainrl.training import arguments
 from tests.helpers.pages import blocks
 from tests.helpers.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TRAINERS = [*scripts.NAMES, *new.recipes()]
+TRAINERS = scripts.STOCK
 each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 
 
@@ -41,8 +40,7 @@ def flags_of(name):
     if name in scripts.NAMES:
         module = scripts.load(name)
     elif name in TRAINERS:
-        Path(f"{name}.py").write_text(new.source(name))
-        module = scripts.load_file(f"{name}.py")
+        module = scripts.load_file(scripts.path(name))
     elif name in plainrl.TOOLS:
         module = getattr(plainrl, name)
     else:

@@ -5,9 +5,11 @@ import sys
 import uuid
 from pathlib import Path
 
-from plainrl.training.new import base_of, recipes, source
+from plainrl import scripts
 from tests.helpers.stopping import crash_in
 from tests.helpers.support import ROOT, small_options
+
+BASES = {"sac": "td3", "rebrac": "iql", "fql": "dql", "ppo_gru": "ppo", "ppo_distributed": "ppo"}
 
 
 def edited(name, *changes, file="mine.py"):
@@ -31,8 +33,8 @@ def imported(file, stock):
 
 def written(name, file=None):
     """A script or a recipe, written to NAME.py as plainrl new does it, and imported."""
-    Path(file := file or f"{name}.py").write_text(source(name))
-    return imported(file, base_of(name) if name in recipes() else name)
+    Path(file := file or f"{name}.py").write_text(scripts.path(name).read_text())
+    return imported(file, BASES.get(name, name))
 
 
 def fitting_options(script, **changes):

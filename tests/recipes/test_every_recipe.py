@@ -1,9 +1,7 @@
-"""What holds for each diff in recipes/. tests/scripts/test_smoke.py trains, resumes and exports each, too."""
+"""What holds for each file in recipes/. tests/scripts/test_smoke.py trains, resumes and exports each, too."""
 
 import ast
 import re
-import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
@@ -13,30 +11,15 @@ import pytest
 import plainrl
 from plainrl import scripts
 from plainrl.sweeps.planning import plan
-from plainrl.training.new import base_of, recipes, source, title
 from tests.helpers.converting import plainrl as command
-from tests.helpers.editing import fitting_options, written
-from tests.helpers.recipes import diff_of
-from tests.helpers.support import ROOT, flags, log_rows
+from tests.helpers.editing import BASES, fitting_options, written
+from tests.helpers.support import flags, log_rows
 
-every_recipe = pytest.mark.parametrize("name", recipes())
-
-
-@every_recipe
-def test_it_is_up_to_date(name):
-    assert recipes()[name].read_text() == diff_of(name, base_of(name), source(name)), "run: make recipes"
+every_recipe = pytest.mark.parametrize("name", scripts.RECIPES)
 
 
-@pytest.mark.parametrize(
-    "words", [["ruff", "check"], ["ruff", "format", "--diff"], ["mypy", "--no-error-summary"]], ids=" ".join
-)
-def test_all_pass_the_linters(words):
-    files = [Path(f"{name}.py").absolute() for name in recipes()]
-    for file in files:
-        file.write_text(source(file.stem))
-    config = "--config-file" if "mypy" in words else "--config", "pyproject.toml"
-    done = subprocess.run([sys.executable, "-m", *words, *config, *files], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def source(name):
+    return scripts.path(name).read_text()
 
 
 @cache
@@ -64,11 +47,11 @@ def missing_flags(text):
 
 @every_recipe
 def test_nothing_is_left_over(name):
-    text, base = source(name), base_of(name)
+    text, base = source(name), BASES[name]
     for_the_tools = set().union(*(unused(source(script)) for script in scripts.NAMES))
     assert unused(text) <= for_the_tools and missing_flags(text) <= missing_flags(source(base))
     docstring = ast.get_docstring(ast.parse(text))
-    assert title(text) != title(source(base)) and f"{name}.py" in docstring and f" {base}.py --" not in docstring
+    assert f"{name}.py" in docstring and f" {base}.py --" not in docstring
     assert f'\nALGORITHM = "{name}"' in text
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from plainrl.training.new import recipes
+from plainrl.scripts import RECIPES
 from tests.helpers.editing import written
 from tests.helpers.support import ROOT, SCRIPTS, module
 
@@ -43,7 +43,7 @@ class Accepted(BaseException):
 
 
 def scripts_of(config):
-    return [name for name in [*SCRIPTS, *recipes()] if f"_{name}_" in f"_{config}"]
+    return [name for name in [*SCRIPTS, *RECIPES] if f"_{name}_" in f"_{config}"]
 
 
 def parsed(script, config, words=""):

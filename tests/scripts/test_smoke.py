@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from plainrl.runs.memory import state_size, step
-from plainrl.training.new import recipes
+from plainrl.scripts import RECIPES
 from tests.helpers.editing import fitting_options, written
 from tests.helpers.stopping import timeless
 from tests.helpers.support import SCRIPTS, checkpoint, flags, log_rows, same_weights
@@ -20,7 +20,7 @@ QUICK = "iql", "td3", "ppo"  # Those that make test runs too. make smoke runs al
 
 @pytest.mark.smoke
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name not in QUICK)) for name in [*SCRIPTS, *recipes()]]
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name not in QUICK)) for name in [*SCRIPTS, *RECIPES]]
 )
 def test_a_lone_copy_trains_resumes_and_exports(name, real_export):
     script = written(name, "mine.py")
