@@ -1,14 +1,18 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm", "filelock"]
+# dependencies = [
+#     "torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm",
+#     "filelock",
+# ]
 # ///
 """Implicit Q-learning (IQL): learn continuous control from logged data.
 
-Q-learning on a fixed log goes wrong when it asks Q about actions that nobody took. IQL never asks. V learns an upper
-expectile of Q over the logged actions, which stands in for the maximum, and the policy imitates the logged actions,
-the better ones more.
+Q-learning on a fixed log goes wrong when it asks Q about actions that nobody took. IQL never
+asks. V learns an upper expectile of Q over the logged actions, which stands in for the maximum,
+and the policy imitates the logged actions, the better ones more.
 
-Kostrikov, Nair and Levine, "Offline Reinforcement Learning with Implicit Q-Learning", arXiv:2110.06169.
+Kostrikov, Nair and Levine, "Offline Reinforcement Learning with Implicit Q-Learning",
+arXiv:2110.06169.
 
 With u = min(Q1_target, Q2_target)(s, a) - V(s), the advantage of a logged action:
 
@@ -26,13 +30,11 @@ import argparse
 import copy
 import csv
 import hashlib
-import importlib.util
+import importlib
 import io
 import json
-import logging
 import math
 import os
-import re
 import shlex
 import signal
 import sys
@@ -40,13 +42,11 @@ import threading
 import time
 import tomllib
 import traceback
-import weakref
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -62,47 +62,43 @@ from tyro.conf import arg
 
 ALGORITHM = "iql"  # Names the runs. Give a changed copy a name of its own.
 
-# TensorBoard also gets these metrics under CleanRL's tags, so that runs overlay.
-CLEANRL_TAGS = {"steps_per_second": "charts/SPS"} | {x: f"losses/{x}" for x in ("v_loss", "q_loss", "policy_loss")}
-
 
 @dataclass
 class Args:
-    # Expectile: at 0.5 V is the value of the logged behaviour, near 1 that of its best actions.
-    tau: Annotated[float, arg(aliases=["--expectile"])] = 0.7
-    beta: float = 3.0  # How sharply advantages, in scaled rewards, weight the actions; 0 is plain behaviour cloning.
+    tau: float = 0.7  # Expectile: 0.5 values the logged behaviour, near 1 its best actions.
+    beta: float = 3.0  # How sharply advantages weight the actions; 0 is behaviour cloning.
     gamma: Annotated[float, arg(aliases=["--discount"])] = 0.99  # Discount per step.
-    lr: Annotated[float, arg(aliases=["--learning-rate"])] = 1e-3  # Adam's rate; the policy's decays along a cosine.
+    lr: float = 1e-3  # Adam's learning rate. The policy's decays along a cosine.
     batch_size: int = 256  # Transitions per update.
-    target_update_rate: float = 0.005  # How far the target critics move towards the critics in each update.
-    hidden_sizes: tuple[int, ...] = (256, 256)  # Widths of the hidden layers of every network.
+    target_update_rate: float = 0.005  # How far the target critics move in each update.
+    hidden_sizes: tuple[int, ...] = (256, 256)  # Widths of every network's hidden layers.
     dropout: float = 0.0  # Dropout in the policy; the paper uses 0.1 on small datasets.
-    state_dependent_std: bool = False  # Let the policy's standard deviation depend on the observation.
-    reward_scale: float | None = None  # Train on reward * scale + shift. By default 1 / the rewards' deviation.
-    reward_shift: float | None = None  # With a shift, the scale is 1 unless it is given. The paper has -1 for AntMaze.
-    normalize_returns: bool = False  # Also scale rewards by 1000 / (best - worst episode return), as for locomotion.
+    state_dependent_std: bool = False  # Let the policy's deviation depend on the observation.
+    reward_scale: float | None = None  # Multiplies the rewards; by default 1 / their deviation.
+    reward_shift: float | None = None  # Added after that. With it, the scale is 1 unless given.
+    normalize_returns: bool = False  # Also scale rewards by 1000 / (best - worst return).
 
-    dataset: str | None = None  # An .npz or HDF5 file, or a Minari id or folder. Without one, random steps are used.
-    env_id: str | None = None  # Environment to evaluate in, or module:Name-v0. Pendulum-v1 when there is no dataset.
-    env_kwargs: Annotated[dict, JSON_FLAG] = field(default_factory=dict)  # Its options, as in '{"g": 3.0}'.
-    action_low: tuple[float, ...] = ()  # One bound, or one per dimension. Else the environment's, else the data's.
-    action_high: tuple[float, ...] = ()  # The upper bounds, likewise.
-    # Per action, the observation (index or name) that it is a target position for, or none. By default they are found.
-    relative_to: tuple[str, ...] = ()
-    max_step: tuple[float, ...] = ()  # How far such a target may lie from that observation. Else as far as in the log.
-    time_limit: int | None = None  # Steps after which logged episodes were cut off. Else the environment's limit.
-    episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
+    dataset: str | None = None  # An NPZ or HDF5 file. Without one, random steps are used.
+    env_id: str | None = None  # The environment to evaluate in; Pendulum-v1 without a dataset.
+    env_kwargs: JsonFlag = field(default_factory=dict)  # Its options, such as '{"g": 3.0}'.
+    action_low: tuple[float, ...] = ()  # By default the environment's limits, else the log's.
+    action_high: tuple[float, ...] = ()  # Likewise. Give one value, or one for each action.
+    relative_to: tuple[str, ...] = ()  # Per action, the observation it is a target for, or none.
+    max_step: tuple[float, ...] = ()  # How far a target may lie from that; by default as logged.
+    time_limit: int | None = None  # The logged episodes of this length were cut off, not ended.
+    episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Take every flagged end as this.
 
-    steps: Annotated[int, arg(aliases=["--num-iterations"])] = 0  # Updates; 0 is 100,000 on a dataset, else 10,000.
+    # Updates; 0 means 100,000, or 10,000 without a dataset.
+    steps: Annotated[int, arg(aliases=["--num-iterations"])] = 0
     seed: int = 0  # Seed of everything random.
-    device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA where it works.
-    threads: int = 1  # CPU threads; more pay only on cores that nothing else uses.
+    device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA where there is one.
+    threads: int = 1  # CPU threads; more pay only on idle cores.
     compile: bool = True  # Compile the update: slower to start, faster to run.
-    precision: Literal["float32", "mixed"] = "float32"  # mixed lets matrix products use bfloat16 or TF32.
+    precision: Literal["float32", "mixed"] = "float32"  # mixed: TF32 products on a GPU.
     run_dir: str | None = None  # Where the run's files go; by default a new folder under runs/.
-    resume: bool = False  # Go on from the newest checkpoint.
+    resume: bool = False  # Go on from the newest checkpoint in --run-dir.
     log_freq: int = 1_000  # Steps between log rows; 0 logs only the last.
-    save_freq: int = 10_000  # Steps between checkpoints; 0 saves only the last.
+    save_freq: int = 5_000  # Steps between checkpoints; 0 saves only the last.
     eval_freq: int = 5_000  # Steps between evaluations; 0 evaluates only the last.
     eval_episodes: int = 100  # Episodes per evaluation.
     keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
@@ -110,95 +106,57 @@ class Args:
     wandb_project_name: str = "plainrl"  # The project there.
     wandb_entity: str | None = None  # The team there; by default your own.
 
-
-@dataclass
-class Spaces:
-    """What a policy takes and gives, as plain values that a checkpoint can hold."""
-
-    obs_parts: list[dict]  # An observation's members, in the order in which they are joined.
-    low: list[float]  # The lowest action in each dimension.
-    high: list[float]
-    discrete: bool = False
-    relative: dict | None = None  # For target positions: the observations ("to"), and a step's "low" and "high".
-
-    @property
-    def obs_dim(self) -> int:
-        return sum(part["size"] for part in self.obs_parts)
-
-    def limits(self) -> Tensor:
-        """low and high in float32, rounded inwards: the nearest value can lie just beyond a limit."""
-        exact = torch.tensor([self.low, self.high], dtype=torch.float64)
-        near = exact.float()
-        return near.where(near == near.clamp(*exact), near.nextafter(near.flip(0)))
+    def __post_init__(self) -> None:
+        check_range(self, 0, 1, "tau", "gamma", "target_update_rate", "dropout")
+        check_range(self, 0, 1e12, "beta")
+        check_range(self, 1e-12, 1e12, "lr", "reward_scale", "max_step")
+        check_range(self, -1e12, 1e12, "reward_shift", "action_low", "action_high")
+        check_range(self, 1, 1e6, "batch_size", "hidden_sizes", "eval_episodes", "threads")
+        check_range(self, 0, 1e12, "steps", "time_limit")
+        check_range(self, 0, 1e12, "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
 
 
 class Log(NamedTuple):
-    """The logged transitions, one to a row."""
+    """Logged transitions, one to a row."""
 
     obs: Tensor  # [rows, obs_dim]
     action: Tensor  # [rows, act_dim]
     reward: Tensor  # [rows]
     next_obs: Tensor  # [rows, obs_dim]
     terminated: Tensor  # [rows], 1.0 where the task ended. A time limit is not such an end.
-    episode: Tensor  # [rows], counted up from 0
+    episode: Tensor  # [rows], counted from 0
 
 
-class Standardizer(nn.Module):
-    """Centres and scales observations. A column that never moved is ignored, so a later drift in it does no harm."""
-
-    def __init__(self, size: int, clip: float = 1e6) -> None:
-        super().__init__()
-        self.mean, self.std, self.clip = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size)), clip
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean) / self.std.where(self.std > 0, math.inf)).clamp(-self.clip, self.clip)
+def batches(log: Log, rows: Tensor, args: Args) -> Log:
+    """The batch for these rows of the log."""
+    return Log(*(column.index_select(0, rows) for column in log))
 
 
-class ActionScale(nn.Module):
-    """Maps actions to [-1, 1] and back. For a target position, that spans only the steps around the present one."""
-
-    def __init__(self, spaces: Spaces) -> None:
-        super().__init__()
-        relative = spaces.relative or {"to": [-1] * len(spaces.low), "low": spaces.low, "high": spaces.high}
-        low, high = torch.tensor([relative["low"], relative["high"]]).float()
-        self.center, self.radius = nn.Buffer((high + low) / 2), nn.Buffer((high - low) / 2)
-        self.columns = nn.Buffer(torch.tensor(relative["to"]))  # The observation behind each action; -1 for none.
-        self.limits = nn.Buffer(spaces.limits())
-        stated = torch.tensor(relative.get("stated", True))  # Where not, a limit is only the log's range.
-        self.hard_limits = nn.Buffer(self.limits.where(stated, torch.tensor([[-1e30], [1e30]])))
-
-    def middle(self, obs: Tensor) -> Tensor:
-        return self.center + torch.where(self.columns < 0, 0.0, obs[:, self.columns])
-
-    def to_unit(self, action: Tensor, obs: Tensor) -> Tensor:
-        return ((action - self.middle(obs)) / self.radius.clamp(min=1e-30)).clamp(-1.0, 1.0)
-
-    def from_unit(self, action: Tensor, obs: Tensor) -> Tensor:
-        middle = self.middle(obs)
-        target = (middle + self.radius * action).clamp(*self.limits).clamp(middle - self.radius, middle + self.radius)
-        return target.clamp(*self.hard_limits)  # Into the log's range by steps, but into stated bounds at once.
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain=math.sqrt(2))
+    nn.init.zeros_(layer.bias)
+    return layer
 
 
-def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, dropout: float = 0.0) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for fan_in, fan_out in pairwise([inputs, *hidden_sizes, outputs]):
-        layer = nn.Linear(fan_in, fan_out)
-        nn.init.orthogonal_(layer.weight, gain=math.sqrt(2))
-        nn.init.zeros_(layer.bias)
-        layers += [layer, nn.ReLU(), nn.Dropout(dropout)]
-    return nn.Sequential(*layers[:-2])  # The output layer is linear.
+def mlp(inputs: int, outputs: int, args: Args, dropout: float = 0.0) -> nn.Sequential:
+    net = nn.Sequential()
+    for width in args.hidden_sizes:
+        net.extend([linear(inputs, width), nn.ReLU(), nn.Dropout(dropout)])
+        inputs = width
+    return net.append(linear(inputs, outputs))
 
 
 class Critics(nn.Module):
-    """Two Q networks, as [2, batch]. Taking the lower curbs the optimism that bootstrapping feeds on."""
+    """Two Q networks. Taking the lower curbs the optimism that bootstrapping feeds on."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.nets = nn.ModuleList(mlp(spaces.obs_dim + len(spaces.low), args.hidden_sizes, 1) for _ in range(2))
+        self.nets = nn.ModuleList(mlp(spaces.obs_dim + spaces.act_dim, 1, args) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         pair = torch.cat([obs, action], dim=-1)
-        return torch.stack([net(pair).squeeze(-1) for net in self.nets])
+        return torch.stack([net(pair).squeeze(-1) for net in self.nets])  # [2, batch]
 
 
 class Policy(nn.Module):
@@ -206,15 +164,21 @@ class Policy(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.standardize, self.bounds = Standardizer(spaces.obs_dim), ActionScale(spaces)
-        heads = 2 if args.state_dependent_std else 1
-        self.net = mlp(spaces.obs_dim, args.hidden_sizes, heads * len(spaces.low), args.dropout)
-        self.log_std = None if args.state_dependent_std else nn.Parameter(torch.zeros(len(spaces.low)))
+        self.standardize = Standardizer(spaces.obs_dim)
+        self.bounds = ActionScale(spaces)
+        if args.state_dependent_std:
+            self.net = mlp(spaces.obs_dim, 2 * spaces.act_dim, args, args.dropout)
+            self.log_std = None
+        else:
+            self.net = mlp(spaces.obs_dim, spaces.act_dim, args, args.dropout)
+            self.log_std = nn.Parameter(torch.zeros(spaces.act_dim))
 
     def gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean, in [-1, 1], and the log standard deviation at a standardised observation."""
-        output = self.net(obs)
-        mean, log_std = output.chunk(2, dim=-1) if self.log_std is None else (output, self.log_std)
+        """The mean, in [-1, 1], and the log deviation at a standardised observation."""
+        mean = self.net(obs)
+        log_std = self.log_std
+        if log_std is None:
+            mean, log_std = mean.chunk(2, dim=-1)
         return mean.tanh(), log_std.clamp(-5.0, 2.0)
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -222,17 +186,14 @@ class Policy(nn.Module):
         return self.bounds.from_unit(mean, obs)
 
 
-def batches(log: Log, rows: Tensor, args: Args) -> Log:
-    return Log(*(column.index_select(0, rows) for column in log))
-
-
 class Agent(nn.Module):
-    """Everything that learns. Checkpoints hold its modules, parameters and buffers, and its optimisers."""
+    """Everything that learns. A checkpoint holds its state_dict."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.args, self.spaces = args, spaces
-        self.value = mlp(spaces.obs_dim, args.hidden_sizes, 1)
+        self.args = args
+        self.spaces = spaces
+        self.value = mlp(spaces.obs_dim, 1, args)
         self.policy = Policy(args, spaces)
         self.critics = Critics(args, spaces)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
@@ -241,52 +202,51 @@ class Agent(nn.Module):
         self.critic_optimizer = Adam(self.critics.parameters(), args.lr)
 
     def update(self, batch: Log) -> dict[str, Tensor]:
-        args, obs = self.args, self.policy.standardize(batch.obs)
-        action = self.policy.bounds.to_unit(batch.action, batch.obs).clamp(-1 + 1e-5, 1 - 1e-5)  # Within tanh's reach.
-        if args.beta == 0:  # Cloning: every weight would be 1, so there is no need for Q or V.
-            return means(policy_loss=self.imitate(obs, action, 1.0))
+        """The log gets the mean of each tensor that this returns."""
+        args = self.args
+        obs = self.policy.standardize(batch.obs)
+        next_obs = self.policy.standardize(batch.next_obs)
+        action = self.policy.bounds.to_unit(batch.action, batch.obs)
+        action = action.clamp(-1 + 1e-5, 1 - 1e-5)  # Within the reach of tanh.
+        if args.beta == 0:  # Cloning: every weight would be 1, so Q and V are not needed.
+            return {"policy_loss": self.imitate(obs, action, weight=1.0)}
 
-        # (1) With tau above 0.5, a V below Q costs more than a V above it, so V rises towards the best actions.
+        # (1) With tau above 0.5, a V below Q costs more than a V above it, so V rises towards
+        # the best logged actions.
         with torch.no_grad():
             logged_q = self.target_critics(obs, action).amin(0)
         v = self.value(obs).squeeze(-1)
-        v_loss = (torch.where(logged_q > v, args.tau, 1 - args.tau) * (logged_q - v).square()).mean()
+        asymmetry = torch.where(logged_q > v, args.tau, 1 - args.tau)
+        v_loss = (asymmetry * (logged_q - v).square()).mean()
         self.value_optimizer.minimize(v_loss)
 
-        # (2) The policy imitates each logged action, weighted by its advantage. The cap keeps lucky ones in check.
+        # (2) The policy imitates each logged action, weighted by its advantage. The cap keeps
+        # lucky actions in check.
         with torch.no_grad():
             advantage = logged_q - self.value(obs).squeeze(-1)
             weight = (args.beta * advantage).exp().clamp(max=100.0)
         policy_loss = self.imitate(obs, action, weight)
 
         # (3) Q bootstraps from the new V, so it needs no next action.
+        with torch.no_grad():
+            next_v = self.value(next_obs).squeeze(-1)
+            target = batch.reward + args.gamma * (1 - batch.terminated) * next_v
         q = self.critics(obs, action)
-        q_loss = (q - self.target(batch)).square().sum(0).mean()
+        q_loss = (q - target).square().sum(0).mean()
         self.critic_optimizer.minimize(q_loss)
 
-        with torch.no_grad():  # The targets follow with a lag.
-            for old, new in zip(self.target_critics.parameters(), self.critics.parameters(), strict=True):
-                old.lerp_(new, args.target_update_rate)
-        losses = means(v_loss=v_loss, q_loss=q_loss, policy_loss=policy_loss)
-        return losses | means(v_mean=v, q_mean=q[0], advantage_mean=advantage, exp_advantage_mean=weight)
+        soft_update(self.target_critics, self.critics, args.target_update_rate)
+        losses = dict(v_loss=v_loss, q_loss=q_loss, policy_loss=policy_loss)
+        values = dict(v_mean=v, q_mean=q[0], advantage_mean=advantage, exp_advantage_mean=weight)
+        return losses | values
 
     def imitate(self, obs: Tensor, action: Tensor, weight: Tensor | float) -> Tensor:
         mean, log_std = self.policy.gaussian(obs)
-        log_prob = -0.5 * ((action - mean) * (-log_std).exp()).square() - log_std - 0.5 * math.log(2 * math.pi)
+        z = (action - mean) * (-log_std).exp()
+        log_prob = -0.5 * z.square() - log_std - 0.5 * math.log(2 * math.pi)
         loss = -(weight * log_prob.sum(-1)).mean()
         self.policy_optimizer.minimize(loss)
         return loss
-
-    @torch.no_grad()
-    def target(self, batch: Log) -> Tensor:
-        return batch.reward + self.args.gamma * (1 - batch.terminated) * self.state_value(batch.next_obs)
-
-    def errors(self, batch: Log) -> dict[str, Tensor]:
-        """On transitions kept out of training, these show overfitting where there is no simulator."""
-        mean, _ = self.policy.gaussian(self.policy.standardize(batch.obs))
-        errors = means(held_out_action_error=(mean - self.policy.bounds.to_unit(batch.action, batch.obs)).square())
-        td_error = self.q_value(batch.obs, batch.action) - self.target(batch)
-        return errors | (means(held_out_td_error=td_error.square()) if self.args.beta else {})
 
     # For using a trained agent. These take raw observations and actions.
 
@@ -294,70 +254,89 @@ class Agent(nn.Module):
         return self.value(self.policy.standardize(obs)).squeeze(-1)
 
     def q_value(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.critics(self.policy.standardize(obs), self.policy.bounds.to_unit(action, obs)).amin(0)
+        action = self.policy.bounds.to_unit(action, obs)
+        return self.critics(self.policy.standardize(obs), action).amin(0)
 
     def sample(self, obs: Tensor, min_std: float = 0.0) -> Tensor:
         mean, log_std = self.policy.gaussian(self.policy.standardize(obs))
-        return self.policy.bounds.from_unit(mean + log_std.exp().clamp(min=min_std) * torch.randn_like(mean), obs)
+        noise = log_std.exp().clamp(min=min_std) * torch.randn_like(mean)
+        return self.policy.bounds.from_unit(mean + noise, obs)
 
 
-def scale_rewards(args: Args, log: Log, return_range: float) -> tuple[Log, float]:
-    """Unless a flag says otherwise, divide them by their deviation, so that their units do not matter."""
-    reward, scale = log.reward.double(), float(args.reward_scale or 1)
-    if args.normalize_returns:
-        require(return_range, "--normalize-returns needs whole episodes whose returns differ; drop it.")
-        scale *= 1000 / return_range
-    elif args.reward_scale is None and args.reward_shift is None:  # With floors for constant and very sparse rewards.
-        scale /= float(max(reward.std(correction=0), reward.mean().abs() / 5, reward.abs().max() / 100)) or 1
-    return log._replace(reward=(reward * scale + (args.reward_shift or 0)).float()), scale
+@torch.no_grad()
+def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
+    """Move the target's weights a little towards the source's, so that it follows with a lag."""
+    for old, new in zip(target.parameters(), source.parameters(), strict=True):
+        old.lerp_(new, rate)
 
 
-def train(args: Args, data: Mapping | None = None, env: Callable[..., gym.Env] | None = None) -> dict:
-    """Train, write the run folder and return its summary. `data` holds arrays by name; `env` makes an environment."""
-    if args.dataset is None and data is None:
-        args = replace(args, env_id=args.env_id or (None if env else "Pendulum-v1"), steps=args.steps or 10_000)
-    check_range(args, "[0, 1]", "tau", "gamma", "target_update_rate", "dropout")
-    check_range(args, "[0, inf)", "beta")
-    check_range(args, "(0, inf)", "lr", "batch_size", "hidden_sizes", "reward_scale")
-    check_range(args, "(-inf, inf)", "reward_shift")
-    if args.tau < 0.5:
-        say(f"Warning: at --tau {args.tau} V follows the worst actions. Meant --target-update-rate?")
-    args = set_up(replace(args, steps=args.steps or 100_000))
+def make_env(args: Args, env: Callable | None = None) -> gym.Env:
+    """Add your wrappers here. The tools call this too, so they see the same environment."""
+    if env is None:
+        env = partial(gym.make, str(args.env_id), disable_env_checker=True)
+    return env(**args.env_kwargs)
 
-    log, spaces, statistics, facts, eval_env = load_data(args, data, env)
-    if facts["about"].get("no_rewards"):
+
+def train(
+    args: Args, data: Mapping | None = None, env: Callable | None = None, notes: dict | None = None
+) -> dict:
+    """Train, write the run folder and return its summary.
+
+    `data` holds arrays by name, in place of --dataset. `env` makes an environment, in place of
+    --env-id. `notes` is any JSON to keep with the run.
+    """
+    is_demo = data is None and args.dataset is None
+    if is_demo and env is None:
+        args = replace(args, env_id=args.env_id or "Pendulum-v1")
+    if args.steps == 0:
+        args = replace(args, steps=10_000 if is_demo else 100_000)
+    args = set_up(args)
+
+    eval_env = open_env(args, env) if env or args.env_id else None
+    if is_demo and eval_env:
+        data = random_steps(eval_env, args.seed)
+    elif data is None:
+        data = open_arrays(str(args.dataset))
+    log = read_log(args, data)
+    notes = notes_on(log, data) | (notes or {})
+    if not log.reward.any():
         say("The data has no rewards, so this is cloning: --beta 0")
         args = replace(args, beta=0.0)
-    agent = Agent(args, box_spaces(args, log, spaces, facts["about"])).to(args.device)
-    agent.policy.standardize.load_state_dict(statistics)
-    if eval_env:
-        try_step(eval_env, agent)
-    log, scale = scale_rewards(args, log, facts["return_range"])
-    rows, held_out = split_rows(log, args.device, hold_out=eval_env is None)
-    check_batch = batches(log, held_out, args)
+    if args.tau < 0.5:
+        say(f"Warning: at --tau {args.tau} V follows the worst actions. See --target-update-rate.")
+
+    agent = Agent(args, find_spaces(args, log, eval_env)).to(args.device)
+    agent.policy.standardize.fit(log.obs)
+    scale = find_reward_scale(args, log)
+    reward = log.reward.double() * scale + (args.reward_shift or 0)
+    log = log._replace(reward=reward.float())
     log = Log(*(column.to(args.device) for column in log))
+    notes["reward_multiplier"] = scale
     steps = torch.tensor(args.steps, dtype=torch.float64, device=args.device)
 
     def learn() -> dict[str, Tensor]:
         optimizer = agent.policy_optimizer
-        optimizer.lr.copy_(args.lr * (0.5 * (1 + torch.cos(math.pi * (optimizer.count / steps)))))
-        return agent.update(batches(log, rows[torch.randint(len(rows), (args.batch_size,), device=args.device)], args))
+        share = 0.5 * (1 + torch.cos(math.pi * (optimizer.count / steps)))  # From 1 down to 0.
+        optimizer.lr.copy_(args.lr * share)
+        rows = torch.randint(len(log.obs), (args.batch_size,), device=args.device)
+        return agent.update(batches(log, rows, args))
 
-    update = compiled(learn, args, static=[steps, rows, *log])
-    with Run(args, agent, eval_env, facts | {"reward_multiplier": scale}) as run:
-        for _ in run.steps():  # From the newest checkpoint on; it also saves them.
-            run.metrics = update()
+    with Run(args, agent, eval_env, notes) as run:
+        update = compiled(learn, run, static=[steps, *log])
+        for step in run.steps():  # From the newest checkpoint on.
+            metrics = update()
             if run.due(args.log_freq, args.eval_freq):
-                with frozen(agent) as cpu_copy:
-                    run.log(run.metrics | ({} if eval_env else cpu_copy.errors(check_batch)))
+                run.log(step, metrics)
             if run.due(args.eval_freq):
-                run.evaluate()
+                run.evaluate(step)
+            if run.due(args.save_freq):
+                run.save(step)
         return run.finish()
 
 
-# ======================================================================================================================
-# The algorithm ends here. Below: the optimiser and compiling, environments and data, the run folder, main().
-# ======================================================================================================================
+# ==================================================================================================
+# The algorithm ends here. Below: the optimiser, units, data, evaluation, the run folder, main().
+# ==================================================================================================
 
 
 class UsageError(Exception):
@@ -377,658 +356,825 @@ def require(condition: object, message: str) -> None:
         raise UsageError(message)
 
 
-def check_range(args: Args, interval: str, *names: str) -> None:
-    """Require each named setting, where it is given, to lie in an interval such as "(0, 1]". NaN lies in none."""
-    low, high = map(float, interval[1:-1].split(","))
-    for name in (name for name in names if vars(args).get(name) is not None):
-        for x in np.ravel(vars(args)[name]):
-            inside = low < x < high or (x == low and interval[0] == "[") or (x == high and interval[-1] == "]")
-            require(inside, f"--{name.replace('_', '-')} is {x}; give a value in {interval}.")
+def check_range(args: Args, low: float, high: float, *names: str) -> None:
+    """Each of these settings, where it is given, must lie from low to high. NaN does not."""
+    for name in names:
+        flag = "--" + name.replace("_", "-")
+        for value in np.ravel(getattr(args, name)):
+            is_valid = value is None or low <= value <= high
+            require(is_valid, f"{flag} is {value}; give a value from {low:g} to {high:g}.")
 
 
 def say(message: str) -> None:
-    with suppress(OSError):  # If nobody is listening any more, that is no reason to stop.
-        tqdm.write(message, sys.stderr if message.startswith(("Warning:", "Error:", "Stopped.")) else sys.stdout)
+    with suppress(OSError):  # A closed terminal is no reason to lose the run.
+        tqdm.write(message)
         sys.stdout.flush()
 
 
 # The optimiser and compiling
 
+CPU_OPTIONS = {  # Call the kernels from C++, and skip the compiler's checks and trial builds.
+    "cpp_wrapper": True,
+    "size_asserts": False,
+    "cpp.vec_isa_ok": True,
+    "cpp_cache_precompile_headers": False,
+}
+
 
 def set_up(args: Args) -> Args:
     """Choose the device, and seed everything."""
-    check_range(args, "(0, inf)", "steps", "eval_episodes", "threads")
-    check_range(args, "[0, 4294967296)", "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
-    require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", args.device), f"--device is {args.device}; use cpu, cuda or cuda:N.")
-    device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
+    device = args.device
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        torch.ones(1, device=device).add(1).item()  # A GPU can be present, and too old or too new for this torch.
-    except (AssertionError, RuntimeError) as error:
-        require(args.device == "auto", f"--device {args.device} does not work here ({error!s:.100}); use cpu.")
-        device = "cpu"
-    torch.set_float32_matmul_precision("medium" if args.precision == "mixed" else "highest")
+        if device not in ("cpu", "cuda"):
+            torch.cuda.set_device(device)  # First of all, or GPU 0 is opened too.
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        raise UsageError(f"--device {device} does not work ({error}); use cpu.") from None
+    torch.backends.cuda.matmul.allow_tf32 = args.precision == "mixed"
+    torch.backends.cudnn.allow_tf32 = args.precision == "mixed"
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
-    np.random.seed(args.seed)
-    return replace(args, device=device, steps=int(args.steps))
+    np.random.seed(args.seed % 2**32)
+    return replace(args, device=device)
 
 
 class Adam(nn.Module):
-    """torch.optim.Adam's rule, written out because torch.compile splits its graph at every torch.optim step."""
+    """torch.optim.Adam's rule, written out because torch.compile splits its graph at each step."""
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, max_grad_norm: float = 0.0, eps: float = 1e-8) -> None:
+    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
         super().__init__()
-        self.weights, self.max_grad_norm, self.eps = list(parameters), max_grad_norm, eps
-        self.lr, self.count = nn.Buffer(torch.tensor(lr)), nn.Buffer(torch.tensor(0))  # A graph freezes Python numbers.
+        self.weights = list(parameters)
+        self.lr = nn.Buffer(torch.tensor(lr))  # Tensors, since a graph freezes Python numbers.
+        self.count = nn.Buffer(torch.tensor(0))
         for index, weight in enumerate(self.weights):
             self.register_buffer(f"mean_{index}", torch.zeros_like(weight))
             self.register_buffer(f"square_{index}", torch.zeros_like(weight))
 
     def minimize(self, loss: Tensor) -> None:
-        """Take one step down the gradient of the loss, for this optimiser's parameters alone."""
+        """Take one step down the loss's gradient, for these parameters alone. It fills no .grad."""
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         with torch.no_grad():
-            if self.max_grad_norm > 0:
-                norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
-                grads = tuple(grad * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0) for grad in grads)
             self.count.add_(1)
-            mean_bias, square_bias = (1 - (self.count * math.log(beta)).exp() for beta in (0.9, 0.999))  # beta^count
-            step_size, correction = self.lr / mean_bias, square_bias.rsqrt()
-            for index, (weight, grad) in enumerate(zip(self.weights, grads, strict=True)):
-                mean = getattr(self, f"mean_{index}").lerp_(grad, 0.1)
-                square = getattr(self, f"square_{index}").lerp_(grad.square(), 0.001)
-                weight.sub_(step_size * mean / (square.sqrt() * correction + self.eps))
+            step_size = self.lr / (1 - (self.count * math.log(0.9)).exp())  # 1 - 0.9^count
+            correction = (1 - (self.count * math.log(0.999)).exp()).rsqrt()
+            for index, weight in enumerate(self.weights):
+                mean = getattr(self, f"mean_{index}").lerp_(grads[index], 0.1)
+                square = getattr(self, f"square_{index}").lerp_(grads[index].square(), 0.001)
+                weight.sub_(step_size * mean / (square.sqrt() * correction + 1e-8))
 
 
-def means(**metrics: Tensor) -> dict[str, Tensor]:
-    """Metrics stay tensors on the device: reading one would make the host wait for it."""
-    return {name: values.detach().mean() for name, values in metrics.items()}
+def compiled(update: Callable, run: Run, static: Iterable[Tensor] = ()) -> Callable:
+    """The losses, gradients and Adam's steps as one graph, which a GPU replays in one launch.
 
+    `update` returns tensors by name. They stay on the device, since reading one makes the host
+    wait. On a GPU, each call overwrites those that the last call returned.
+    """
+    args = run.args
 
-def compiled(update: Callable[..., dict], args: Args, static: Iterable[Tensor] = ()) -> Callable[..., dict]:
-    """The losses, their gradients and the optimisers' steps as one graph, which a GPU replays in one launch."""
+    def detached(*inputs: object) -> dict[str, Tensor]:
+        return {name: tensor.detach() for name, tensor in update(*inputs).items()}
+
     if not args.compile:
-        return update
-    say("The first update compiles: up to a minute, or seconds once cached. --no-compile skips this.")
-    torch.compiler.reset()  # An earlier run's graphs would count against the limit on recompiling.
-    torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
-    logging.getLogger("torch._inductor.scheduler").disabled = True  # Without a compiler it prints pages.
+        return detached
+    say("The first update compiles, for up to a minute. --no-compile skips this.")
+    torch.compiler.reset()  # An earlier run's graphs would count against the limit on graphs.
+    torch._dynamo.config.trace_autograd_ops = True  # Lets Adam's gradient into the graph.
     for tensor in static:
-        torch._dynamo.mark_static_address(tensor, guard=False)  # Or a CUDA graph would copy it on each replay.
-    # On a CPU: call the kernels from C++, and skip checks and trial builds. Everywhere: draw as eager mode does.
-    on_cpu = {"cpp_wrapper": True, "size_asserts": False, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
-    options: dict = {"fallback_random": True} | (on_cpu if args.device == "cpu" else {"triton.cudagraphs": True})
+        torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph copies it on each replay.
+    options: dict = {"fallback_random": True}  # Draw the same numbers as eager mode.
+    if args.device == "cpu":
+        options |= CPU_OPTIONS
+    else:
+        options["triton.cudagraphs"] = True
+    errors = torch._dynamo.exc
+    graph = torch.compile(detached, fullgraph=True, dynamic=False, options=options)
 
-    @torch.compile(fullgraph=True, dynamic=False, options=options)
-    def graph(*inputs: object) -> tuple[list[str], Tensor]:
-        results = update(*inputs)
-        return list(results), torch.stack(list(results.values()))
-
-    def replay(*inputs: object) -> dict:
-        try:
-            if args.compile:
+    def replay(*inputs: object) -> dict[str, Tensor]:
+        if args.compile:
+            try:
                 torch.compiler.cudagraph_mark_step_begin()
-                names, values = graph(*inputs)
-                return dict(zip(names, values.clone().unbind(), strict=True))  # The next replay overwrites its output.
-        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
-            args.compile = False
-            say(f"Warning: cannot compile, so the update runs eager, and slower: {str(error).splitlines()[0]}")
-        return update(*inputs)
+                return graph(*inputs)
+            except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+                run.stop_if_signalled()  # Ctrl-C also kills the C++ compiler.
+                say(f"Warning: cannot compile, so running eager: {str(error).splitlines()[0]}")
+                args.compile = False
+        return detached(*inputs)
 
     return replay
 
 
-# Environments
+# Units. The networks see standardised observations, actions in [-1, 1] and rewards near 1.
 
 
-def members(tree: object, name: str = "obs") -> dict:
-    """The members of a nested observation or space, by sorted names such as obs/arm/angle."""
-    if not isinstance(tree, Mapping | tuple | gym.spaces.Tuple):
-        return {name: tree}
-    branches = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-    return dict(sorted(item for key, branch in branches for item in members(branch, f"{name}/{key}").items()))
+@dataclass
+class Spaces:
+    """What a policy takes and gives, as plain values. Each list has an entry for each action."""
+
+    obs_dim: int
+    low: list[float]  # The action's limits.
+    high: list[float]
+    stated: list[list[float]]  # Both again, but vast where they are only the log's range.
+    is_switch: list[bool]  # Whether the log has only two values, as for a gripper.
+    relative_to: list[int]  # The observation that the action is a target for, or -1.
+    slope: list[float]  # That observation times this is the position, in the action's units.
+    learnt_low: list[float]  # The range that [-1, 1] spans.
+    learnt_high: list[float]  # For a target, it is measured from the position.
+
+    @property
+    def act_dim(self) -> int:
+        return len(self.low)
 
 
-class FlatEnv(gym.ObservationWrapper):
-    """Gives each observation as one row, with Box members flattened and discrete ones one-hot. Takes flat actions."""
+class Standardizer(nn.Module):
+    """Centres and scales observations. One that never moved is ignored: its std is infinite."""
 
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        self.members, actions, parts = gym.spaces.Dict(members(env.observation_space)), env.action_space, []
-        for key, space in self.members.items():
-            start = np.array(getattr(space, "start", None)).tolist()
-            parts.append({"key": key, "size": int(gym.spaces.flatdim(space)), "one_hot_start": start})
-            parts[-1] |= {"counts": space.nvec.ravel().tolist()} if hasattr(space, "nvec") else {}
-        if not isinstance(actions, gym.spaces.Box) or not np.issubdtype(actions.dtype, np.floating):
-            raise UsageError(f"its actions are {actions}, not a Box of floats; for Discrete ones use bcq_discrete.py")
-        self.spaces = Spaces(parts, actions.low.ravel().tolist(), actions.high.ravel().tolist())
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.std = nn.Buffer(torch.ones(size))
 
-    def observation(self, obs: object) -> np.ndarray:
-        return np.array(gym.spaces.flatten(self.members, members(obs)), np.float32)
+    def fit(self, obs: Tensor) -> None:
+        std, mean = torch.std_mean(obs, dim=0, correction=0)
+        moves = obs.amax(0) - obs.amin(0) > 2e-7 * mean.abs()  # By more than rounding.
+        self.mean.copy_(mean)
+        self.std.copy_(std.where(moves, math.inf))
+        if not moves.all():
+            say(f"Ignoring the observations that never move: {np.flatnonzero(~moves)}")
 
-    def step(self, action: np.ndarray) -> tuple:
-        require(np.isfinite(action).all(), "the policy's action is not finite")  # This may be a real machine.
-        return super().step(np.array(action, self.action_space.dtype).reshape(self.action_space.shape or ())[()])
+    def forward(self, obs: Tensor) -> Tensor:
+        return (obs - self.mean) / self.std
 
 
-def make_env(args: Args, env: Callable[..., gym.Env] | None) -> FlatEnv:
-    sys.path.append(os.getcwd())  # For module:Name-v0.
-    try:
-        made = (env or partial(gym.make, str(args.env_id), disable_env_checker=True))(**args.env_kwargs)
-        flat = FlatEnv(made)
-        flat.close = weakref.finalize(flat, made.close)  # type: ignore  # Closes once, and at the latest on exit.
-        require(len(flat.reset(seed=0)[0]) == flat.spaces.obs_dim, "its observations do not fit its space")
-    except Exception as error:
-        raise UsageError(f"cannot start the environment ({error!r}); check --env-id and --env-kwargs.") from error
-    return flat
+class ActionScale(nn.Module):
+    """Maps actions to [-1, 1] and back.
+
+    A robot's target position lies very near its present one, so that a small error in the
+    target is a large one in the motion. For such an action, [-1, 1] spans only the step.
+    """
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.limits = nn.Buffer(torch.tensor([spaces.low, spaces.high]))
+        self.stated = nn.Buffer(torch.tensor(spaces.stated))
+        self.is_switch = nn.Buffer(torch.tensor(spaces.is_switch))
+        self.columns = nn.Buffer(torch.tensor(spaces.relative_to))
+        self.slope = nn.Buffer(torch.tensor(spaces.slope))
+        self.low = nn.Buffer(torch.tensor(spaces.learnt_low))
+        self.high = nn.Buffer(torch.tensor(spaces.learnt_high))
+        self.center = nn.Buffer((self.high + self.low) / 2)
+        self.radius = nn.Buffer((self.high - self.low) / 2)
+
+    def position(self, obs: Tensor) -> Tensor:
+        """It is 0 for an action that is no target."""
+        return self.slope * obs[:, self.columns]
+
+    def to_unit(self, action: Tensor, obs: Tensor) -> Tensor:
+        middle = self.position(obs) + self.center
+        return ((action - middle) / self.radius.clamp(min=1e-30)).clamp(-1.0, 1.0)
+
+    def from_unit(self, unit: Tensor, obs: Tensor) -> Tensor:
+        position = self.position(obs)
+        lowest = position + self.low
+        highest = position + self.high
+        action = position + self.center + self.radius * unit
+        action = action.clamp(*self.limits)  # Back into the log's range,
+        action = action.clamp(lowest, highest)  # but by ordinary steps.
+        action = torch.where(self.is_switch, highest.where(unit > 0, lowest), action)
+        return action.clamp(*self.stated)  # Into these at once.
 
 
-def try_step(env: FlatEnv, agent: Agent) -> None:
-    """A wrong step should show now, and not at the first evaluation. The action is a central one, or staying put."""
-    try:
-        obs = torch.from_numpy(env.reset(seed=0)[0]).to(agent.args.device)
-        env.step(agent.policy.bounds.from_unit(torch.zeros_like(obs[0]), obs[None])[0].cpu().numpy())
-    except Exception as error:
-        raise UsageError(f"the environment's step does not follow Gymnasium's API ({error!r}); mend it.") from error
+def find_spaces(args: Args, log: Log, env: gym.Env | None) -> Spaces:
+    obs = log.obs.numpy()
+    action = log.action.numpy()
+    check_fit(args, log, env)
+    stated = np.outer([-1e30, 1e30], np.ones(action.shape[1]))  # [2, act_dim]: low, then high.
+    stated[0] = args.action_low or stated[0]
+    stated[1] = args.action_high or stated[1]
+    require((stated[0] <= stated[1]).all(), "keep --action-low below --action-high.")
+    if env:
+        stated = stated.clip(*box_limits(env))
+    logged = np.array([action.min(0), action.max(0)]).clip(*stated)
+    limits = np.where(np.abs(stated) < 1e30, stated, logged)
+    is_switch = ((action == action.min(0)) | (action == action.max(0))).all(0)
+    learnt = np.where(is_switch, logged, limits)
+
+    named = [-1 if word == "none" else int(word) for word in args.relative_to]
+    columns = np.where(is_switch, -1, named or [find_position(obs, target) for target in action.T])
+    require(columns.max() >= 0 or not args.max_step, "--max-step needs targets; add --relative-to.")
+    max_step = np.resize(args.max_step, len(columns))
+    slopes = np.zeros(len(columns))
+    for index in np.flatnonzero(columns >= 0):
+        position = obs[:, columns[index]]
+        target = action[:, index]
+        slopes[index], offset = fit_line(position, target)
+        reach = step_range(target - slopes[index] * position - offset, target)
+        if args.max_step:
+            reach = max_step[index] * np.array([-1, 1])
+        learnt[:, index] = offset + reach
+
+    say(f"Action limits: {limits[0]} to {limits[1]}. Switches: {np.flatnonzero(is_switch)}.")
+    say(f"The observation that each action is a target for, or -1: {columns}")
+    return Spaces(
+        obs_dim=obs.shape[1],
+        low=limits[0].tolist(),
+        high=limits[1].tolist(),
+        stated=rounded_inwards(stated).tolist(),
+        is_switch=is_switch.tolist(),
+        relative_to=columns.tolist(),
+        slope=slopes.tolist(),
+        learnt_low=learnt[0].tolist(),
+        learnt_high=learnt[1].tolist(),
+    )
 
 
-@contextmanager
-def frozen(agent: Agent) -> Iterator[Agent]:
-    """A copy on the CPU, with random numbers of its own: watching a run must not change it."""
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        yield copy.deepcopy(agent).cpu().eval().requires_grad_(False)
+def check_fit(args: Args, log: Log, env: gym.Env | None) -> None:
+    """The flags and the environment must have the log's numbers of observations and actions."""
+    obs_dim = log.obs.shape[1]
+    act_dim = log.action.shape[1]
+    for given in (args.action_low, args.action_high, args.max_step, args.relative_to):
+        require(len(given) in (0, 1, act_dim), f"give one value, or {act_dim}, not {given}.")
+    is_known = set(args.relative_to) <= {"none", *map(str, range(obs_dim))}
+    require(is_known, f"give --relative-to indices below {obs_dim}, or none. {USE_THE_PACKAGE}.")
+    if env:
+        widths = (gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space))
+        problem = f"the environment has {widths} observations and actions, unlike the log"
+        require(widths == (obs_dim, act_dim), f"{problem}. {USE_THE_PACKAGE}.")
 
 
-def evaluate(agent: Agent, env: FlatEnv, episodes: int) -> dict:
-    """Play the same seeded episodes every time. One that has no time limit is scored over 30,000 steps."""
-    longest = (env.spec and env.spec.max_episode_steps) or 30_000
-    (returns, lengths), success = np.zeros((2, episodes)), np.full(episodes, math.nan)
-    for episode in range(episodes):
-        (obs, _), ended = env.reset(seed=1_000_000 + episode), False
-        while not ended:
-            obs, reward, terminated, truncated, info = env.step(agent.policy(torch.from_numpy(obs)[None])[0].numpy())
-            returns[episode], lengths[episode] = returns[episode] + np.sum(reward), lengths[episode] + 1
-            success[episode] = np.min(info.get("is_success", info.get("success", success[episode])))
-            ended = terminated or truncated or lengths[episode] == longest
-    scores = {"eval_return": returns.mean(), "eval_return_std": returns.std(), "eval_length": lengths.mean()}
-    return scores | ({} if np.isnan(success).all() else {"eval_success": np.mean(success > 0)})
+def box_limits(env: Any) -> np.ndarray:
+    """[2, act_dim]: the lowest action, then the highest."""
+    return np.array([env.action_space.low, env.action_space.high], float).reshape(2, -1)
 
 
-# Data
-
-NAMES = {  # What files call each array, in any letter case. The first name that is present is used.
-    "obs": ["observations", "states", "obs", "observation", "state"],
-    "action": ["actions", "action", "act"],
-    "reward": ["rewards", "reward", "rew"],
-    "next_obs": ["next_observations", "next_states", "next_obs", "obs_next", "next_observation", "next_state"],
-    "terminated": ["terminations", "terminated", "terminateds", "is_terminal"],
-    "truncated": ["truncations", "truncated", "truncateds", "timeouts", "timeout"],
-    "done": ["terminals", "terminal", "dones", "done"],  # Either kind of end.
-}
-COLUMNS = "obs", "action", "reward", "next_obs", "terminated", "truncated"
-OTHER_ENDS = "done|termin|trunc|time_?out|episode|traj|reset|^masks|(^|_)(ep|id|end|last|first|start)s?(_|$)"
-WIDER = "`plainrl iql` takes the same flags and reads more layouts, and `plainrl convert` other formats"
+def rounded_inwards(limits: np.ndarray) -> np.ndarray:
+    """[low, high] in float32. The nearest float32 value may lie just beyond a limit."""
+    nearest = limits.astype(np.float32)
+    is_within = nearest == nearest.clip(*limits)
+    return np.where(is_within, nearest, np.nextafter(nearest, nearest[::-1]))
 
 
-def load_data(args: Args, data: Mapping | None, env: Callable[..., gym.Env] | None) -> tuple:
-    """The Log, its Spaces, the observations' statistics, facts for the summary, and any environment to evaluate in."""
-    eval_env = make_env(args, env) if env or args.env_id else None
-    source = os.path.expanduser(str(args.dataset)) if data is None else "the data"
-    try:
-        if data is None and eval_env and args.dataset is None:
-            data = random_steps(eval_env, args.seed)
-        elif data is None and (os.path.isdir(source) or re.search(r"-v\d+$", source)):
-            data, eval_env = read_minari(args, source, eval_env)
-        elif data is None:
-            is_hdf5 = source.lower().endswith((".h5", ".hdf5"))
-            require(os.path.exists(source), f"there is no {source}; give its path with --dataset.")
-            require(is_hdf5 or zipfile.is_zipfile(source), f"{source} is no whole NPZ or HDF5 file; {WIDER}.")
-            data = importlib.import_module("h5py").File(source) if is_hdf5 else np.load(source)
-        log, spaces, statistics, facts = make_log(args, data, eval_env)
-    except UsageError:
-        raise
-    except Exception as error:  # A damaged file fails in as many ways as there are decoders.
-        remedy = "run: pip install h5py 'minari[hdf5,arrow]' pillow" if isinstance(error, ImportError) else WIDER
-        raise UsageError(f"cannot read {source} ({error}); {remedy}.") from error
-    return log, spaces, statistics, facts, eval_env
+def find_position(obs: np.ndarray, target: np.ndarray) -> int:
+    """The best-correlated observation, if it explains two thirds of the target's spread; or -1."""
+    rows = np.random.default_rng(0).integers(len(obs), size=2000)
+    obs = obs[rows].astype(float)
+    target = target[rows]
+    covariance = (target - target.mean()) @ (obs - obs.mean(0))
+    column = int(np.argmax(np.abs(covariance) / (obs.std(0) + 1e-30)))
+    slope, offset = fit_line(obs[:, column], target)
+    rest = np.abs(target - slope * obs[:, column] - offset).mean()
+    is_explained = rest < np.abs(target - target.mean()).mean() / 3
+    counts, _ = np.histogram(target, bins=5, range=tuple(np.quantile(target, [0.01, 0.99])))
+    is_gripper = counts[1:4].sum() < 0.05 * len(target)  # Nearly always at one of its two ends.
+    return column if is_explained and not is_gripper else -1
 
 
-def random_steps(env: FlatEnv, seed: int, count: int = 100_000) -> dict[str, np.ndarray]:
-    """A log to try the script on. Gaussian actions often reach the bounds, and so explore more than uniform ones."""
-    say(f"No --dataset: collecting {count:,} steps of a random policy.")
-    (low, high), rng = np.array([env.spaces.low, env.spaces.high]), np.random.default_rng(seed)
-    rows, (obs, _) = [], env.reset(seed=seed)
-    require((high - low < 1e38).all(), "random actions need finite bounds; give a --dataset.")
-    for action in rng.normal((low + high) / 2, (high - low) / 2, (count, len(low))).clip(low, high):
-        next_obs, reward, terminated, truncated, _ = env.step(action)
-        rows.append((obs, action, reward, next_obs, terminated, truncated))
-        obs = env.reset()[0] if terminated or truncated else next_obs
-    return dict(zip(COLUMNS, map(np.array, zip(*rows, strict=True)), strict=True))
-
-
-def read_minari(args: Args, source: str, env: FlatEnv | None) -> tuple[dict, FlatEnv | None]:
-    """A Minari dataset as flat arrays, and its environment. Of the code that it names, only gym.Env classes run."""
-    minari = importlib.import_module("minari")
-    folder = Path(source if os.path.isdir(source) else minari.storage.get_dataset_path(source), "data")
-    metadata = json.loads((folder / "metadata.json").read_text())
-    require({"observation_space", "action_space"} <= set(metadata), f"{source} records no spaces; save it again.")
-    recorded, rows = minari.MinariDataset(folder), []
-    require(isinstance(recorded.observation_space, gym.spaces.Box), f"{source} observes no single Box; {WIDER}.")
-    require(isinstance(recorded.action_space, gym.spaces.Box), f"{source} has discrete actions; use bcq_discrete.py.")
-    notes: dict = {"spaces": {x: getattr(recorded.action_space, x).ravel().tolist() for x in ("low", "high")}}
-    for each in recorded.iterate_episodes():
-        obs, cut = each.observations, np.append(each.truncations[:-1], True)
-        rows.append((obs[:-1], each.actions, each.rewards, obs[1:], each.terminations, cut))
-    try:
-        if not env and (spec := recorded.env_spec):
-            makers = [gym.envs.registration.load_env_creator(x.entry_point) for x in (spec, *spec.additional_wrappers)]
-            require(all(isinstance(x, type) and issubclass(x, gym.Env) for x in makers), "it names other code")
-            env = make_env(args, partial(gym.make, spec))
-            notes["reference_returns"] = [metadata[x] for x in ("ref_min_score", "ref_max_score") if x in metadata]
-    except Exception as error:
-        say(f"Warning: training without the dataset's environment ({error}). Give an --env-id.")
-    arrays = dict(zip(COLUMNS, map(np.concatenate, zip(*rows, strict=True)), strict=True))
-    return arrays | {"plainrl": json.dumps(notes)}, env
-
-
-def read_arrays(data: Mapping) -> dict[str, np.ndarray]:
-    """The arrays that have a name in NAMES, checked, and as float32 [rows, width]."""
-    keys, arrays = {key.lower(): key for key in data}, {}
-    found = {role: keys[name] for role, names in NAMES.items() for name in reversed(names) if name in keys}
-    for role in "obs", "action", "reward":
-        require(role in found, f"the data has no array of {NAMES[role][0]}, only {', '.join(keys):.300}; {WIDER}.")
-    unknown = [key for key in keys.values() if key not in found.values() and re.search(OTHER_ENDS, key.lower())]
-    require(not unknown or set(COLUMNS) <= set(found), f"{unknown} may mark the episodes; {WIDER}.")
-    for role, key in found.items():
-        require(not isinstance(array := data[key], Mapping), f"{key} is a group of arrays; {WIDER}.")
-        array = arrays[role] = np.ascontiguousarray(array, np.float32).reshape(len(array), -1)
-        rows, is_flag = len(arrays["obs"]), role in ("terminated", "truncated", "done")
-        fits = len(array) == rows and (array.size == rows or not (is_flag or role == "reward"))
-        require(fits, f"{key} has the shape {array.shape}, which does not fit {rows} observations; {WIDER}.")
-        good = np.isin(array[:, 0], (0, 1)) if is_flag else np.isfinite([array.min(1), array.max(1)]).all(0)
-        require(good.all(), f"{key} is not {'0 or 1' if is_flag else 'finite'} in row {good.argmin()}; mend that row.")
-    return arrays
-
-
-def find_ends(args: Args, arrays: dict[str, np.ndarray], env: FlatEnv | None) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Which rows are terminals, which end an episode for any reason, and whether the rows are shuffled."""
-    obs, rows = arrays["obs"], np.arange(len(arrays["obs"]))
-    truncated, done = (arrays.get(role, 0 * rows).ravel() > 0 for role in ("truncated", "done"))
-    terminated = done & ~truncated if done[truncated].all() else done  # Some libraries call every time-out done.
-    terminated = arrays.get("terminated", terminated).ravel() > 0
-    flagged = terminated | truncated | done
-    marks_cuts = {"terminated", "truncated"} <= set(arrays) or (flagged & ~terminated).any()
-    end = flagged.copy()
-    if "next_obs" in arrays:  # An episode also ends where the following row is not what came next.
-        slack, blocks = 0.05 * obs[:: 1 + len(obs) // 1000].std(0), np.array_split(rows[:-1], 1 + obs.size // 10**7)
-        end[:-1] |= ~np.concatenate([np.isclose(arrays["next_obs"][i], obs[i + 1], 1e-6, slack).all(1) for i in blocks])
-    shuffled = (end & ~flagged).sum() > (~flagged).sum() / 2
-    require(marks_cuts or not (shuffled and args.time_limit), "--time-limit needs rows in time order; add truncations.")
-
-    age = rows - np.maximum.accumulate(rows * np.roll(end, 1)) + 1  # Steps since the episode began.
-    if not marks_cuts and (limit := args.time_limit or (env and env.spec and env.spec.max_episode_steps)):
-        terminated &= age % limit > 0  # Taking a time limit for a terminal would bias every value.
-        end |= (age % limit == 0) & ("next_obs" not in arrays)
-    has_flags = {"terminated", "truncated", "done"} & set(arrays)
-    require(has_flags and (marks_cuts or end.any()), f"the data marks no episode's end; {WIDER}.")
-    if args.episode_ends != "auto":
-        terminated = (flagged if shuffled else end) & (args.episode_ends == "terminal")
-    elif not marks_cuts and age.max() > 1 and (age[terminated] == age.max()).sum() >= max(2, end.sum() / 10):
-        raise UsageError(f"many episodes last {age.max()} steps; give that --time-limit, or --episode-ends terminal.")
-    return terminated, end | (rows == rows[-1]), shuffled
-
-
-def make_log(args: Args, data: Mapping, env: FlatEnv | None) -> tuple[Log, Spaces, dict[str, Tensor], dict]:
-    check_range(args, "(0, inf)", "time_limit")
-    arrays = read_arrays(data)
-    about = json.loads(str(np.asarray(data.get("plainrl", "{}"))))  # The notes of `plainrl convert`.
-    about |= {key: np.asarray(data[key]).astype(str).tolist() for key in ("obs_names", "action_names") if key in data}
-    obs, action, reward, next_obs = arrays["obs"], arrays["action"], arrays["reward"][:, 0], arrays.get("next_obs")
-    parts, size = [{"key": "obs", "size": obs.shape[1], "one_hot_start": None}], action.shape[1]
-    spaces = replace(Spaces(parts, [-math.inf] * size, [math.inf] * size), **about.pop("spaces", {}))
-    spaces = env.spaces if env else spaces
-    ours, theirs = (obs.shape[1], action.shape[1]), (spaces.obs_dim, len(spaces.low))
-    require(ours == theirs, f"a row has {ours} observations and actions, not {theirs}; check --env-id. {WIDER}.")
-    if len(spaces.obs_parts) > 1:
-        say(f"Taking the observations' columns as {', '.join(part['key'] for part in spaces.obs_parts)}")
-    if about.pop("ends_assumed", False):  # The log that it was made from did not tell cut-offs from terminals.
-        del arrays["truncated"]
-    terminated, end, shuffled = find_ends(args, arrays, env)
-    returns = np.bincount(np.cumsum(end) - end, reward)
-    if next_obs is None:  # The following row holds it, except after a cut-off. After a terminal it is never used.
-        keep = np.flatnonzero(terminated | ~end)
-        require(len(keep), "no row has a successor, so there are no transitions; add next_observations.")
-        next_obs = obs[np.where(end[keep], keep, keep + 1)]
-        end = end[keep] | (np.diff(keep, append=len(end) + 1) > 1)
-        obs, action, reward, terminated = obs[keep], action[keep], reward[keep], terminated[keep]
-    log = Log(*map(torch.from_numpy, (obs, action, reward, next_obs, terminated.astype("f4"), np.cumsum(end) - end)))
-
-    given = [np.asarray(data[key], np.float32).ravel() for key in ("state_mean", "state_std") if key in data]
-    std, mean = torch.std_mean(log.obs, dim=0, correction=0)
-    mean, std = (torch.from_numpy(each).expand_as(mean) for each in given) if given else (mean, std)
-    moves = log.obs.amax(0) - log.obs.amin(0) > 1e-6 * mean.abs()  # By more than rounding.
-    digest = hashlib.sha256()
-    for array in obs, action, reward, next_obs, terminated, end & ~terminated, *given:
-        digest.update(np.ascontiguousarray(array).data)
-    facts = {"transitions": len(obs), "episodes": None if shuffled else len(returns), "about": about}
-    facts |= {"return_range": 0.0 if shuffled else float(np.ptp(returns)), "data_checksum": digest.hexdigest()[:16]}
-    counts = f"{terminated.sum():,} terminals, {(end & ~terminated).sum():,} cut-offs"
-    episodes = "shuffled" if shuffled else f"{len(returns):,} episodes with a mean return of {returns.mean():,.1f}"
-    if not about.pop("described", False):  # By the package.
-        say(f"Data: {len(obs):,} transitions, {episodes}, {counts}, {len(arrays['obs']) - len(obs):,} dropped rows")
-    return log, spaces, {"mean": mean, "std": std * moves}, facts
-
-
-def split_rows(log: Log, device: str, hold_out: bool) -> tuple[Tensor, Tensor]:
-    """Rows to train on, and some to check on: 5% of the episodes or, with few of those, of the rows."""
-    rng, rows = np.random.default_rng(0), np.arange(len(log.obs))
-    group = log.episode.numpy() if log.episode[-1] + 1 >= 20 else rows
-    held = np.isin(group, rng.choice(group[-1] + 1, (group[-1] + 1) // 20 if hold_out else 0, replace=False))
-    check = rng.permutation(rows[held] if held.any() else rows[:20])[:2048]  # Under 20 rows, none can be spared.
-    return torch.from_numpy(rows[~held]).to(device), torch.from_numpy(check)
-
-
-def box_spaces(args: Args, log: Log, spaces: Spaces, about: dict) -> Spaces:
-    """Each action bound comes from its flag, else from the environment, else from the log."""
-    obs, action, size = log.obs.numpy(), log.action.numpy(), len(spaces.low)
-    require(not spaces.discrete, "the actions are discrete; use bcq_discrete.py.")
-    check_range(args, "(-inf, inf)", "action_low", "action_high")
-    check_range(args, "(0, inf)", "max_step")
-    lengths = {len(args.action_low), len(args.action_high), len(args.max_step)}
-    require(lengths <= {0, 1, size}, f"give --action-low, --action-high and --max-step one value each, or {size}.")
-    allowed, logged = np.array([spaces.low, spaces.high]), np.array([action.min(0), action.max(0)], float)
-    bounds = np.where(stated := np.abs(allowed) < 1e38, allowed, logged)
-    for side, given in enumerate([args.action_low, args.action_high]):
-        bounds[side], stated[side] = given or bounds[side], stated[side] | bool(given)
-    say(f"Action bounds: {bounds[0]} to {bounds[1]}. The log spans {logged[0]} to {logged[1]}, and is clipped to them.")
-    fits = (bounds[0] <= bounds[1]).all() and np.allclose(bounds, bounds.clip(*allowed))
-    require(fits, "keep --action-low below --action-high, and both within the environment's bounds.")
-    spaces = replace(spaces, low=bounds[0].tolist(), high=bounds[1].tolist())
-
-    known = {name: index for index, name in enumerate(about.get("obs_names", []))}
-    known |= {"none": -1, "None": -1} | {str(index): index for index in range(spaces.obs_dim)}
-    columns = np.array([known.get(str(word), -2) for word in args.relative_to] or find_targets(obs, action))
-    if (columns == -1).all():
-        require(not args.max_step, "--max-step limits position targets, and there are none; add --relative-to.")
-        return spaces
-    require(len(columns) == size and columns.min() > -2, f"give --relative-to {size} words of: {', '.join(known):.300}")
-    say(f"Learning steps from the present position: --relative-to {' '.join(map(str, columns)).replace('-1', 'none')}")
-    steps = np.outer([-1, 1], args.max_step) if args.max_step else step_range(action - obs[:, columns], action)
-    low, high = np.where(columns < 0, bounds, steps)[:, None]
-    relative = {"to": columns, "low": low, "high": high, "stated": stated}
-    return replace(spaces, relative={key: value.tolist() for key, value in relative.items()})
-
-
-def find_targets(obs: np.ndarray, action: np.ndarray) -> list[int]:
-    """For each action, the observation that it nearly equals, as a target does a joint's angle; or -1."""
-    rows, found = np.random.default_rng(0).integers(len(obs), size=2000), []
-    for target in action[rows].T:
-        gaps, (low, middle, high) = np.abs(obs[rows] - target[:, None]).mean(0), np.quantile(target, [0.01, 0.5, 0.99])
-        is_switch = np.mean(np.abs(target - (low + high) / 2) < 0.3 * (high - low)) < 0.05  # As a gripper is.
-        found.append(int(gaps.argmin()) if gaps.min() < np.abs(target - middle).mean() / 3 and not is_switch else -1)
-    return found
+def fit_line(position: np.ndarray, target: np.ndarray) -> tuple[float, float]:
+    """The slope and offset from a position's units to its target's, such as ticks to radians."""
+    covariance = np.cov(position, target)
+    slope = covariance[0, 1] / (covariance[0, 0] + 1e-30)
+    if abs(slope - 1) < 0.2:  # The units are the same.
+        slope = 1.0
+    offset = np.median(target - slope * position)
+    if slope == 1 and abs(offset) < target.std():  # And so is the zero.
+        offset = 0.0
+    return slope, offset
 
 
 def step_range(step: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The lowest and highest step in each column, leaving out those of a joint that wraps, and then stray leaps."""
-    step = np.where(np.abs(step) > np.maximum(0.75 * np.ptp(target, 0), 4 * np.median(np.abs(step), 0)), np.nan, step)
-    size, before = np.abs(step), np.roll(step, 1, axis=0)
-    lasting = np.where(step * before > 0, np.minimum(size, np.abs(before)), 0)  # The same way in two rows running.
-    tenth_largest = np.sort(lasting, axis=0)[-10:][0]  # A rare move is no leap if it lasts, and does so ten times.
-    step = np.where(size > 4 * np.maximum(np.nanquantile(size, 0.99, axis=0), tenth_largest), np.nan, step)
-    return np.array([np.nanmin(step, 0), np.nanmax(step, 0)])
+    """The lowest and the highest step, without the wraps of a joint and without stray leaps."""
+    step = step[np.abs(step) <= max(0.75 * np.ptp(target), 4 * np.median(np.abs(step)))]
+    size = np.abs(step)
+    lasting = np.minimum(size, np.roll(size, 1))  # A rare move lasts two rows, a glitch one.
+    usual = max(np.quantile(size, 0.99), np.sort(lasting)[-10:].min())
+    return np.quantile(step[size <= 4 * usual], [0, 1])
+
+
+def find_reward_scale(args: Args, log: Log) -> float:
+    """Unless a flag says otherwise, 1 / the rewards' deviation, so that units do not matter."""
+    scale = args.reward_scale or 1.0
+    if args.normalize_returns:
+        spread = np.ptp(np.bincount(log.episode, weights=log.reward))
+        require(spread > 0, "--normalize-returns needs episodes whose returns differ; drop it.")
+        return scale * (1000 / float(spread))
+    if args.reward_scale or args.reward_shift is not None:
+        return scale
+    reward = log.reward.double()
+    floor = max(reward.mean().abs() / 5, reward.abs().max() / 100)  # If constant, or sparse.
+    unit = float(max(reward.std(correction=0), floor))
+    return 1 / (unit or 1)
+
+
+# Data. The script reads whole transitions, one to a row, and guesses nothing.
+
+USE_THE_PACKAGE = "`plainrl iql` takes the same flags and reads more kinds of data"
+
+
+def open_arrays(path: str) -> Mapping:
+    require(os.path.isfile(path), f"there is no file {path}. {USE_THE_PACKAGE}.")
+    if path.lower().endswith((".h5", ".hdf5")):
+        return importlib.import_module("h5py").File(path)
+    require(zipfile.is_zipfile(path), f"{path} is no NPZ or HDF5 file. {USE_THE_PACKAGE}.")
+    return np.load(path)
+
+
+def read_array(data: Mapping, *names: str) -> np.ndarray:
+    """The first of these arrays that the data has, as float32 [rows, width]."""
+    present = [name for name in names if name in data]
+    require(present, f"the data has no array called {' or '.join(names)}. {USE_THE_PACKAGE}.")
+    name = present[0]
+    try:
+        array = np.ascontiguousarray(data[name], np.float32)
+        rows = array.reshape(len(array), -1)
+    except Exception as error:  # A damaged file fails in many ways.
+        raise UsageError(f"cannot read {name} ({error}). {USE_THE_PACKAGE}.") from None
+    require(array.ndim <= 2, f"{name} has the shape {array.shape}. {USE_THE_PACKAGE}.")
+    is_finite = np.isfinite(rows).all(1)
+    require(is_finite.all(), f"{name} is not finite in row {is_finite.argmin()}; fix that row.")
+    return rows
+
+
+def read_log(args: Args, data: Mapping) -> Log:
+    require(not np.any(data.get("discrete_action")), "the actions are ids; use bcq_discrete.py.")
+    obs = read_array(data, "observations", "states")
+    terminated, ends = read_ends(args, data)
+    next_obs = obs  # If every row is a terminal, it is never used.
+    if not terminated.all():
+        next_obs = read_array(data, "next_observations", "next_states")
+    action = read_array(data, "actions")
+    reward = read_array(data, "rewards").ravel()
+    columns = (obs, action, reward, next_obs, terminated.astype(np.float32))
+    fits = obs.shape == next_obs.shape and len(set(map(len, columns))) == 1
+    require(fits, f"the arrays do not all have one row for each step. {USE_THE_PACKAGE}.")
+    is_written = any(column[-2:].any() for column in columns)
+    require(is_written, f"the data ends in rows of zeros. {USE_THE_PACKAGE}.")
+    say(f"Training on {len(obs):,} transitions, of which {terminated.sum():,} are terminals")
+    episode = np.cumsum(ends) - ends
+    return Log(*map(torch.from_numpy, (*columns, episode)))
+
+
+def read_ends(args: Args, data: Mapping) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows are terminals, and which are flagged as an episode's end of either kind.
+
+    After a time limit there is a future, and after a terminal none. Mixing them up biases values.
+    """
+    terminated = read_array(data, "terminations", "terminals", "dones").ravel() > 0
+    truncated = np.zeros_like(terminated)
+    if "truncations" in data or "timeouts" in data:
+        truncated = read_array(data, "truncations", "timeouts").ravel() > 0
+    ends = terminated | truncated
+    if args.episode_ends != "auto":
+        return ends & (args.episode_ends == "terminal"), ends
+    if "terminations" in data:  # Only this name never stands for a time limit too.
+        return terminated, ends
+
+    lengths = np.diff(np.flatnonzero(ends), prepend=-1)
+    longest = lengths.max(initial=0)
+    if args.time_limit:
+        is_in_doubt = longest > args.time_limit
+        terminated[ends] &= lengths < args.time_limit
+    elif truncated.any():
+        is_in_doubt = (terminated & truncated).any()
+    else:
+        is_in_doubt = longest > 1 and (lengths == longest).sum() > 1
+    problem = f"the longest episode has {longest} steps, and some terminals may be time limits"
+    remedy = "Give their --time-limit, or --episode-ends terminal if they are not"
+    require(not is_in_doubt, f"{problem}. {remedy}. {USE_THE_PACKAGE}.")
+    return terminated, ends
+
+
+def notes_on(log: Log, data: Mapping) -> dict:
+    """What the run folder keeps about the data. `plainrl convert` wrote the notes and names."""
+    notes = json.loads(str(data.get("plainrl", "{}")))
+    for name in {"obs_names", "action_names"} & set(data):
+        notes[name] = np.asarray(data[name], str).tolist()
+    digest = hashlib.sha256()
+    for column in (log.obs, log.action, log.reward, log.terminated):
+        digest.update(column.numpy().data)
+    return notes | {"transitions": len(log.obs), "data_checksum": digest.hexdigest()[:16]}
+
+
+def random_steps(env: gym.Env, seed: int, count: int = 100_000) -> dict[str, np.ndarray]:
+    """A log to try the script on. Gaussian actions explore more than uniform ones."""
+    low, high = box_limits(env)
+    require((high - low < 1e30).all(), "random actions need finite limits; give a --dataset.")
+    rng = np.random.default_rng(seed)
+    actions = rng.normal((low + high) / 2, (high - low) / 2, (count, len(low))).clip(low, high)
+    say(f"No --dataset: collecting {count:,} steps of a random policy.")
+    rows = []
+    obs, _ = env.reset(seed=seed)
+    for action in actions:
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        rows.append((obs, action, reward, next_obs, terminated, truncated))
+        obs = next_obs
+        if terminated or truncated:
+            obs, _ = env.reset()
+    names = ("states", "actions", "rewards", "next_states", "terminations", "truncations")
+    columns = map(np.array, zip(*rows, strict=True))
+    return dict(zip(names, columns, strict=True))
+
+
+# Environments and evaluation
+
+
+def open_env(args: Args, env: Callable | None) -> gym.Env:
+    """make_env's environment, with flat observations and actions."""
+    sys.path.append(os.getcwd())  # For --env-id module:Name-v0.
+    try:
+        made = make_env(args, env)
+        made.reset(seed=0)  # Some set their spaces only then.
+    except (gym.error.Error, ImportError) as error:
+        raise UsageError(f"cannot make the environment ({error}); check --env-id.") from None
+    except (Exception, SystemExit) as error:
+        remedy = "It must take the --env-kwargs, and its reset must take a seed"
+        raise UsageError(f"the environment failed to start ({error!r}). {remedy}.") from error
+
+    actions = made.action_space
+    is_float = isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"
+    require(is_float, f"the actions are {actions}, not floats. Discrete ones need bcq_discrete.py.")
+    space = made.observation_space
+    require(space.is_np_flattenable, f"the observation {space} has no fixed size; give it one.")
+    if args.dataset and isinstance(space, gym.spaces.Dict):
+        require(list(space) == sorted(space), f"{list(space)} is not sorted. {USE_THE_PACKAGE}.")
+    if not isinstance(space, gym.spaces.Box):  # This casts, so a Box is better left alone.
+        made = gym.wrappers.FlattenObservation(made)
+    return FlatEnv(made)
+
+
+class FlatEnv(gym.ObservationWrapper):
+    """Takes flat actions, and gives flat arrays and plain numbers. All must be finite."""
+
+    def observation(self, obs: Any) -> np.ndarray:
+        row = np.asarray(obs, np.float32).flatten()  # A copy: some environments reuse their array.
+        require(math.isfinite(row.sum()), "an observation is not finite")
+        return row
+
+    def step(self, action: np.ndarray) -> tuple:
+        require(math.isfinite(sum(action.flat)), "an action is not finite")  # It may move a robot.
+        space: Any = self.action_space
+        action = np.array(action, space.dtype).reshape(space.shape)[()]
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        reward = float(np.asarray(reward).item())
+        require(math.isfinite(reward), "a reward is not finite")
+        return self.observation(obs), reward, bool(terminated), bool(truncated), info
+
+
+def frozen(policy: Policy) -> Policy:
+    """A copy on the CPU, for evaluating and exporting."""
+    return copy.deepcopy(policy).cpu().eval().requires_grad_(False)
+
+
+def evaluate(agent: Agent, env: gym.Env, episodes: int) -> dict[str, float]:
+    """Play the same seeded episodes every time."""
+    policy = frozen(agent.policy)
+    time_limit = getattr(env.spec, "max_episode_steps", None) or 30_000  # An episode may never end.
+    returns = np.zeros(episodes)
+    lengths = np.zeros(episodes)
+    successes = {}
+    for episode in range(episodes):
+        obs, _ = env.reset(seed=1_000_000 + episode)
+        for _ in range(time_limit):
+            action = policy(torch.from_numpy(obs)[None])
+            obs, reward, terminated, truncated, info = env.step(action.numpy())
+            returns[episode] += reward
+            lengths[episode] += 1
+            success = info.get("is_success", info.get("success"))
+            if success is not None:
+                successes[episode] = np.asarray(success).all()
+            if terminated or truncated:
+                break
+    scores = {
+        "eval_return": returns.mean(),
+        "eval_return_std": returns.std(),
+        "eval_length": lengths.mean(),
+    }
+    if successes:
+        scores["eval_success"] = sum(successes.values()) / episodes
+    return scores
 
 
 # The run folder
 
-FORMAT_VERSION = 3
-SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # Read now, since it may be edited meanwhile.
-MAY_CHANGE = "steps|resume|run_dir|dataset|device|threads|compile|precision|workers|track|wandb_.*|keep_checkpoints"
-MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*"  # The settings that may change on resuming.
+FORMAT_VERSION = 4
+# Read now, since the file may be edited during the run. A notebook has none.
+SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""
+CHECKSUM = hashlib.sha256(SOURCE).hexdigest()[:16]
+MAY_CHANGE_ON_RESUME = {
+    *("steps", "resume", "run_dir", "dataset", "device", "threads", "compile", "precision"),
+    *("log_freq", "save_freq", "eval_freq", "eval_episodes", "eval_epsilon", "keep_checkpoints"),
+    *("workers", "track", "wandb_project_name", "wandb_entity", "wandb_id"),
+    *("script", "script_checksum", "script_libraries"),
+}
+AS_BEGUN = "Resume it with its own flags, data and script, and through `plainrl` if it began so"
+CLEANRL_TAGS = {  # TensorBoard gets these metrics under CleanRL's names too, so that runs overlay.
+    "steps_per_second": "charts/SPS",
+    "v_loss": "losses/v_loss",
+    "q_loss": "losses/q_loss",
+    "policy_loss": "losses/policy_loss",
+}
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A reader finds the old file or the new one, whenever the process dies."""
-    try:
-        with open(unfinished := path.with_name(".partial"), "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except OSError as error:
-        raise TrainingError(f"cannot write {path} ({error.strerror}); make room, and go on with --resume.") from error
+    """A reader finds the whole old file or the whole new one, whenever the process dies."""
+    unfinished = path.with_name(".partial")
+    with open(unfinished, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
 
 
-def read_checkpoint(path: Path) -> dict | None:
-    """None if it is damaged. torch.save writes checksums, but torch.load does not look at them."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            require(not archive.testzip(), "its checksum differs")
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        say(f"Warning: {path} is damaged, or cannot be read ({error}); trying the one before.")
-        return None
+def write_state(path: Path, state: dict) -> None:
+    """Loading never unpickles, so whatever would need that is refused now."""
+    content = io.BytesIO()
+    torch.save(state, content)
+    content.seek(0)
+    kinds = torch.serialization.get_unsafe_globals_in_checkpoint(content)
+    require(not kinds, f"a checkpoint cannot hold {kinds}; use tensors, lists and numbers.")
+    write_whole(path, content.getvalue())
 
 
-def examples(policy: Policy, count: int) -> Tensor:
-    """Fixed random observations, spread like the real ones."""
-    noise = torch.rand(count, len(policy.standardize.mean), generator=torch.Generator().manual_seed(0))
-    return policy.standardize.mean + policy.standardize.std * (6 * noise - 3)
-
-
-def probe(agent: Agent) -> dict[str, list]:
-    """Some of the agent's answers. Weights alone do not say what computed with them, so tools check against these."""
-    with frozen(agent) as agent:
-        action = agent.policy(obs := examples(agent.policy, 64))
-        answers = {"action": action.tolist()}
-        with suppress(AttributeError, TypeError, RuntimeError):  # Training does not need it, so an edit may break it.
-            answers["value"] = agent.q_value(obs, action).tolist()
-    return answers
+def is_intact(path: Path) -> bool:
+    """By the checksums that torch.save writes, and torch.load does not look at."""
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if archive.testzip() is None:
+            return True
+    say(f"Warning: {path} is damaged or missing.")
+    return False
 
 
 class Run(ExitStack):
-    """Counts the steps, and keeps the log, checkpoints and policies in one folder. Checkpoints also hold `parts`."""
+    """Counts the steps, and keeps the settings, log, checkpoints and policies in one folder.
 
-    def __init__(self, args: Args, agent: Agent, eval_env: FlatEnv | None, facts: dict, **parts: Any) -> None:
+    A checkpoint holds the agent, and each of `parts`: anything with a state_dict.
+    """
+
+    def __init__(
+        self, args: Args, agent: Agent, eval_env: gym.Env | None, notes: dict, **parts: Any
+    ) -> None:
         super().__init__()
-        self.args, self.agent, self.eval_env, self.facts = args, agent, eval_env, facts
-        self.parts = parts | {name: part for name, part in vars(agent).items() if hasattr(part, "state_dict")}
-        if bare := [nn.Parameter(part, False) for part in vars(agent).values() if isinstance(part, Tensor)]:
-            self.parts["tensors"] = nn.ParameterList(bare)  # These share memory with the agent's plain tensors.
-        self.step = self.previous_step = self.signal = 0
-        self.rows: dict[int, dict] = {}  # The log, by step.
-        self.metrics: dict = {}  # The update's newest.
-        settings = {"algorithm": ALGORITHM, **asdict(args), "data_checksum": facts.get("data_checksum")}
-        settings |= {"script_checksum": hashlib.sha256(SOURCE).hexdigest()[:16], "wandb_id": os.urandom(4).hex()}
+        self.args = args
+        self.agent = agent
+        self.eval_env = eval_env and self.enter_context(eval_env)
+        self.notes = notes
+        self.parts = parts
+        for name, value in vars(agent).items():  # What the agent's own state_dict leaves out.
+            is_bare = isinstance(value, Tensor | np.ndarray)
+            require(not is_bare, f"agent.{name} would not be saved; make it an nn.Buffer.")
+            if hasattr(value, "state_dict"):  # Such as an optimiser of torch.optim.
+                self.parts[name] = value
+        settings = {
+            "algorithm": ALGORITHM,
+            **asdict(args),
+            "data_checksum": notes.get("data_checksum"),
+            "script_checksum": CHECKSUM,
+            "wandb_id": os.urandom(4).hex(),
+        }
         self.settings = json.loads(json.dumps(settings, default=str))
+        self.step = 0
+        self.stop_signal = 0
+        self.rows: dict[int, dict] = {}  # The log, by step.
+        self.columns: list[str] = []  # Of the CSV file.
 
         name = f"{ALGORITHM}_seed{args.seed}_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}"
-        folder = self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
-        begun = (folder / "checkpoints").is_dir()  # A run that saved nothing may be overwritten, and nothing else.
-        files = ["checkpoints/step_*", "*.pt2"] if begun else ["args.json", "script.py", "summary.json", "*.pt2"]
-        used = any(path for file in files for path in folder.glob(file))
-        require(args.resume or not used, f"{folder} already holds a run; add --resume, or choose another --run-dir.")
-        require(begun or not args.resume, "--resume needs the --run-dir of a run that has begun.")
-        wandb = importlib.util.find_spec("wandb")  # The folder that it leaves behind has no origin.
-        require(not args.track or (wandb and wandb.origin), "--track needs wandb; run: pip install wandb")
-        self.restore()
-        try:
-            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
-            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-        except OSError as error:
-            problem = "another process is running it" if isinstance(error, filelock.Timeout) else error.strerror
-            raise UsageError(f"cannot use {folder} ({problem}); choose another --run-dir.") from error
+        self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
+        self.check_folder()
+        if self.checkpoints():
+            self.restore(self.read_newest())
+        self.open_folder()
+        self.catch_signals()
+        self.logged_step = self.step
+        self.logged_time = time.time()
+        self.start_time = time.time() - self.latest().get("seconds", 0.0)
 
-        if self.step and (old := folder / "script.py").exists() and old.read_bytes() != SOURCE:
-            say(f"Warning: the script has changed since step {self.step:,}, and the run goes on with it.")
-            old.replace(folder / f"script_until_{self.step}.py")
-        write_whole(folder / "script.py", SOURCE)
-        write_whole(folder / "args.json", json.dumps(self.settings, indent=2).encode())
-        if args.track:
-            options = {"id": self.settings["wandb_id"], "name": folder.name, "config": self.settings, "resume": "allow"}
-            options |= {"project": args.wandb_project_name, "entity": args.wandb_entity, "sync_tensorboard": True}
-            self.enter_context(importlib.import_module("wandb").init(**options))
-        self.board = self.enter_context(SummaryWriter(str(folder), purge_step=self.step + 1))
-        for number in {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
-            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
-                self.callback(signal.signal, number, signal.signal(number, self.stop_soon))
-        if eval_env:
-            self.enter_context(eval_env)
-        self.clock = self.step, time.time()
-        say(f"{'Resuming' if args.resume else 'Starting'} {folder} at step {self.step:,} on {args.device}")
-
-    def checkpoints(self) -> list[Path]:
-        paths = (path for path in self.folder.glob("checkpoints/step_*.pt") if path.stem[5:].isdigit())
-        return sorted(paths, key=lambda path: int(path.stem[5:]))
-
-    def restore(self) -> None:
-        for path in reversed(self.checkpoints()):
-            if saved := read_checkpoint(path):
-                break
+    def check_folder(self) -> None:
+        """Only a run that saved nothing may be overwritten."""
+        has_begun = (self.folder / "checkpoints").exists()
+        require(has_begun or not self.args.resume, "--resume needs the --run-dir of a run.")
+        if self.checkpoints():
+            require(self.args.resume, f"{self.folder} holds a run; add --resume to go on.")
         else:
-            require(not self.checkpoints(), f"every checkpoint in {self.folder} is damaged; start a new run.")
-            return
-        upgrade = shlex.join(["plainrl", "upgrade", str(self.folder)])
-        require(saved["format_version"] == FORMAT_VERSION, f"another version made this run; first run: {upgrade}")
-        for name, then in saved["settings"].items():
-            same = self.settings.get(name) == then or re.fullmatch(MAY_CHANGE, name)
-            require(same, f"{name} was {then}, not {self.settings.get(name)}; restore it, or start a new run.")
-        require(self.args.steps >= saved["step"], f"the run is at step {saved['step']}; give at least as many --steps.")
+            precious = self.folder / ("policy.pt2" if has_begun else "script.py")
+            require(not precious.exists(), f"{precious} would be lost; choose another --run-dir.")
+
+    def open_folder(self) -> None:
+        (self.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+        lock = self.folder / ".lock"
         try:
-            for name, part in ({"agent": self.agent} | self.parts).items():
-                part.load_state_dict((saved | saved["parts"])[name])
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise UsageError(f"the agent has changed ({error!r:.300}); resume with the run's own script.py.") from error
-        self.step, self.metrics = saved["step"], saved["metrics"]
-        self.settings["wandb_id"] = saved["settings"].get("wandb_id") or self.settings["wandb_id"]
-        self.rows = {row["step"]: row for row in json.loads(saved["log"])}
-        torch.set_rng_state(saved["rng"])
-        np.random.set_state(saved["numpy_rng"])
-        if saved["cuda_rng"] is not None and self.args.device != "cpu":
-            torch.cuda.set_rng_state(saved["cuda_rng"], self.args.device)
+            self.enter_context(filelock.FileLock(lock, timeout=0))
+        except filelock.Timeout:
+            raise UsageError(f"another process has this run. If none does, delete {lock}") from None
+        write_whole(self.folder / "args.json", json.dumps(self.settings, indent=2).encode())
+        write_whole(self.folder / "script.py", SOURCE)
+        write_whole(self.folder / f"checkpoints/script_{CHECKSUM}.py", SOURCE)  # It outlasts edits.
+        if self.args.track:
+            self.start_wandb()
+        self.board = self.enter_context(SummaryWriter(self.folder, purge_step=self.step + 1))
+        say(f"Running in {self.folder} at step {self.step:,}, on {self.args.device}")
 
-    def stop_soon(self, number: int, _: object) -> None:
-        if self.signal and number == signal.SIGINT:  # A second Ctrl-C does not wait for the step's end.
-            raise Interrupted(number, self.folder)
-        self.signal = number
+    def start_wandb(self) -> None:
+        tracker = importlib.import_module("wandb").init(
+            project=self.args.wandb_project_name,
+            entity=self.args.wandb_entity,
+            name=self.folder.name,
+            id=self.settings["wandb_id"],
+            resume="allow",
+            config=self.settings,
+            sync_tensorboard=True,
+        )
+        self.enter_context(tracker)
 
-    def steps(self, stride: int = 1) -> Iterator[int]:
-        """Each step that is left. Checkpoints are made between two, so a resumed run repeats the original exactly."""
-        bar = self.enter_context(tqdm(total=self.args.steps, initial=self.step, unit="step", disable=None))
-        while self.step < self.args.steps:
-            self.previous_step, self.step = self.step, min(self.step + stride, self.args.steps)
-            yield self.step
-            bar.update(self.step - self.previous_step)
-            if (stop := self.signal) or self.due(self.args.save_freq):
-                self.save()
-            if stop:
-                raise Interrupted(stop, self.folder)
+    def catch_signals(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)  # Windows has no SIGHUP, and nohup ignores it.
+            if number and signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, self.stop_soon)
+                self.callback(signal.signal, number, previous)
+
+    def stop_soon(self, number: int, frame: object) -> None:
+        """The first signal lets the step finish. A second one does not wait."""
+        if not self.stop_signal:
+            self.stop_signal = number
+            self.signal_time = time.time()
+        elif time.time() > self.signal_time + 0.2:  # A closing terminal sends two at once.
+            self.stop_if_signalled()
+
+    def stop_if_signalled(self) -> None:
+        if self.stop_signal:
+            raise Interrupted(self.stop_signal, self.folder)
+
+    def steps(self) -> Iterator[int]:
+        """Each step that is left. After a signal, it saves between two steps, and stops."""
+        with tqdm(total=self.args.steps, initial=self.step, disable=None) as bar:
+            while self.step < self.args.steps:
+                self.step += 1
+                yield self.step
+                bar.update()
+                if self.stop_signal:
+                    self.save(self.step)
+                    self.stop_if_signalled()
 
     def due(self, *intervals: int) -> bool:
-        return self.step == self.args.steps or any(n and self.step // n > self.previous_step // n for n in intervals)
+        """Whether this step is the last, or a multiple of one of the intervals."""
+        return self.step == self.args.steps or any(n and self.step % n == 0 for n in intervals)
 
     @contextmanager
     def saving_on_failure(self, whole_step: int) -> Iterator[None]:
-        """For acting in an environment. No update is under way then, so the run can be saved as it stands."""
+        """For acting in an environment. No update is under way then, so the run can be saved."""
         try:
             yield
-        except (Exception, Interrupted) as error:
-            if whole_step:
-                self.step = whole_step
-                self.save()
-            if self.signal:  # A signal can also break an environment.
-                raise Interrupted(self.signal, self.folder) from error
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            problem = f"the environment or the policy failed ({error!r} at {place.filename}:{place.lineno})"
-            raise TrainingError(f"{problem}; mend it, and go on with --resume.") from error
+        except (Exception, SystemExit, Interrupted) as error:
+            if whole_step > 0:
+                self.save(whole_step)
+            self.stop_if_signalled()
+            message = f"acting in the environment failed ({error!r}); fix that, then --resume."
+            raise TrainingError(message) from error
 
-    def evaluate(self) -> None:
-        if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
-            with self.saving_on_failure(self.step), frozen(self.agent) as agent:
-                scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
-                require(math.isfinite(scores["eval_return"]), "a reward is not finite")
-                if scores["eval_return"] > self.best():
-                    self.export("policy_best.pt2")
-            if scale := self.facts["about"].get("reference_returns"):  # Those of a random policy and of an expert.
-                scores["eval_score"] = 100 * (scores["eval_return"] - scale[0]) / (scale[1] - scale[0])
-            self.log(scores)
+    def evaluate(self, step: int) -> None:
+        """Score the weights of this step, with random numbers of its own. Keep the best policy."""
+        if self.eval_env is None:
+            return
+        with self.saving_on_failure(step), torch.random.fork_rng([]), torch.inference_mode():
+            torch.default_generator.manual_seed(0)
+            scores = evaluate(self.agent, self.eval_env, self.args.eval_episodes)
+        if scores["eval_return"] > self.best_return():
+            self.export("policy_best.pt2")
+        self.log(step, scores)
 
-    def best(self) -> float:
-        return max((row.get("eval_return", -math.inf) for row in self.rows.values()), default=-math.inf)
+    def best_return(self) -> float:
+        returns = [row["eval_return"] for row in self.rows.values() if "eval_return" in row]
+        return max(returns, default=-math.inf)
 
     def latest(self) -> dict[str, float]:
+        """Each metric's last value."""
         return {name: value for row in self.rows.values() for name, value in row.items()}
 
-    def log(self, metrics: Mapping) -> None:
-        """Add to this step's row of the log."""
-        values = {name: float(value) for name, value in metrics.items()}
-        if bad := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise TrainingError(f"{bad[0]} is not finite at step {self.step:,}; start anew with a lower --lr.")
-        (step, then), self.clock = self.clock, (self.step, time.time())
-        values["seconds"] = self.latest().get("seconds", 0.0) + self.clock[1] - then
-        if self.step not in self.rows:
-            values["steps_per_second"] = (self.step - step) / max(self.clock[1] - then, 1e-9)
-        new = {name: value for name, value in values.items() if name not in self.rows.get(self.step, {})}
-        self.rows.setdefault(self.step, {"step": self.step}).update(values)
-        table = csv.DictWriter(text := io.StringIO(), list(self.latest()))
+    def log(self, step: int, metrics: Mapping) -> None:
+        """Add to a step's row, in TensorBoard, on the screen and in the CSV file."""
+        values = {}
+        for name, value in metrics.items():
+            values[name] = torch.as_tensor(value, dtype=torch.float64).mean().item()
+            if name.endswith("loss") and not math.isfinite(values[name]):
+                raise TrainingError(f"{name} is not finite at step {step:,}; lower --lr.")
+        is_new_row = step not in self.rows
+        if is_new_row:
+            now = time.time()
+            values["seconds"] = now - self.start_time
+            values["steps_per_second"] = (step - self.logged_step) / (now - self.logged_time + 1e-9)
+            self.rows[step] = {"step": step}
+        self.rows[step].update(values)
+
+        for name, value in values.items():
+            self.board.add_scalar(name, value, step)
+            if name in CLEANRL_TAGS:
+                self.board.add_scalar(CLEANRL_TAGS[name], value, step)
+        self.board.flush()
+        cells = [f"{name} {value:.5g}" for name, value in values.items()]
+        say(f"step {step:,}: {', '.join(cells)}")
+        if is_new_row and set(values) <= set(self.columns):
+            with open(self.folder / "training_log.csv", "a", newline="") as file:
+                csv.DictWriter(file, self.columns).writerow(self.rows[step])
+        else:
+            self.write_whole_log()
+        self.logged_step = step
+        self.logged_time = time.time()
+
+    def write_whole_log(self) -> None:
+        self.columns = list(self.latest())
+        text = io.StringIO()
+        table = csv.DictWriter(text, self.columns)
         table.writeheader()
         table.writerows(self.rows.values())
         write_whole(self.folder / "training_log.csv", text.getvalue().encode())
-        for name, value in new.items():
-            self.board.add_scalar(name, value, self.step)
-            if tag := CLEANRL_TAGS.get(name):
-                self.board.add_scalar(tag, value, self.step)
-        self.board.flush()
-        say(f"step {self.step:,}: " + ", ".join(f"{name} {value:.5g}" for name, value in values.items()))
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, the newest first."""
+        paths = self.folder.glob("checkpoints/step_*.pt")
+        steps = [(int(path.stem[5:]), path) for path in paths if path.stem[5:].isdecimal()]
+        return dict(sorted(steps, reverse=True))
 
     def identity(self) -> dict:
-        about = {"format_version": FORMAT_VERSION, "settings": self.settings, "spaces": asdict(self.agent.spaces)}
-        return about | {"probe": probe(self.agent)}
-
-    def save(self) -> None:
-        weights = {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()}
-        if any(tensor.isnan().any() for tensor in weights.values()):
-            raise TrainingError(f"a weight is NaN at step {self.step:,}; start anew with a lower --lr.")
-        parts = {name: part.state_dict() for name, part in self.parts.items()}
-        kind, key, *rest = np.random.get_state()
-        state = self.identity() | {
-            "step": self.step,
-            "agent": weights,
-            "parts": parts,
-            "facts": self.facts,
-            "log": json.dumps(list(self.rows.values())),
-            "metrics": {name: float(value) for name, value in self.metrics.items()},
-            "rng": torch.get_rng_state(),
-            "cuda_rng": None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device),
-            "numpy_rng": (kind, np.array(key).tolist(), *rest),
+        return {
+            "format_version": FORMAT_VERSION,
+            "settings": self.settings,
+            "spaces": asdict(self.agent.spaces),
+            "layers": str(self.agent),
         }
-        torch.save(state, content := io.BytesIO())
-        write_whole(self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
-        newest_first = [path for path in reversed(self.checkpoints()) if int(path.stem[5:]) <= self.step]
-        keep = self.args.keep_checkpoints or len(newest_first)
-        for path in newest_first[keep:]:
-            path.unlink()
+
+    def save(self, step: int) -> None:
+        if any(weight.isnan().any() for weight in self.agent.parameters()):
+            raise TrainingError(f"a weight is NaN at step {step:,}; lower --lr.")
+        checkpoint = self.identity() | {
+            "step": step,
+            "agent": {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()},
+            "parts": {name: part.state_dict() for name, part in self.parts.items()},
+            "notes": self.notes,
+            "log": json.dumps(list(self.rows.values())),
+            "rng": torch.get_rng_state(),
+        }
+        if self.args.device != "cpu":
+            checkpoint["cuda_rng"] = torch.cuda.get_rng_state()
+        write_state(self.folder / "checkpoints" / f"step_{step}.pt", checkpoint)
+        if self.args.keep_checkpoints:
+            saved = [path for other, path in self.checkpoints().items() if other <= step]
+            for path in saved[self.args.keep_checkpoints :]:
+                path.unlink()
+
+    def read_newest(self) -> dict:
+        """The newest checkpoint that is intact."""
+        for path in filter(is_intact, self.checkpoints().values()):
+            return torch.load(path, map_location="cpu", weights_only=True)
+        raise UsageError(f"every checkpoint in {self.folder} is damaged; start a new run.")
+
+    def restore(self, checkpoint: dict) -> None:
+        is_current = checkpoint["format_version"] == FORMAT_VERSION
+        require(is_current, f"another release made this run; run: plainrl upgrade {self.folder}")
+        for name, then in checkpoint["settings"].items():
+            fits = self.settings.get(name) == then or name in MAY_CHANGE_ON_RESUME
+            require(fits, f"{name} was {then}, not {self.settings.get(name)}. {AS_BEGUN}.")
+        has_layers = checkpoint["layers"] == self.identity()["layers"]
+        require(has_layers, f"the run's agent had other layers. {AS_BEGUN}.")
+        self.step = checkpoint["step"]
+        require(self.step <= self.args.steps, f"the run is at step {self.step}; raise --steps.")
+        self.agent.load_state_dict(checkpoint["agent"])
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint["parts"][name])
+        self.agent.spaces = Spaces(**checkpoint["spaces"])
+        self.notes = checkpoint["notes"] | self.notes
+        self.settings["wandb_id"] = checkpoint["settings"]["wandb_id"]
+        self.rows = {row["step"]: row for row in json.loads(checkpoint["log"])}
+        torch.set_rng_state(checkpoint["rng"])
+        if "cuda_rng" in checkpoint and self.args.device != "cpu":
+            torch.cuda.set_rng_state(checkpoint["cuda_rng"])
 
     def export(self, name: str) -> None:
         """A file that acts on any batch of raw observations, and needs only torch."""
-        with frozen(self.agent) as agent:
-            obs = examples(agent.policy, 2)
-            program = torch.export.export(agent.policy, (obs,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # These, and whole paths, would tell of this machine's folders.
-        paths = {key: Path(path).name for key in ("dataset", "run_dir", "run") if (path := self.settings.get(key))}
-        about = self.facts.get("about", {}) | self.identity() | {"settings": self.settings | paths}
-        torch.export.save(program, content := io.BytesIO(), extra_files={"policy.json": json.dumps(about)})
+        policy = frozen(self.agent.policy)
+        any_batch = {0: torch.export.Dim("batch")}
+        obs = torch.zeros(2, self.agent.spaces.obs_dim)
+        program = torch.export.export(policy, (obs,), dynamic_shapes=[any_batch])
+        for node in program.graph.nodes:  # A policy that is handed on names none of your folders.
+            node.meta.pop("stack_trace", None)
+        settings = dict(self.settings)
+        for key in ("dataset", "run_dir", "run"):
+            if settings.get(key):
+                settings[key] = Path(settings[key]).name
+        about = self.notes | self.identity() | {"settings": settings}
+        content = io.BytesIO()
+        torch.export.save(program, content, extra_files={"policy.json": json.dumps(about)})
         write_whole(self.folder / name, content.getvalue())
 
     def finish(self) -> dict:
-        self.evaluate()  # Unless the last step has been evaluated.
+        if "eval_return" not in self.rows.get(self.step, {}):
+            self.evaluate(self.step)
         self.export("policy.pt2")
-        best = self.best() if self.eval_env else None
-        summary: dict = {"steps": self.step, "eval_return": None, "best_eval_return": best}
-        summary |= {"compiled": self.args.compile, "observations": self.agent.spaces.obs_parts, **self.latest()}
-        summary |= self.facts | self.facts.get("about", {}) | {"run_dir": str(self.folder)}
+        summary = {"steps": self.step, "run_dir": str(self.folder), "compiled": self.args.compile}
+        if self.eval_env:
+            summary["best_eval_return"] = self.best_return()
+        summary |= self.latest() | self.notes
         write_whole(self.folder / "summary.json", json.dumps(summary, indent=2).encode())
         say(f"The policy, checkpoints, logs and summary are in {self.folder}")
         return summary
@@ -1036,37 +1182,56 @@ class Run(ExitStack):
 
 # The command line
 
-JSON_FLAG = tyro.constructors.PrimitiveConstructorSpec(
-    1, "JSON", lambda words: json.loads(words[0]), lambda value: True, lambda value: [json.dumps(value)]
-)
+JsonFlag = Annotated[
+    dict,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="JSON",
+        instance_from_str=lambda words: json.loads(words[0]),
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [json.dumps(value)],
+    ),
+]
 
 
-def as_flags(settings: Mapping) -> Iterator[str]:
+def as_flags(settings: Mapping) -> list[str]:
+    """Settings from a file as the words of a command line, so that tyro checks them too."""
+    words = []
     for name, value in settings.items():
-        value = int(value) if isinstance(value, float) and value.is_integer() else value  # TOML's 1e6 is a float.
         if isinstance(value, bool):
-            yield f"--{name}" if value else f"--no-{name}"
+            words.append(f"--{name}" if value else f"--no-{name}")
         elif isinstance(value, list):
-            yield from [f"--{name}", *map(str, value)]
+            words += [f"--{name}", *map(str, value)]
+        elif isinstance(value, dict):
+            words.append(f"--{name}={json.dumps(value)}")
+        elif isinstance(value, float) and value.is_integer():  # TOML's 1e6 is a float.
+            words.append(f"--{name}={int(value)}")
         else:
-            yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+            words.append(f"--{name}={value}")
+    return words
 
 
-def parse_args(words: Sequence[str]) -> Args:
-    """Flags override each --config FILE.toml, which override a resumed run's own settings, and those the defaults."""
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--config", action="append", default=[])
-    given, words = early.parse_known_args(words)
-    for path in reversed(given.config):
+def parse_args(words: list[str]) -> Args:
+    """Flags override each --config FILE.toml, and those a resumed run's own settings."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", action="append", default=[])
+    known, words = parser.parse_known_args(words)
+    for path in reversed(known.config):
         try:
-            words = [*as_flags(tomllib.loads(Path(path).read_text("utf-8-sig"))), *words]
+            words = as_flags(tomllib.loads(Path(path).read_text("utf-8-sig"))) + words
         except (OSError, ValueError) as error:
-            raise UsageError(f"cannot read --config {path} ({error}); give TOML, such as lr = 1e-3.") from error
-    args = tyro.cli(Args, args=words, description=f"{__doc__}\n--config FILE.toml reads settings from a file.")
+            raise UsageError(f"cannot read --config {path} ({error}); give a TOML file.") from None
+    description = f"{__doc__}\n--config FILE.toml reads settings from a file."
+    args = tyro.cli(Args, args=words, description=description)
     if args.resume and args.run_dir:
-        with suppress(OSError, ValueError):  # Then the checkpoint names any setting that is missing.
+        with suppress(OSError, ValueError):  # Then the checkpoint names any setting that differs.
             saved = json.loads(Path(args.run_dir, "args.json").read_text())
-            args = tyro.cli(Args, args=[*as_flags({x: saved[x] for x in vars(args) if x in saved}), *words])
+            # Someone else's run must not make us import a module from its own folder.
+            module = Path(str(saved.get("env_id")).rpartition(":")[0].replace(".", "/") or "/")
+            is_inside = module.resolve().is_relative_to(Path(args.run_dir).resolve())
+            require(args.env_id or not is_inside, f"to import {module}, give --env-id yourself.")
+            own = {name: saved[name] for name in asdict(args) if name in saved}
+            args = tyro.cli(Args, args=as_flags(own) + words)
     return args
 
 
@@ -1074,14 +1239,14 @@ def main() -> None:
     try:
         train(parse_args(sys.argv[1:]))
     except (UsageError, TrainingError, OSError) as error:
-        say(f"Error: {error}")
+        if error.__cause__:  # It came from the user's own environment.
+            traceback.print_exception(error.__cause__)
+        print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except KeyboardInterrupt:  # Before the run had begun.
-        sys.exit(128 + signal.SIGINT)
     except Interrupted as stop:
-        command = shlex.join([sys.executable, sys.argv[0], "--resume", "--run-dir", str(stop.args[1])])
-        say(f"Stopped. To go on: {command}")
-        sys.exit(128 + stop.args[0])
+        number, folder = stop.args
+        say(f"Stopped. To go on, give: --resume --run-dir {shlex.quote(str(folder))}")
+        sys.exit(128 + number)
 
 
 if __name__ == "__main__":

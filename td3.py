@@ -1,14 +1,19 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm", "filelock"]
+# dependencies = [
+#     "torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm",
+#     "filelock",
+# ]
 # ///
 """Twin delayed DDPG (TD3): learn to act by trial and error, reusing old experience.
 
-A critic Q learns what an action is worth from replayed transitions, and a deterministic actor mu climbs the critic's
-gradient. The actor then exploits every overestimate of the critic, which TD3 answers with three ideas: the lower of
-twin critics, noise on the target action, and an actor that is updated less often than the critics.
+A critic Q learns what an action is worth from replayed transitions, and a deterministic actor mu
+climbs the critic's gradient. The actor then exploits every overestimate of the critic, which TD3
+answers with three ideas: the lower of twin critics, noise on the target action, and an actor that
+is updated less often than the critics.
 
-Fujimoto, van Hoof and Meger, "Addressing Function Approximation Error in Actor-Critic Methods", arXiv:1802.09477.
+Fujimoto, van Hoof and Meger, "Addressing Function Approximation Error in Actor-Critic Methods",
+arXiv:1802.09477.
 
     (1) y = r + gamma (1 - terminated) min(Q1_target, Q2_target)(s', mu_target(s') + clipped noise)
     (2) each Q minimises  (y - Q(s, a))^2
@@ -26,13 +31,11 @@ import argparse
 import copy
 import csv
 import hashlib
-import importlib.util
+import importlib
 import io
 import json
-import logging
 import math
 import os
-import re
 import shlex
 import signal
 import sys
@@ -40,14 +43,11 @@ import threading
 import time
 import tomllib
 import traceback
-import weakref
 import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
-from itertools import pairwise
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -63,48 +63,44 @@ from tyro.conf import arg
 
 ALGORITHM = "td3"  # Names the runs. Give a changed copy a name of its own.
 
-# TensorBoard also gets these metrics under CleanRL's tags, so that runs overlay.
-CLEANRL_TAGS = {"episodic_return": "charts/episodic_return", "episodic_length": "charts/episodic_length"}
-CLEANRL_TAGS |= {"steps_per_second": "charts/SPS", "q_mean": "losses/qf1_values", "actor_loss": "losses/actor_loss"}
-CLEANRL_TAGS |= {"q_loss": "losses/qf_loss"}
-
 
 @dataclass
 class Args:
-    policy_noise: float = 0.2  # Deviation of the noise on the target action, in half-ranges (or on the logits).
+    policy_noise: float = 0.2  # Deviation of the noise on the target action, in half-ranges.
     noise_clip: float = 0.5  # Limit of that noise.
-    policy_frequency: Annotated[int, arg(aliases=["--update-freq"])] = 2  # Critic updates per update of the actor.
-    exploration_noise: float = 0.1  # Box actions: deviation of the noise added while training, in half-ranges.
-    epsilon: Annotated[float, arg(aliases=["--eps"])] = 0.1  # Discrete actions: share of random ones while training.
-    logit_penalty: float = 1e-3  # Discrete actions: weight of the squared logits in the actor's loss.
-    n_step: int = 1  # Rewards summed before bootstrapping. Raise it where an action's effect shows only later.
-    norm_obs: bool = True  # Standardise observations by those in the buffer. The policy keeps the statistics.
-    norm_reward: bool = True  # Divide rewards by their deviation in the buffer. Reported returns stay raw.
+    policy_frequency: int = 2  # Critic updates per update of the actor.
+    exploration_noise: float = 0.1  # Box actions: deviation of the noise added, in half-ranges.
+    epsilon: float = 0.1  # Discrete actions: share of random ones while training.
+    logit_penalty: float = 1e-3  # Discrete actions: weight of the actor's squared logits.
+    n_step: int = 1  # Rewards summed before bootstrapping. Raise it if actions pay only later.
+    norm_obs: bool = True  # Standardise observations by those in the buffer.
+    norm_reward: bool = True  # Divide rewards by their deviation. Reported returns stay raw.
     gamma: float = 0.99  # Discount per step.
     lr: Annotated[float, arg(aliases=["--learning-rate"])] = 1e-3  # Adam's learning rate.
     actor_lr: float | None = None  # The actor's, where it differs from --lr.
     critic_lr: float | None = None  # The critic's, where it differs from --lr.
     batch_size: int = 256  # Transitions per update.
-    target_update_rate: Annotated[float, arg(aliases=["--tau"])] = 0.005  # How far the targets move in an update.
-    buffer_size: Annotated[int, arg(aliases=["--memory-capacity"])] = 1_000_000  # Transitions kept for replay.
+    # How far the target networks move in each of their updates.
+    target_update_rate: Annotated[float, arg(aliases=["--tau"])] = 0.005
+    buffer_size: int = 1_000_000  # Transitions kept for replay.
     learning_starts: int = 1_000  # Steps of random actions before the first update.
-    hidden_sizes: tuple[int, ...] = (256, 256)  # Widths of the hidden layers of every network.
+    hidden_sizes: tuple[int, ...] = (256, 256)  # Widths of every network's hidden layers.
     orthogonal: bool = False  # Start from orthogonal weights, in place of torch's default.
 
-    env_id: str | None = None  # A Gymnasium environment, or module:Name-v0 for your own; by default Pendulum-v1.
-    env_kwargs: Annotated[dict, JSON_FLAG] = field(default_factory=dict)  # Its options, as in '{"g": 3.0}'.
-    single_env: bool = False  # Make one environment and evaluate on it between episodes, as a real machine needs.
+    env_id: str | None = None  # A Gymnasium id, or module:Name-v0; by default Pendulum-v1.
+    env_kwargs: JsonFlag = field(default_factory=dict)  # Its options, such as '{"g": 3.0}'.
+    single_env: bool = False  # Open one environment, and evaluate on it between episodes.
 
     steps: Annotated[int, arg(aliases=["--total-timesteps"])] = 15_000  # Environment steps.
     seed: int = 0  # Seed of everything random.
-    device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA where it works.
-    threads: int = 1  # CPU threads; more pay only on cores that nothing else uses.
+    device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA where there is one.
+    threads: int = 1  # CPU threads; more pay only on idle cores.
     compile: bool = True  # Compile the update: slower to start, faster to run.
-    precision: Literal["float32", "mixed"] = "float32"  # mixed lets matrix products use bfloat16 or TF32.
+    precision: Literal["float32", "mixed"] = "float32"  # mixed: TF32 products on a GPU.
     run_dir: str | None = None  # Where the run's files go; by default a new folder under runs/.
-    resume: bool = False  # Go on from the newest checkpoint.
+    resume: bool = False  # Go on from the newest checkpoint in --run-dir.
     log_freq: int = 1_000  # Steps between log rows; 0 logs only the last.
-    save_freq: int = 50_000  # Steps between checkpoints; 0 saves only the last.
+    save_freq: int = 5_000  # Steps between checkpoints; 0 saves only the last.
     eval_freq: int = 5_000  # Steps between evaluations; 0 evaluates only the last.
     eval_episodes: int = 20  # Episodes per evaluation.
     keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
@@ -112,25 +108,17 @@ class Args:
     wandb_project_name: str = "plainrl"  # The project there.
     wandb_entity: str | None = None  # The team there; by default your own.
 
-
-@dataclass
-class Spaces:
-    """What a policy takes and gives, as plain values that a checkpoint can hold."""
-
-    obs_parts: list[dict]  # An observation's members, in the order in which they are joined.
-    low: list[float]  # The lowest action in each dimension; for discrete ones, the first id.
-    high: list[float]
-    discrete: bool = False
-
-    @property
-    def obs_dim(self) -> int:
-        return sum(part["size"] for part in self.obs_parts)
-
-    def limits(self) -> Tensor:
-        """low and high in float32, rounded inwards: the nearest value can lie just beyond a limit."""
-        exact = torch.tensor([self.low, self.high], dtype=torch.float64)
-        near = exact.float()
-        return near.where(near == near.clamp(*exact), near.nextafter(near.flip(0)))
+    def __post_init__(self) -> None:
+        check_range(self, 0, 1e12, "policy_noise", "noise_clip")
+        check_range(self, 1, 1e12, "policy_frequency")
+        check_range(self, 0, 1, "gamma", "epsilon", "target_update_rate")
+        check_range(self, 0, 1e12, "exploration_noise", "logit_penalty", "learning_starts")
+        check_range(self, 1e-12, 1e12, "lr", "actor_lr", "critic_lr")
+        check_range(self, 1, 1e12, "buffer_size")
+        check_range(self, 1, self.buffer_size, "n_step")
+        check_range(self, 1, 1e6, "batch_size", "hidden_sizes", "eval_episodes", "threads")
+        check_range(self, 1, 1e12, "steps")
+        check_range(self, 0, 1e12, "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
 
 
 class Batch(NamedTuple):
@@ -138,76 +126,70 @@ class Batch(NamedTuple):
     action: Tensor  # [batch, act_size], in [-1, 1] or one-hot
     reward: Tensor  # [batch]
     next_obs: Tensor  # [batch, obs_dim]
-    terminated: Tensor  # [batch], 1.0 where the task ended, which a time limit is not. With --n-step, see `lengthen`.
+    discount: Tensor  # [batch], of what follows: gamma, or 0 after a terminal (not a time limit)
 
 
 class ReplayBuffer:
-    """The newest transitions, one per row of a ring on the device. On a CPU, rows take memory only once written."""
+    """The newest transitions, one to a row. The oldest row is the next to be overwritten."""
 
-    def __init__(self, capacity: int, obs_dim: int, act_size: int, device: str) -> None:
-        self.widths, self.added = [obs_dim, act_size, 1, obs_dim, 1], 0
+    def __init__(self, args: Args, obs_dim: int, act_size: int) -> None:
+        self.widths = [obs_dim, act_size, 1, obs_dim, 1]  # Of Batch's fields.
+        self.added = 0
         try:
-            self.rows = torch.empty(int(capacity), sum(self.widths), device=device)
-        except RuntimeError as error:
-            size = 4e-9 * capacity * sum(self.widths)
-            raise UsageError(f"the replay buffer needs {size:,.1f} GB of memory; lower --buffer-size.") from error
+            self.rows = torch.empty(int(args.buffer_size), sum(self.widths), device=args.device)
+        except RuntimeError:
+            raise UsageError("the buffer does not fit in memory; lower --buffer-size.") from None
 
-    def add(self, obs: np.ndarray, action: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool) -> None:
-        row = np.concatenate([obs, action, [reward], next_obs, [terminated]], dtype=np.float32)
-        self.rows[self.added % len(self.rows)].copy_(torch.from_numpy(row), non_blocking=True)
+    def __len__(self) -> int:
+        return min(self.added, len(self.rows))
+
+    def add(self, *fields: Any) -> None:
+        """One transition, as arrays and numbers in the order of Batch's fields."""
+        row = torch.from_numpy(np.concatenate(fields, axis=None, dtype=np.float32))
+        self.rows[self.added % len(self.rows)].copy_(row, non_blocking=True)
         self.added += 1
 
-    def lengthen(self, count: int, gamma: float) -> None:
-        """n-step returns: each of the `count` rows before the newest runs on through the newest step."""
-        if count:
-            age = torch.arange(count + 1, device=self.rows.device)
-            at = (self.added - 1 - age) % len(self.rows)
-            new, old, discount = at[:1], at[1:], gamma ** age[1:, None]
-            *_, reward, next_obs, terminated = self.rows.split(self.widths, dim=1)
-            reward[old] += discount * reward[new]
-            next_obs[old] = next_obs[new]
-            terminated[old] = 1 - discount * (1 - terminated[new])  # Equation 1 then discounts by gamma^(age + 1).
+    def lengthen(self, count: int) -> None:
+        """For n-step returns: let the `count` rows before the newest run on through that step."""
+        rows = self.take(slice(None))
+        new = (self.added - 1) % len(self.rows)
+        old = (new - torch.arange(1, count + 1, device=self.rows.device)) % len(self.rows)
+        rows.reward[old] += rows.discount[old] * rows.reward[new]
+        rows.discount[old] *= rows.discount[new]
+        rows.next_obs[old] = rows.next_obs[new].clone()
 
     def draw(self, count: int) -> Tensor:
-        return torch.randint(min(self.added, len(self.rows)), (count,), device=self.rows.device)
+        return torch.randint(len(self), (count,), device=self.rows.device)
 
     def take(self, chosen: Tensor | slice) -> Batch:
-        obs, action, reward, next_obs, terminated = self.rows[chosen].split(self.widths, dim=1)
-        return Batch(obs, action, reward.squeeze(1), next_obs, terminated.squeeze(1))
+        obs, action, reward, next_obs, discount = self.rows[chosen].split(self.widths, dim=1)
+        return Batch(obs, action, reward.squeeze(1), next_obs, discount.squeeze(1))
 
     def state_dict(self) -> dict:
-        return {"rows": self.rows[: self.added].cpu().numpy(), "added": self.added}
+        return {"rows": self.rows[: self.added].to("cpu", copy=True), "added": self.added}
 
     def load_state_dict(self, state: dict) -> None:
-        self.rows[: len(state["rows"])], self.added = torch.from_numpy(state["rows"]), state["added"]
-
-
-class Standardizer(nn.Module):
-    """Centres and scales observations. A column that never moved is ignored, so a later drift in it does no harm."""
-
-    def __init__(self, size: int, clip: float = 1e6) -> None:
-        super().__init__()
-        self.mean, self.std, self.clip = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size)), clip
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean) / self.std.where(self.std > 0, math.inf)).clamp(-self.clip, self.clip)
+        self.added = state["added"]
+        self.rows[: self.added] = state["rows"]
 
 
 class BoxActions(nn.Module):
-    """Continuous actions, as in the paper. The networks see [-1, 1], so noise scales with each dimension's range."""
+    """Continuous actions, as in the paper. The networks see each dimension's range as [-1, 1]."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.size, self.noise = len(spaces.low), args.exploration_noise
-        self.low, self.high = (nn.Buffer(limit.clone()) for limit in spaces.limits())
-        self.center, self.radius = nn.Buffer((self.high + self.low) / 2), nn.Buffer((self.high - self.low) / 2)
-        require(self.radius.isfinite().all(), f"the action bounds are {spaces.low} to {spaces.high}; give finite ones.")
+        self.size = len(spaces.low)
+        self.noise = args.exploration_noise
+        self.low = nn.Buffer(torch.tensor(spaces.low))
+        self.high = nn.Buffer(torch.tensor(spaces.high))
+        self.center = nn.Buffer((self.high + self.low) / 2)
+        self.radius = nn.Buffer((self.high - self.low) / 2)
 
     def best(self, output: Tensor, noise: Tensor | float = 0.0) -> Tensor:
         return (output.tanh() + noise).clamp(-1.0, 1.0)
 
     def random(self, output: Tensor) -> Tensor:
-        """A uniform action; the actor's output only lends its shape."""
+        """A uniform action. The actor's output only lends its shape."""
         return 2 * torch.rand_like(output) - 1
 
     def explore(self, output: Tensor) -> Tensor:
@@ -229,11 +211,14 @@ class DiscreteActions(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.first, self.size = int(spaces.low[0]), int(spaces.high[0] - spaces.low[0]) + 1
-        self.epsilon, self.logit_penalty = args.epsilon, args.logit_penalty
+        self.first = int(spaces.low[0])
+        self.size = int(spaces.high[0]) - self.first + 1
+        self.epsilon = args.epsilon
+        self.logit_penalty = args.logit_penalty
 
     def best(self, logits: Tensor, noise: Tensor | float = 0.0) -> Tensor:
-        return (torch.arange(self.size, device=logits.device) == (logits + noise).argmax(-1, keepdim=True)).float()
+        index = (logits + noise).argmax(-1, keepdim=True)
+        return (torch.arange(self.size, device=logits.device) == index).float()
 
     def random(self, logits: Tensor) -> Tensor:
         return self.best(torch.rand_like(logits))
@@ -242,8 +227,9 @@ class DiscreteActions(nn.Module):
         return self.random(logits) if torch.rand(()) < self.epsilon else self.best(logits)
 
     def differentiable(self, logits: Tensor) -> tuple[Tensor, Tensor | float]:
-        """A one-hot sample with a softmax's gradient. The penalty keeps the softmax from saturating and losing it."""
-        return nn.functional.gumbel_softmax(logits, hard=True), self.logit_penalty * logits.square().mean()
+        """A one-hot sample with a softmax's gradient. The penalty keeps that from vanishing."""
+        action = nn.functional.gumbel_softmax(logits, hard=True)
+        return action, self.logit_penalty * logits.square().mean()
 
     def to_env(self, action: Tensor) -> Tensor:
         return self.first + action.argmax(-1)
@@ -252,15 +238,20 @@ class DiscreteActions(nn.Module):
         return nn.functional.one_hot(action - self.first, self.size).float()
 
 
+def linear(inputs: int, outputs: int, args: Args) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    if args.orthogonal:
+        nn.init.orthogonal_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
 def mlp(inputs: int, outputs: int, args: Args) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for fan_in, fan_out in pairwise([inputs, *args.hidden_sizes, outputs]):
-        layer = nn.Linear(fan_in, fan_out)
-        if args.orthogonal:
-            nn.init.orthogonal_(layer.weight)
-            nn.init.zeros_(layer.bias)
-        layers += [layer, nn.ReLU()]
-    return nn.Sequential(*layers[:-1])  # The output layer is linear.
+    net = nn.Sequential()
+    for width in args.hidden_sizes:
+        net.extend([linear(inputs, width, args), nn.ReLU()])
+        inputs = width
+    return net.append(linear(inputs, outputs, args))
 
 
 class Critic(nn.Module):
@@ -269,10 +260,13 @@ class Critic(nn.Module):
     def __init__(self, args: Args, spaces: Spaces, act_size: int) -> None:
         super().__init__()
         self.discrete = spaces.discrete
-        self.net = mlp(spaces.obs_dim, act_size, args) if self.discrete else mlp(spaces.obs_dim + act_size, 1, args)
+        if self.discrete:
+            self.net = mlp(spaces.obs_dim, act_size, args)
+        else:
+            self.net = mlp(spaces.obs_dim + act_size, 1, args)
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        if self.discrete:  # Linear in the one-hot, so the actor's gradient is exactly the differences between actions.
+        if self.discrete:  # Linear in the one-hot, so the actor's gradient is exact.
             return (self.net(obs) * action).sum(-1)
         return self.net(torch.cat([obs, action], dim=-1)).squeeze(-1)
 
@@ -282,29 +276,25 @@ class Policy(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.standardize = Standardizer(spaces.obs_dim, clip=10.0 if args.norm_obs else 1e20)
-        self.actions = DiscreteActions(args, spaces) if spaces.discrete else BoxActions(args, spaces)
+        self.standardize = Standardizer(spaces.obs_dim, limit=10.0 if args.norm_obs else 1e20)
+        self.actions = (DiscreteActions if spaces.discrete else BoxActions)(args, spaces)
         self.actor = mlp(spaces.obs_dim, self.actions.size, args)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.actions.to_env(self.actions.best(self.actor(self.standardize(obs))))
-
-
-@torch.no_grad()
-def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
-    """Move each of the target's weights a little towards the source's, so that it follows with a lag."""
-    for old, new in zip(target.parameters(), source.parameters(), strict=True):
-        old.lerp_(new, rate)
+        output = self.actor(self.standardize(obs))
+        return self.actions.to_env(self.actions.best(output))
 
 
 class Agent(nn.Module):
-    """Everything that learns. Checkpoints hold its modules, parameters and buffers, and its optimisers."""
+    """Everything that learns. A checkpoint holds its state_dict."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.args, self.spaces = args, spaces
+        self.args = args
+        self.spaces = spaces
         self.policy = Policy(args, spaces)
-        self.critics = nn.ModuleList(Critic(args, spaces, self.policy.actions.size) for _ in range(2))
+        act_size = self.policy.actions.size
+        self.critics = nn.ModuleList(Critic(args, spaces, act_size) for _ in range(2))
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.critic_optimizer = Adam(self.critics.parameters(), args.critic_lr or args.lr)
         self.target_actor = copy.deepcopy(self.policy.actor).requires_grad_(False)
@@ -312,109 +302,154 @@ class Agent(nn.Module):
         self.reward_scale = nn.Buffer(torch.tensor(1.0))
 
     def update(self, batch: Batch, update_actor: bool = True) -> dict[str, Tensor]:
-        args, actor, actions = self.args, self.policy.actor, self.policy.actions
-        obs, next_obs = self.policy.standardize(batch.obs), self.policy.standardize(batch.next_obs)
+        """The log gets the mean of each tensor that this returns."""
+        args = self.args
+        actions = self.policy.actions
+        obs = self.policy.standardize(batch.obs)
+        next_obs = self.policy.standardize(batch.next_obs)
 
-        # (1) The target: the reward, plus the estimate of the next action. Only a true terminal has no future.
+        # (1) The target: the reward, plus the estimate of the next action.
         with torch.no_grad():
             output = self.target_actor(next_obs)
-            # Noise keeps a narrow spike in Q out of the target, and the lower of two estimates curbs their optimism.
-            noise = (args.policy_noise * torch.randn_like(output)).clamp(-args.noise_clip, args.noise_clip)
-            next_action = actions.best(output, noise)
-            next_q = torch.stack([critic(next_obs, next_action) for critic in self.target_critics]).amin(0)
-            target = self.reward_scale * batch.reward + args.gamma * (1 - batch.terminated) * next_q
+            # Noise keeps a narrow spike in Q out of the target.
+            noise = args.policy_noise * torch.randn_like(output)
+            next_action = actions.best(output, noise.clamp(-args.noise_clip, args.noise_clip))
+            # The lower of two estimates curbs their optimism.
+            next_q = both(self.target_critics, next_obs, next_action).amin(0)
+            target = self.reward_scale * batch.reward + batch.discount * next_q
 
         # (2) Both critics regress on it.
-        q = torch.stack([critic(obs, batch.action) for critic in self.critics])
+        q = both(self.critics, obs, batch.action)
         q_loss = (q - target).square().sum(0).mean()
         self.critic_optimizer.minimize(q_loss)
         if not update_actor:  # The delay lets the critics settle before the actor follows them.
-            return means(q_loss=q_loss, q_mean=q[0])
+            return dict(q_loss=q_loss, q_mean=q[0])
 
-        # (3) The gradient passes through the critic, whose weights stay as they are, and on into the actor.
-        action, penalty = actions.differentiable(actor(obs))
+        # (3) The gradient passes through the critic, which stays as it is, and on into the actor.
+        action, penalty = actions.differentiable(self.policy.actor(obs))
         actor_loss = penalty - self.critics[0](obs, action).mean()
         self.actor_optimizer.minimize(actor_loss)
 
-        soft_update(self.target_actor, actor, args.target_update_rate)
+        soft_update(self.target_actor, self.policy.actor, args.target_update_rate)
         soft_update(self.target_critics, self.critics, args.target_update_rate)
-        return means(q_loss=q_loss, q_mean=q[0], actor_loss=actor_loss)
+        return dict(q_loss=q_loss, q_mean=q[0], actor_loss=actor_loss)
 
     def adapt(self, seen: Batch) -> None:
-        """Measure the units of observations and rewards, so that learning does not depend on them."""
+        """Measure the units of observations and rewards, so that they do not matter."""
         if self.args.norm_obs:
-            std, mean = torch.std_mean(seen.obs, dim=0, correction=0)
-            self.policy.standardize.load_state_dict({"mean": mean, "std": std * (std > 1e-6 * mean.abs())})
-        if self.args.norm_reward:  # The floors are for nearly constant rewards, and for very sparse ones.
-            unit = max(seen.reward.std(correction=0), seen.reward.mean().abs() / 5, seen.reward.abs().max() / 100)
-            self.reward_scale.fill_(1 / unit if unit else 0)  # At 0, a first reward waits to be measured.
+            stride = 1 + len(seen.obs) // 65_536  # A sample is enough.
+            self.policy.standardize.fit(seen.obs[::stride])
+        if self.args.norm_reward:
+            reward = seen.reward
+            floor = max(
+                reward.mean().abs() / 5, reward.abs().max() / 100
+            )  # If constant, or sparse.
+            unit = max(reward.std(correction=0), floor)
+            self.reward_scale.fill_(1 / unit if unit else 0)  # A first reward waits to be measured.
 
     def explore(self, obs: Tensor, at_random: bool = False) -> dict[str, Tensor]:
         """An action to try: as the networks see it, and as the environment takes it."""
-        output, actions = self.policy.actor(self.policy.standardize(obs)), self.policy.actions
+        actions = self.policy.actions
+        output = self.policy.actor(self.policy.standardize(obs))
         action = actions.random(output) if at_random else actions.explore(output)
         return {"own": action, "env": actions.to_env(action)}
 
     # For using a trained agent. These take raw observations and actions, and give raw values.
 
     def q_value(self, obs: Tensor, action: Tensor) -> Tensor:
-        obs, action = self.policy.standardize(obs), self.policy.actions.from_env(action)
-        return torch.stack([critic(obs, action) for critic in self.critics]).amin(0) / (self.reward_scale or 1)
+        obs = self.policy.standardize(obs)
+        action = self.policy.actions.from_env(action)
+        return both(self.critics, obs, action).amin(0) / (self.reward_scale or 1)
 
     def sample(self, obs: Tensor) -> Tensor:
         return self.explore(obs)["env"]
 
 
-def train(args: Args, env: Callable[..., gym.Env] | None = None) -> dict:
-    """Train, write the run folder and return its summary. `env` makes an environment, in place of --env-id."""
-    check_range(args, "[0, inf)", "policy_noise", "noise_clip")
-    check_range(args, "[1, inf)", "policy_frequency")
-    check_range(args, "[0, 1]", "gamma", "epsilon", "target_update_rate")
-    check_range(args, "[0, inf)", "exploration_noise", "logit_penalty", "learning_starts")
-    check_range(args, "(0, inf)", "lr", "actor_lr", "critic_lr", "batch_size", "hidden_sizes", "buffer_size")
-    check_range(args, f"[1, {args.buffer_size}]", "n_step")
+def both(critics: nn.ModuleList, obs: Tensor, action: Tensor) -> Tensor:
+    return torch.stack([critic(obs, action) for critic in critics])  # [2, batch]
+
+
+@torch.no_grad()
+def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
+    """Move the target's weights a little towards the source's, so that it follows with a lag."""
+    for old, new in zip(target.parameters(), source.parameters(), strict=True):
+        old.lerp_(new, rate)
+
+
+def make_env(args: Args, env: Callable | None = None) -> gym.Env:
+    """Add your wrappers here. The tools call this too, so they see the same environment."""
+    if env is None:
+        env = partial(gym.make, str(args.env_id), disable_env_checker=True)
+    return env(**args.env_kwargs)
+
+
+def train(args: Args, env: Callable | None = None, notes: dict | None = None) -> dict:
+    """Train, write the run folder and return its summary.
+
+    `env` makes an environment, in place of --env-id. `notes` is any JSON to keep with the run.
+    """
+    if env is None:
+        args = replace(args, env_id=args.env_id or "Pendulum-v1")
     if args.steps <= args.learning_starts:
         say("Warning: the run ends within --learning-starts, and learns nothing; raise --steps.")
-    args = set_up(replace(args, env_id=args.env_id or (None if env else "Pendulum-v1")))
+    args = set_up(args)
 
-    eval_env = make_env(args, env)
-    train_env = ResumableEnv(eval_env if args.single_env else make_env(args, env), args)
-    require(args.single_env or train_env.unwrapped is not eval_env.unwrapped, "env= must make new ones.")
-    agent = Agent(args, eval_env.spaces).to(args.device)
-    buffer = ReplayBuffer(args.buffer_size, agent.spaces.obs_dim, agent.policy.actions.size, args.device)
+    eval_env = open_env(args, env)
+    agent = Agent(args, find_spaces(eval_env)).to(args.device)
+    buffer = ReplayBuffer(args, agent.spaces.obs_dim, agent.policy.actions.size)
+    train_env = training_env(args, env, eval_env)
 
-    # Rows are drawn outside the graph, since their range grows. On a GPU it pays to make a graph of acting too.
-    update = compiled(lambda rows, actor_too: agent.update(buffer.take(rows), actor_too), args, static=[buffer.rows])
-    explore = agent.explore if args.device == "cpu" or agent.spaces.discrete else compiled(agent.explore, args)
+    def learn(rows: Tensor, update_actor: bool) -> dict[str, Tensor]:
+        return agent.update(buffer.take(rows), update_actor)
 
-    with closing(train_env), Run(args, agent, eval_env, {}, env=train_env, buffer=buffer) as run:
-        evaluation_due = False
-        for step in run.steps():  # From the newest checkpoint on; it also saves them.
+    notes = notes or {}
+    with closing(train_env), Run(args, agent, eval_env, notes, env=train_env, buffer=buffer) as run:
+        update = compiled(learn, run, static=[buffer.rows])
+        explore: Callable = agent.explore
+        if args.device != "cpu" and not agent.spaces.discrete:  # There it pays for acting too.
+            explore = compiled(explore, run)
+        metrics = {}
+        is_evaluation_due = False
+
+        for step in run.steps():  # From the newest checkpoint on.
             with run.saving_on_failure(step - 1):
                 obs = train_env.observe()
                 with torch.inference_mode():
-                    action = explore(torch.from_numpy(obs).to(args.device), step <= args.learning_starts)
-                next_obs, reward, terminated, _, _ = train_env.step(action["env"].cpu().numpy())
-            buffer.add(obs, action["own"].cpu().numpy(), reward, next_obs, terminated)
-            buffer.lengthen(min(len(train_env.actions), args.n_step) - 1, args.gamma)
-            if step % 1000 == 0 or step.bit_count() == 1:  # Early on, at each power of 2.
-                agent.adapt(buffer.take(slice(buffer.added)))
+                    at_random = step <= args.learning_starts
+                    action = explore(torch.from_numpy(obs).to(args.device), at_random)
+                next_obs, reward, terminated, truncated, info = train_env.step(
+                    as_array(action["env"])
+                )
 
-            if step > args.learning_starts:
-                run.metrics |= update(buffer.draw(args.batch_size), step % args.policy_frequency == 0)
+            discount = 0.0 if terminated else args.gamma
+            buffer.add(obs, as_array(action["own"]), reward, next_obs, discount)
+            if args.n_step > 1:
+                buffer.lengthen(min(args.n_step, len(train_env.actions), buffer.added) - 1)
+            is_round = step % 1000 == 0 or step.bit_count() == 1  # Early on, each power of 2.
+            if is_round and buffer.added == step:  # After losing its buffer, a run keeps its units.
+                agent.adapt(buffer.take(slice(len(buffer))))
+
+            if buffer.added > args.learning_starts:
+                rows = buffer.draw(args.batch_size)  # Outside the graph, since their range grows.
+                metrics = update(rows, step % args.policy_frequency == 0)
 
             if run.due(args.log_freq, args.eval_freq):
-                run.log(run.metrics | episode_means(train_env.pop_episodes()))
-            evaluation_due |= run.due(args.eval_freq)
-            if evaluation_due and (train_env.ended or not args.single_env):  # A single one first ends its episode.
-                run.evaluate()
-                evaluation_due = False
+                run.log(step, metrics | episode_means(train_env.pop_episodes()))
+                agent.policy.standardize.say_what_is_ignored()
+                if agent.reward_scale == 0:
+                    say_once("No reward so far, so their scale is 0. --no-norm-reward makes it 1.")
+            is_evaluation_due |= run.due(args.eval_freq)
+            if is_evaluation_due and (train_env.ended or not args.single_env):
+                run.evaluate(step)
+                is_evaluation_due = False
+            if run.due(args.save_freq):
+                run.save(step)
         return run.finish()
 
 
-# ======================================================================================================================
-# The algorithm ends here. Below: the optimiser and compiling, environments, the run folder, main().
-# ======================================================================================================================
+# ==================================================================================================
+# The algorithm ends here. Below: the optimiser, environments, evaluation, the run folder, main().
+# ==================================================================================================
 
 
 class UsageError(Exception):
@@ -434,488 +469,685 @@ def require(condition: object, message: str) -> None:
         raise UsageError(message)
 
 
-def check_range(args: Args, interval: str, *names: str) -> None:
-    """Require each named setting, where it is given, to lie in an interval such as "(0, 1]". NaN lies in none."""
-    low, high = map(float, interval[1:-1].split(","))
-    for name in (name for name in names if vars(args).get(name) is not None):
-        for x in np.ravel(vars(args)[name]):
-            inside = low < x < high or (x == low and interval[0] == "[") or (x == high and interval[-1] == "]")
-            require(inside, f"--{name.replace('_', '-')} is {x}; give a value in {interval}.")
+def check_range(args: Args, low: float, high: float, *names: str) -> None:
+    """Each of these settings, where it is given, must lie from low to high. NaN does not."""
+    for name in names:
+        flag = "--" + name.replace("_", "-")
+        for value in np.ravel(getattr(args, name)):
+            is_valid = value is None or low <= value <= high
+            require(is_valid, f"{flag} is {value}; give a value from {low:g} to {high:g}.")
 
 
 def say(message: str) -> None:
-    with suppress(OSError):  # If nobody is listening any more, that is no reason to stop.
-        tqdm.write(message, sys.stderr if message.startswith(("Warning:", "Error:", "Stopped.")) else sys.stdout)
+    with suppress(OSError):  # A closed terminal is no reason to lose the run.
+        tqdm.write(message)
         sys.stdout.flush()
+
+
+say_once = cache(say)
 
 
 # The optimiser and compiling
 
+CPU_OPTIONS = {  # Call the kernels from C++, and skip the compiler's checks and trial builds.
+    "cpp_wrapper": True,
+    "size_asserts": False,
+    "cpp.vec_isa_ok": True,
+    "cpp_cache_precompile_headers": False,
+}
+
 
 def set_up(args: Args) -> Args:
     """Choose the device, and seed everything."""
-    check_range(args, "(0, inf)", "steps", "eval_episodes", "threads")
-    check_range(args, "[0, 4294967296)", "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
-    require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", args.device), f"--device is {args.device}; use cpu, cuda or cuda:N.")
-    device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
+    say_once.cache_clear()
+    device = args.device
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        torch.ones(1, device=device).add(1).item()  # A GPU can be present, and too old or too new for this torch.
-    except (AssertionError, RuntimeError) as error:
-        require(args.device == "auto", f"--device {args.device} does not work here ({error!s:.100}); use cpu.")
-        device = "cpu"
-    torch.set_float32_matmul_precision("medium" if args.precision == "mixed" else "highest")
+        if device not in ("cpu", "cuda"):
+            torch.cuda.set_device(device)  # First of all, or GPU 0 is opened too.
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        raise UsageError(f"--device {device} does not work ({error}); use cpu.") from None
+    torch.backends.cuda.matmul.allow_tf32 = args.precision == "mixed"
+    torch.backends.cudnn.allow_tf32 = args.precision == "mixed"
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
-    np.random.seed(args.seed)
-    return replace(args, device=device, steps=int(args.steps))
+    np.random.seed(args.seed % 2**32)
+    return replace(args, device=device)
 
 
 class Adam(nn.Module):
-    """torch.optim.Adam's rule, written out because torch.compile splits its graph at every torch.optim step."""
+    """torch.optim.Adam's rule, written out because torch.compile splits its graph at each step."""
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, max_grad_norm: float = 0.0, eps: float = 1e-8) -> None:
+    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
         super().__init__()
-        self.weights, self.max_grad_norm, self.eps = list(parameters), max_grad_norm, eps
-        self.lr, self.count = nn.Buffer(torch.tensor(lr)), nn.Buffer(torch.tensor(0))  # A graph freezes Python numbers.
+        self.weights = list(parameters)
+        self.lr = nn.Buffer(torch.tensor(lr))  # Tensors, since a graph freezes Python numbers.
+        self.count = nn.Buffer(torch.tensor(0))
         for index, weight in enumerate(self.weights):
             self.register_buffer(f"mean_{index}", torch.zeros_like(weight))
             self.register_buffer(f"square_{index}", torch.zeros_like(weight))
 
     def minimize(self, loss: Tensor) -> None:
-        """Take one step down the gradient of the loss, for this optimiser's parameters alone."""
+        """Take one step down the loss's gradient, for these parameters alone. It fills no .grad."""
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         with torch.no_grad():
-            if self.max_grad_norm > 0:
-                norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
-                grads = tuple(grad * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0) for grad in grads)
             self.count.add_(1)
-            mean_bias, square_bias = (1 - (self.count * math.log(beta)).exp() for beta in (0.9, 0.999))  # beta^count
-            step_size, correction = self.lr / mean_bias, square_bias.rsqrt()
-            for index, (weight, grad) in enumerate(zip(self.weights, grads, strict=True)):
-                mean = getattr(self, f"mean_{index}").lerp_(grad, 0.1)
-                square = getattr(self, f"square_{index}").lerp_(grad.square(), 0.001)
-                weight.sub_(step_size * mean / (square.sqrt() * correction + self.eps))
+            step_size = self.lr / (1 - (self.count * math.log(0.9)).exp())  # 1 - 0.9^count
+            correction = (1 - (self.count * math.log(0.999)).exp()).rsqrt()
+            for index, weight in enumerate(self.weights):
+                mean = getattr(self, f"mean_{index}").lerp_(grads[index], 0.1)
+                square = getattr(self, f"square_{index}").lerp_(grads[index].square(), 0.001)
+                weight.sub_(step_size * mean / (square.sqrt() * correction + 1e-8))
 
 
-def means(**metrics: Tensor) -> dict[str, Tensor]:
-    """Metrics stay tensors on the device: reading one would make the host wait for it."""
-    return {name: values.detach().mean() for name, values in metrics.items()}
+def compiled(update: Callable, run: Run, static: Iterable[Tensor] = ()) -> Callable:
+    """The losses, gradients and Adam's steps as one graph, which a GPU replays in one launch.
 
+    `update` returns tensors by name. They stay on the device, since reading one makes the host
+    wait. On a GPU, each call overwrites those that the last call returned.
+    """
+    args = run.args
 
-def compiled(update: Callable[..., dict], args: Args, static: Iterable[Tensor] = ()) -> Callable[..., dict]:
-    """The losses, their gradients and the optimisers' steps as one graph, which a GPU replays in one launch."""
+    def detached(*inputs: object) -> dict[str, Tensor]:
+        return {name: tensor.detach() for name, tensor in update(*inputs).items()}
+
     if not args.compile:
-        return update
-    say("The first update compiles: up to a minute, or seconds once cached. --no-compile skips this.")
-    torch.compiler.reset()  # An earlier run's graphs would count against the limit on recompiling.
-    torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
-    logging.getLogger("torch._inductor.scheduler").disabled = True  # Without a compiler it prints pages.
+        return detached
+    say("The first update compiles, for up to a minute. --no-compile skips this.")
+    torch.compiler.reset()  # An earlier run's graphs would count against the limit on graphs.
+    torch._dynamo.config.trace_autograd_ops = True  # Lets Adam's gradient into the graph.
     for tensor in static:
-        torch._dynamo.mark_static_address(tensor, guard=False)  # Or a CUDA graph would copy it on each replay.
-    # On a CPU: call the kernels from C++, and skip checks and trial builds. Everywhere: draw as eager mode does.
-    on_cpu = {"cpp_wrapper": True, "size_asserts": False, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
-    options: dict = {"fallback_random": True} | (on_cpu if args.device == "cpu" else {"triton.cudagraphs": True})
+        torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph copies it on each replay.
+    options: dict = {"fallback_random": True}  # Draw the same numbers as eager mode.
+    if args.device == "cpu":
+        options |= CPU_OPTIONS
+    else:
+        options["triton.cudagraphs"] = True
+    errors = torch._dynamo.exc
+    graph = torch.compile(detached, fullgraph=True, dynamic=False, options=options)
 
-    @torch.compile(fullgraph=True, dynamic=False, options=options)
-    def graph(*inputs: object) -> tuple[list[str], Tensor]:
-        results = update(*inputs)
-        return list(results), torch.stack(list(results.values()))
-
-    def replay(*inputs: object) -> dict:
-        try:
-            if args.compile:
+    def replay(*inputs: object) -> dict[str, Tensor]:
+        if args.compile:
+            try:
                 torch.compiler.cudagraph_mark_step_begin()
-                names, values = graph(*inputs)
-                return dict(zip(names, values.clone().unbind(), strict=True))  # The next replay overwrites its output.
-        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
-            args.compile = False
-            say(f"Warning: cannot compile, so the update runs eager, and slower: {str(error).splitlines()[0]}")
-        return update(*inputs)
+                return graph(*inputs)
+            except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+                run.stop_if_signalled()  # Ctrl-C also kills the C++ compiler.
+                say(f"Warning: cannot compile, so running eager: {str(error).splitlines()[0]}")
+                args.compile = False
+        return detached(*inputs)
 
     return replay
 
 
-# Environments
+# Units
 
 
-def members(tree: object, name: str = "obs") -> dict:
-    """The members of a nested observation or space, by sorted names such as obs/arm/angle."""
-    if not isinstance(tree, Mapping | tuple | gym.spaces.Tuple):
-        return {name: tree}
-    branches = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-    return dict(sorted(item for key, branch in branches for item in members(branch, f"{name}/{key}").items()))
+@dataclass
+class Spaces:
+    """What a policy takes and gives, as plain values that a checkpoint can hold."""
+
+    obs_dim: int
+    low: list[float]  # The lowest action in each dimension; for discrete ones, the first id.
+    high: list[float]
+    discrete: bool = False
+
+
+def find_spaces(env: gym.Env) -> Spaces:
+    obs_dim = gym.spaces.flatdim(env.observation_space)
+    actions: Any = env.action_space
+    if isinstance(actions, gym.spaces.Discrete):
+        last = actions.start + actions.n - 1
+        return Spaces(obs_dim, [int(actions.start)], [int(last)], discrete=True)
+    require(isinstance(actions, gym.spaces.Box), f"the actions are {actions}; use ppo.py.")
+    limits = np.array([actions.low, actions.high], float).reshape(2, -1)
+    require(np.abs(limits).max() < 1e38, f"the actions are {actions}; give them finite limits.")
+    low, high = rounded_inwards(limits)
+    return Spaces(obs_dim, low.tolist(), high.tolist())
+
+
+def rounded_inwards(limits: np.ndarray) -> np.ndarray:
+    """[low, high] in float32. The nearest float32 value may lie just beyond a limit."""
+    nearest = limits.astype(np.float32)
+    is_within = nearest == nearest.clip(*limits)
+    return np.where(is_within, nearest, np.nextafter(nearest, nearest[::-1]))
+
+
+class Standardizer(nn.Module):
+    """Centres and scales observations. One that never moved is ignored: its std is infinite."""
+
+    def __init__(self, size: int, limit: float) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.std = nn.Buffer(torch.ones(size))
+        self.limit = limit
+
+    def fit(self, obs: Tensor) -> None:
+        std, mean = torch.std_mean(obs, dim=0, correction=0)
+        moves = obs.amax(0) - obs.amin(0) > 2e-7 * mean.abs()  # By more than rounding.
+        self.mean.copy_(mean)
+        self.std.copy_(std.where(moves, math.inf))
+
+    def say_what_is_ignored(self) -> None:
+        ignored = np.flatnonzero(self.std.isinf().cpu())
+        if len(ignored) > 0:
+            say_once(f"Ignoring the observations that have not moved so far: {ignored}")
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return ((obs - self.mean) / self.std).clip(-self.limit, self.limit)
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
+
+
+# Environments and evaluation
+
+
+def open_env(args: Args, env: Callable | None) -> gym.Env:
+    """make_env's environment, with flat observations and actions."""
+    sys.path.append(os.getcwd())  # For --env-id module:Name-v0.
+    try:
+        made = make_env(args, env)
+        made.reset(seed=0)  # Some set their spaces only then.
+    except (gym.error.Error, ImportError) as error:
+        raise UsageError(f"cannot make the environment ({error}); check --env-id.") from None
+    except (Exception, SystemExit) as error:
+        remedy = "It must take the --env-kwargs, and its reset must take a seed"
+        raise UsageError(f"the environment failed to start ({error!r}). {remedy}.") from error
+
+    actions = made.action_space
+    require(actions.shape is not None, f"the actions are {actions}; make them one Box in make_env.")
+    is_integer_box = isinstance(actions, gym.spaces.Box) and actions.dtype.kind != "f"
+    require(not is_integer_box, f"the actions are {actions}; declare them as Discrete or floats.")
+    space = made.observation_space
+    require(space.is_np_flattenable, f"the observation {space} has no fixed size; give it one.")
+    if not isinstance(space, gym.spaces.Box):  # This casts, so a Box is better left alone.
+        made = gym.wrappers.FlattenObservation(made)
+    return FlatEnv(made)
 
 
 class FlatEnv(gym.ObservationWrapper):
-    """Gives each observation as one row, with Box members flattened and discrete ones one-hot. Takes flat actions."""
+    """Takes flat actions, and gives flat arrays and plain numbers. All must be finite."""
 
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        self.members, actions, parts = gym.spaces.Dict(members(env.observation_space)), env.action_space, []
-        for key, space in self.members.items():
-            start = np.array(getattr(space, "start", None)).tolist()
-            parts.append({"key": key, "size": int(gym.spaces.flatdim(space)), "one_hot_start": start})
-            parts[-1] |= {"counts": space.nvec.ravel().tolist()} if hasattr(space, "nvec") else {}
-        if isinstance(actions, gym.spaces.Discrete):
-            self.spaces = Spaces(parts, [int(actions.start)], [int(actions.start + actions.n - 1)], discrete=True)
-        elif isinstance(actions, gym.spaces.Box) and np.issubdtype(actions.dtype, np.floating):
-            self.spaces = Spaces(parts, actions.low.ravel().tolist(), actions.high.ravel().tolist())
-        else:
-            raise UsageError(f"its actions are {actions}, neither Discrete nor a Box of floats; try ppo.py")
-
-    def observation(self, obs: object) -> np.ndarray:
-        return np.array(gym.spaces.flatten(self.members, members(obs)), np.float32)
+    def observation(self, obs: Any) -> np.ndarray:
+        row = np.asarray(obs, np.float32).flatten()  # A copy: some environments reuse their array.
+        require(math.isfinite(row.sum()), "an observation is not finite")
+        return row
 
     def step(self, action: np.ndarray) -> tuple:
-        require(np.isfinite(action).all(), "the policy's action is not finite")  # This may be a real machine.
-        return super().step(np.array(action, self.action_space.dtype).reshape(self.action_space.shape or ())[()])
+        require(math.isfinite(sum(action.flat)), "an action is not finite")  # It may move a robot.
+        space: Any = self.action_space
+        action = np.array(action, space.dtype).reshape(space.shape)[()]
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        reward = float(np.asarray(reward).item())
+        require(math.isfinite(reward), "a reward is not finite")
+        return self.observation(obs), reward, bool(terminated), bool(truncated), info
 
 
-def make_env(args: Args, env: Callable[..., gym.Env] | None) -> FlatEnv:
-    sys.path.append(os.getcwd())  # For module:Name-v0.
+def training_env(args: Args, env: Callable | None, eval_env: gym.Env) -> ResumableEnv:
+    """A new one, unless there is only a --single-env."""
+    if args.single_env:
+        return ResumableEnv(eval_env, args)
     try:
-        made = (env or partial(gym.make, str(args.env_id), disable_env_checker=True))(**args.env_kwargs)
-        flat = FlatEnv(made)
-        flat.close = weakref.finalize(flat, made.close)  # type: ignore  # Closes once, and at the latest on exit.
-        require(len(flat.reset(seed=0)[0]) == flat.spaces.obs_dim, "its observations do not fit its space")
-    except Exception as error:
-        remedy = "check --env-id and --env-kwargs. If it opens only once, add --single-env"
-        raise UsageError(f"cannot start the environment ({error!r}); {remedy}.") from error
-    return flat
+        made = open_env(args, env)
+    except UsageError as error:
+        raise UsageError(f"{error} If it opens only once, add --single-env.") from error.__cause__
+    require(made.unwrapped is not eval_env.unwrapped, "env= must make new ones.")
+    return ResumableEnv(made, args)
 
 
 class ResumableEnv(gym.Wrapper):
-    """Seeds every episode and remembers its actions, so that a checkpoint can rebuild it by playing them again."""
+    """Seeds each episode and keeps its actions, so that a resumed run can play them again."""
 
-    def __init__(self, env: FlatEnv, args: Args, index: int = 0) -> None:
+    def __init__(self, env: gym.Env, args: Args, index: int = 0) -> None:
         super().__init__(env)
-        self.args, self.index, self.episode, self.ended, self.obs = args, index, -1, True, np.empty(0)
+        self.args = args
+        self.index = index  # Among the environments of this run.
+        self.episode = -1
+        self.ended = True
+        self.obs = np.empty(0)
+        self.score = 0.0
         self.actions: list[list[float]] = []
-        self.finished: list[tuple[float, int]] = []  # The return and length of each episode not yet logged.
+        self.finished: list[
+            tuple[float, int]
+        ] = []  # Each return and length that is not yet logged.
 
     def observe(self) -> np.ndarray:
         """The observation to act on, which after an episode's end is the first of a new one."""
         if self.ended:
-            seed = np.random.SeedSequence([self.args.seed, self.index, self.episode + 1]).generate_state(1)[0] >> 1
-            self.obs, _ = self.env.reset(seed=int(seed))
-            require(np.isfinite(self.obs).all(), "its observation is not finite after a reset")
-            self.episode, self.actions, self.score, self.ended = self.episode + 1, [], 0.0, False
+            seeds = np.random.SeedSequence([self.args.seed, self.index, self.episode + 1])
+            self.obs, _ = self.env.reset(seed=int(seeds.generate_state(1)[0]) // 2)
+            self.episode += 1
+            self.ended = False
+            self.score = 0.0
+            self.actions = []
         return self.obs
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        obs, reward, terminated, truncated, _ = self.env.step(action)
-        reward = float(np.asarray(reward).item())
-        require(math.isfinite(reward + obs.sum()), "its observation or reward is not finite")
-        self.obs, self.score, self.ended = obs, self.score + reward, bool(terminated or truncated)
+    def step(self, action: np.ndarray) -> tuple:
+        self.obs, reward, terminated, truncated, info = self.env.step(action)
+        self.ended = terminated or truncated
+        self.score += float(reward)
         self.actions.append(action.tolist())
         if self.ended:
             self.finished.append((self.score, len(self.actions)))
-        return obs, reward, bool(terminated), bool(truncated), {}
+        return self.obs, reward, terminated, truncated, info
 
     def pop_episodes(self) -> list[tuple[float, int]]:
-        finished, self.finished = self.finished, []
+        finished = self.finished
+        self.finished = []
         return finished
 
     def state_dict(self) -> dict:
-        state = {"episode": self.episode, "ended": self.ended, "finished": list(self.finished)}
-        return state | {"actions": list(self.actions), "obs": self.obs.tolist()}
+        return {
+            "episode": self.episode,
+            "ended": self.ended,
+            "obs": self.obs.tolist(),
+            "actions": list(self.actions),
+            "finished": list(self.finished),
+        }
 
     def load_state_dict(self, state: dict) -> None:
         self.episode = state["episode"]
-        if not state["ended"] and not self.args.single_env:  # A real machine is never made to repeat its actions.
+        if not state["ended"] and not self.args.single_env:  # A real machine repeats no action.
             self.episode -= 1
             self.observe()
-            for action in (action for action in state["actions"] if not self.ended):
-                self.step(np.array(action))
-        if not state["ended"] and (self.ended or self.obs.tolist() != state["obs"]):
-            say("Warning: the episode was not replayed. A new one starts, so the run is not bit for bit.")
+            for action in state["actions"]:
+                if not self.ended:
+                    self.step(np.array(action))
+        is_replayed = not self.ended and self.obs.tolist() == state["obs"]
+        if not state["ended"] and not is_replayed:
+            say("Warning: the episode was not replayed, so the run does not go on bit for bit.")
             self.ended = True
         self.finished = list(state["finished"])
 
 
 def episode_means(episodes: Sequence[tuple[float, int]]) -> dict[str, float]:
-    return dict(zip(["episodic_return", "episodic_length"], np.mean(episodes, 0), strict=True)) if episodes else {}
+    if not episodes:
+        return {}
+    mean_return, mean_length = np.mean(episodes, axis=0)
+    return {"episodic_return": mean_return, "episodic_length": mean_length}
 
 
-@contextmanager
-def frozen(agent: Agent) -> Iterator[Agent]:
-    """A copy on the CPU, with random numbers of its own: watching a run must not change it."""
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        yield copy.deepcopy(agent).cpu().eval().requires_grad_(False)
+def frozen(policy: Policy) -> Policy:
+    """A copy on the CPU, for evaluating and exporting."""
+    return copy.deepcopy(policy).cpu().eval().requires_grad_(False)
 
 
-def evaluate(agent: Agent, env: FlatEnv, episodes: int) -> dict:
-    """Play the same seeded episodes every time. One that has no time limit is scored over 30,000 steps."""
-    longest = (env.spec and env.spec.max_episode_steps) or 30_000
-    (returns, lengths), success = np.zeros((2, episodes)), np.full(episodes, math.nan)
+def evaluate(agent: Agent, env: gym.Env, episodes: int) -> dict[str, float]:
+    """Play the same seeded episodes every time."""
+    policy = frozen(agent.policy)
+    time_limit = getattr(env.spec, "max_episode_steps", None) or 30_000  # An episode may never end.
+    returns = np.zeros(episodes)
+    lengths = np.zeros(episodes)
+    successes = {}
     for episode in range(episodes):
-        (obs, _), ended = env.reset(seed=1_000_000 + episode), False
-        while not ended:
-            obs, reward, terminated, truncated, info = env.step(agent.policy(torch.from_numpy(obs)[None])[0].numpy())
-            returns[episode], lengths[episode] = returns[episode] + np.sum(reward), lengths[episode] + 1
-            success[episode] = np.min(info.get("is_success", info.get("success", success[episode])))
-            ended = terminated or truncated or lengths[episode] == longest
-    scores = {"eval_return": returns.mean(), "eval_return_std": returns.std(), "eval_length": lengths.mean()}
-    return scores | ({} if np.isnan(success).all() else {"eval_success": np.mean(success > 0)})
+        obs, _ = env.reset(seed=1_000_000 + episode)
+        for _ in range(time_limit):
+            action = policy(torch.from_numpy(obs)[None])
+            obs, reward, terminated, truncated, info = env.step(action.numpy())
+            returns[episode] += reward
+            lengths[episode] += 1
+            success = info.get("is_success", info.get("success"))
+            if success is not None:
+                successes[episode] = np.asarray(success).all()
+            if terminated or truncated:
+                break
+    scores = {
+        "eval_return": returns.mean(),
+        "eval_return_std": returns.std(),
+        "eval_length": lengths.mean(),
+    }
+    if successes:
+        scores["eval_success"] = sum(successes.values()) / episodes
+    return scores
 
 
 # The run folder
 
-FORMAT_VERSION = 3
-SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # Read now, since it may be edited meanwhile.
-MAY_CHANGE = "steps|resume|run_dir|dataset|device|threads|compile|precision|workers|track|wandb_.*|keep_checkpoints"
-MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*"  # The settings that may change on resuming.
+FORMAT_VERSION = 4
+# Read now, since the file may be edited during the run. A notebook has none.
+SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""
+CHECKSUM = hashlib.sha256(SOURCE).hexdigest()[:16]
+MAY_CHANGE_ON_RESUME = {
+    *("steps", "resume", "run_dir", "dataset", "device", "threads", "compile", "precision"),
+    *("log_freq", "save_freq", "eval_freq", "eval_episodes", "eval_epsilon", "keep_checkpoints"),
+    *("workers", "track", "wandb_project_name", "wandb_entity", "wandb_id"),
+    *("script", "script_checksum", "script_libraries"),
+}
+AS_BEGUN = "Resume it with its own flags, data and script, and through `plainrl` if it began so"
+CLEANRL_TAGS = {  # TensorBoard gets these metrics under CleanRL's names too, so that runs overlay.
+    "steps_per_second": "charts/SPS",
+    "episodic_return": "charts/episodic_return",
+    "episodic_length": "charts/episodic_length",
+    "actor_loss": "losses/actor_loss",
+    "q_mean": "losses/qf1_values",
+}
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A reader finds the old file or the new one, whenever the process dies."""
-    try:
-        with open(unfinished := path.with_name(".partial"), "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except OSError as error:
-        raise TrainingError(f"cannot write {path} ({error.strerror}); make room, and go on with --resume.") from error
+    """A reader finds the whole old file or the whole new one, whenever the process dies."""
+    unfinished = path.with_name(".partial")
+    with open(unfinished, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
 
 
-def read_checkpoint(path: Path) -> dict | None:
-    """None if it is damaged. torch.save writes checksums, but torch.load does not look at them."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            require(not archive.testzip(), "its checksum differs")
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        if buffer := saved.get("parts", {}).get("buffer"):  # Its rows lie beside it.
-            buffer["rows"] = np.load(path.with_name(f"buffer_{saved['step']}.npy"))
-            require(zlib.crc32(buffer["rows"]) == buffer["checksum"], "its buffer's checksum differs")
-        return saved
-    except Exception as error:
-        say(f"Warning: {path} is damaged, or cannot be read ({error}); trying the one before.")
-        return None
+def write_state(path: Path, state: dict) -> None:
+    """Loading never unpickles, so whatever would need that is refused now."""
+    content = io.BytesIO()
+    torch.save(state, content)
+    content.seek(0)
+    kinds = torch.serialization.get_unsafe_globals_in_checkpoint(content)
+    require(not kinds, f"a checkpoint cannot hold {kinds}; use tensors, lists and numbers.")
+    write_whole(path, content.getvalue())
 
 
-def examples(policy: Policy, count: int) -> Tensor:
-    """Fixed random observations, spread like the real ones."""
-    noise = torch.rand(count, len(policy.standardize.mean), generator=torch.Generator().manual_seed(0))
-    return policy.standardize.mean + policy.standardize.std * (6 * noise - 3)
-
-
-def probe(agent: Agent) -> dict[str, list]:
-    """Some of the agent's answers. Weights alone do not say what computed with them, so tools check against these."""
-    with frozen(agent) as agent:
-        action = agent.policy(obs := examples(agent.policy, 64))
-        answers = {"action": action.tolist()}
-        with suppress(AttributeError, TypeError, RuntimeError):  # Training does not need it, so an edit may break it.
-            answers["value"] = agent.q_value(obs, action).tolist()
-    return answers
+def is_intact(path: Path) -> bool:
+    """By the checksums that torch.save writes, and torch.load does not look at."""
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if archive.testzip() is None:
+            return True
+    say(f"Warning: {path} is damaged or missing.")
+    return False
 
 
 class Run(ExitStack):
-    """Counts the steps, and keeps the log, checkpoints and policies in one folder. Checkpoints also hold `parts`."""
+    """Counts the steps, and keeps the settings, log, checkpoints and policies in one folder.
 
-    def __init__(self, args: Args, agent: Agent, eval_env: FlatEnv | None, facts: dict, **parts: Any) -> None:
+    A checkpoint holds the agent, and each of `parts`: anything with a state_dict.
+    """
+
+    def __init__(
+        self, args: Args, agent: Agent, eval_env: gym.Env | None, notes: dict, **parts: Any
+    ) -> None:
         super().__init__()
-        self.args, self.agent, self.eval_env, self.facts = args, agent, eval_env, facts
-        self.parts = parts | {name: part for name, part in vars(agent).items() if hasattr(part, "state_dict")}
-        if bare := [nn.Parameter(part, False) for part in vars(agent).values() if isinstance(part, Tensor)]:
-            self.parts["tensors"] = nn.ParameterList(bare)  # These share memory with the agent's plain tensors.
-        self.step = self.previous_step = self.signal = 0
-        self.rows: dict[int, dict] = {}  # The log, by step.
-        self.metrics: dict = {}  # The update's newest.
-        settings = {"algorithm": ALGORITHM, **asdict(args), "data_checksum": facts.get("data_checksum")}
-        settings |= {"script_checksum": hashlib.sha256(SOURCE).hexdigest()[:16], "wandb_id": os.urandom(4).hex()}
+        self.args = args
+        self.agent = agent
+        self.eval_env = eval_env and self.enter_context(eval_env)
+        self.notes = notes
+        self.buffer = parts.pop("buffer")  # It gets files of its own.
+        self.parts = parts
+        for name, value in vars(agent).items():  # What the agent's own state_dict leaves out.
+            is_bare = isinstance(value, Tensor | np.ndarray)
+            require(not is_bare, f"agent.{name} would not be saved; make it an nn.Buffer.")
+            if hasattr(value, "state_dict"):  # Such as an optimiser of torch.optim.
+                self.parts[name] = value
+        settings = {
+            "algorithm": ALGORITHM,
+            **asdict(args),
+            "data_checksum": notes.get("data_checksum"),
+            "script_checksum": CHECKSUM,
+            "wandb_id": os.urandom(4).hex(),
+        }
         self.settings = json.loads(json.dumps(settings, default=str))
+        self.step = 0
+        self.stop_signal = 0
+        self.rows: dict[int, dict] = {}  # The log, by step.
+        self.columns: list[str] = []  # Of the CSV file.
 
         name = f"{ALGORITHM}_seed{args.seed}_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}"
-        folder = self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
-        begun = (folder / "checkpoints").is_dir()  # A run that saved nothing may be overwritten, and nothing else.
-        files = ["checkpoints/step_*", "*.pt2"] if begun else ["args.json", "script.py", "summary.json", "*.pt2"]
-        used = any(path for file in files for path in folder.glob(file))
-        require(args.resume or not used, f"{folder} already holds a run; add --resume, or choose another --run-dir.")
-        require(begun or not args.resume, "--resume needs the --run-dir of a run that has begun.")
-        wandb = importlib.util.find_spec("wandb")  # The folder that it leaves behind has no origin.
-        require(not args.track or (wandb and wandb.origin), "--track needs wandb; run: pip install wandb")
-        self.restore()
-        try:
-            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
-            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-        except OSError as error:
-            problem = "another process is running it" if isinstance(error, filelock.Timeout) else error.strerror
-            raise UsageError(f"cannot use {folder} ({problem}); choose another --run-dir.") from error
+        self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
+        self.check_folder()
+        if self.checkpoints():
+            self.restore(self.read_newest())
+        self.open_folder()
+        self.catch_signals()
+        self.logged_step = self.step
+        self.logged_time = time.time()
+        self.start_time = time.time() - self.latest().get("seconds", 0.0)
 
-        if self.step and (old := folder / "script.py").exists() and old.read_bytes() != SOURCE:
-            say(f"Warning: the script has changed since step {self.step:,}, and the run goes on with it.")
-            old.replace(folder / f"script_until_{self.step}.py")
-        write_whole(folder / "script.py", SOURCE)
-        write_whole(folder / "args.json", json.dumps(self.settings, indent=2).encode())
-        if args.track:
-            options = {"id": self.settings["wandb_id"], "name": folder.name, "config": self.settings, "resume": "allow"}
-            options |= {"project": args.wandb_project_name, "entity": args.wandb_entity, "sync_tensorboard": True}
-            self.enter_context(importlib.import_module("wandb").init(**options))
-        self.board = self.enter_context(SummaryWriter(str(folder), purge_step=self.step + 1))
-        for number in {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
-            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
-                self.callback(signal.signal, number, signal.signal(number, self.stop_soon))
-        if eval_env:
-            self.enter_context(eval_env)
-        self.clock = self.step, time.time()
-        say(f"{'Resuming' if args.resume else 'Starting'} {folder} at step {self.step:,} on {args.device}")
-
-    def checkpoints(self) -> list[Path]:
-        paths = (path for path in self.folder.glob("checkpoints/step_*.pt") if path.stem[5:].isdigit())
-        return sorted(paths, key=lambda path: int(path.stem[5:]))
-
-    def restore(self) -> None:
-        for path in reversed(self.checkpoints()):
-            if saved := read_checkpoint(path):
-                break
+    def check_folder(self) -> None:
+        """Only a run that saved nothing may be overwritten."""
+        has_begun = (self.folder / "checkpoints").exists()
+        require(has_begun or not self.args.resume, "--resume needs the --run-dir of a run.")
+        if self.checkpoints():
+            require(self.args.resume, f"{self.folder} holds a run; add --resume to go on.")
         else:
-            require(not self.checkpoints(), f"every checkpoint in {self.folder} is damaged; start a new run.")
-            return
-        upgrade = shlex.join(["plainrl", "upgrade", str(self.folder)])
-        require(saved["format_version"] == FORMAT_VERSION, f"another version made this run; first run: {upgrade}")
-        for name, then in saved["settings"].items():
-            same = self.settings.get(name) == then or re.fullmatch(MAY_CHANGE, name)
-            require(same, f"{name} was {then}, not {self.settings.get(name)}; restore it, or start a new run.")
-        require(self.args.steps >= saved["step"], f"the run is at step {saved['step']}; give at least as many --steps.")
+            precious = self.folder / ("policy.pt2" if has_begun else "script.py")
+            require(not precious.exists(), f"{precious} would be lost; choose another --run-dir.")
+
+    def open_folder(self) -> None:
+        (self.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+        lock = self.folder / ".lock"
         try:
-            for name, part in ({"agent": self.agent} | self.parts).items():
-                part.load_state_dict((saved | saved["parts"])[name])
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise UsageError(f"the agent has changed ({error!r:.300}); resume with the run's own script.py.") from error
-        self.step, self.metrics = saved["step"], saved["metrics"]
-        self.settings["wandb_id"] = saved["settings"].get("wandb_id") or self.settings["wandb_id"]
-        self.rows = {row["step"]: row for row in json.loads(saved["log"])}
-        torch.set_rng_state(saved["rng"])
-        np.random.set_state(saved["numpy_rng"])
-        if saved["cuda_rng"] is not None and self.args.device != "cpu":
-            torch.cuda.set_rng_state(saved["cuda_rng"], self.args.device)
+            self.enter_context(filelock.FileLock(lock, timeout=0))
+        except filelock.Timeout:
+            raise UsageError(f"another process has this run. If none does, delete {lock}") from None
+        write_whole(self.folder / "args.json", json.dumps(self.settings, indent=2).encode())
+        write_whole(self.folder / "script.py", SOURCE)
+        write_whole(self.folder / f"checkpoints/script_{CHECKSUM}.py", SOURCE)  # It outlasts edits.
+        if self.args.track:
+            self.start_wandb()
+        self.board = self.enter_context(SummaryWriter(self.folder, purge_step=self.step + 1))
+        say(f"Running in {self.folder} at step {self.step:,}, on {self.args.device}")
 
-    def stop_soon(self, number: int, _: object) -> None:
-        if self.signal and number == signal.SIGINT:  # A second Ctrl-C does not wait for the step's end.
-            raise Interrupted(number, self.folder)
-        self.signal = number
+    def start_wandb(self) -> None:
+        tracker = importlib.import_module("wandb").init(
+            project=self.args.wandb_project_name,
+            entity=self.args.wandb_entity,
+            name=self.folder.name,
+            id=self.settings["wandb_id"],
+            resume="allow",
+            config=self.settings,
+            sync_tensorboard=True,
+        )
+        self.enter_context(tracker)
 
-    def steps(self, stride: int = 1) -> Iterator[int]:
-        """Each step that is left. Checkpoints are made between two, so a resumed run repeats the original exactly."""
-        bar = self.enter_context(tqdm(total=self.args.steps, initial=self.step, unit="step", disable=None))
-        while self.step < self.args.steps:
-            self.previous_step, self.step = self.step, min(self.step + stride, self.args.steps)
-            yield self.step
-            bar.update(self.step - self.previous_step)
-            if (stop := self.signal) or self.due(self.args.save_freq):
-                self.save()
-            if stop:
-                raise Interrupted(stop, self.folder)
+    def catch_signals(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)  # Windows has no SIGHUP, and nohup ignores it.
+            if number and signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, self.stop_soon)
+                self.callback(signal.signal, number, previous)
+
+    def stop_soon(self, number: int, frame: object) -> None:
+        """The first signal lets the step finish. A second one does not wait."""
+        if not self.stop_signal:
+            self.stop_signal = number
+            self.signal_time = time.time()
+        elif time.time() > self.signal_time + 0.2:  # A closing terminal sends two at once.
+            self.stop_if_signalled()
+
+    def stop_if_signalled(self) -> None:
+        if self.stop_signal:
+            raise Interrupted(self.stop_signal, self.folder)
+
+    def steps(self) -> Iterator[int]:
+        """Each step that is left. After a signal, it saves between two steps, and stops."""
+        with tqdm(total=self.args.steps, initial=self.step, disable=None) as bar:
+            while self.step < self.args.steps:
+                self.step += 1
+                yield self.step
+                bar.update()
+                if self.stop_signal:
+                    self.save(self.step)
+                    self.stop_if_signalled()
 
     def due(self, *intervals: int) -> bool:
-        return self.step == self.args.steps or any(n and self.step // n > self.previous_step // n for n in intervals)
+        """Whether this step is the last, or a multiple of one of the intervals."""
+        return self.step == self.args.steps or any(n and self.step % n == 0 for n in intervals)
 
     @contextmanager
     def saving_on_failure(self, whole_step: int) -> Iterator[None]:
-        """For acting in an environment. No update is under way then, so the run can be saved as it stands."""
+        """For acting in an environment. No update is under way then, so the run can be saved."""
         try:
             yield
-        except (Exception, Interrupted) as error:
-            if whole_step:
-                self.step = whole_step
-                self.save()
-            if self.signal:  # A signal can also break an environment.
-                raise Interrupted(self.signal, self.folder) from error
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            problem = f"the environment or the policy failed ({error!r} at {place.filename}:{place.lineno})"
-            raise TrainingError(f"{problem}; mend it, and go on with --resume.") from error
+        except (Exception, SystemExit, Interrupted) as error:
+            if whole_step > 0:
+                self.save(whole_step)
+            self.stop_if_signalled()
+            message = f"acting in the environment failed ({error!r}); fix that, then --resume."
+            raise TrainingError(message) from error
 
-    def evaluate(self) -> None:
-        if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
-            with self.saving_on_failure(self.step), frozen(self.agent) as agent:
-                scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
-                require(math.isfinite(scores["eval_return"]), "a reward is not finite")
-                if scores["eval_return"] > self.best():
-                    self.export("policy_best.pt2")
-            self.log(scores)
+    def evaluate(self, step: int) -> None:
+        """Score the weights of this step, with random numbers of its own. Keep the best policy."""
+        if self.eval_env is None:
+            return
+        with self.saving_on_failure(step), torch.random.fork_rng([]), torch.inference_mode():
+            torch.default_generator.manual_seed(0)
+            scores = evaluate(self.agent, self.eval_env, self.args.eval_episodes)
+        if scores["eval_return"] > self.best_return():
+            self.export("policy_best.pt2")
+        self.log(step, scores)
 
-    def best(self) -> float:
-        return max((row.get("eval_return", -math.inf) for row in self.rows.values()), default=-math.inf)
+    def best_return(self) -> float:
+        returns = [row["eval_return"] for row in self.rows.values() if "eval_return" in row]
+        return max(returns, default=-math.inf)
 
     def latest(self) -> dict[str, float]:
+        """Each metric's last value."""
         return {name: value for row in self.rows.values() for name, value in row.items()}
 
-    def log(self, metrics: Mapping) -> None:
-        """Add to this step's row of the log."""
-        values = {name: float(value) for name, value in metrics.items()}
-        if bad := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise TrainingError(f"{bad[0]} is not finite at step {self.step:,}; start anew with a lower --lr.")
-        (step, then), self.clock = self.clock, (self.step, time.time())
-        values["seconds"] = self.latest().get("seconds", 0.0) + self.clock[1] - then
-        if self.step not in self.rows:
-            values["steps_per_second"] = (self.step - step) / max(self.clock[1] - then, 1e-9)
-        new = {name: value for name, value in values.items() if name not in self.rows.get(self.step, {})}
-        self.rows.setdefault(self.step, {"step": self.step}).update(values)
-        table = csv.DictWriter(text := io.StringIO(), list(self.latest()))
+    def log(self, step: int, metrics: Mapping) -> None:
+        """Add to a step's row, in TensorBoard, on the screen and in the CSV file."""
+        values = {}
+        for name, value in metrics.items():
+            values[name] = torch.as_tensor(value, dtype=torch.float64).mean().item()
+            if name.endswith("loss") and not math.isfinite(values[name]):
+                raise TrainingError(f"{name} is not finite at step {step:,}; lower --lr.")
+        is_new_row = step not in self.rows
+        if is_new_row:
+            now = time.time()
+            values["seconds"] = now - self.start_time
+            values["steps_per_second"] = (step - self.logged_step) / (now - self.logged_time + 1e-9)
+            self.rows[step] = {"step": step}
+        self.rows[step].update(values)
+
+        for name, value in values.items():
+            self.board.add_scalar(name, value, step)
+            if name in CLEANRL_TAGS:
+                self.board.add_scalar(CLEANRL_TAGS[name], value, step)
+            if name == "q_loss":  # CleanRL's is the mean over the two critics, and ours the sum.
+                self.board.add_scalar("losses/qf_loss", value / 2, step)
+        self.board.flush()
+        cells = [f"{name} {value:.5g}" for name, value in values.items()]
+        say(f"step {step:,}: {', '.join(cells)}")
+        if is_new_row and set(values) <= set(self.columns):
+            with open(self.folder / "training_log.csv", "a", newline="") as file:
+                csv.DictWriter(file, self.columns).writerow(self.rows[step])
+        else:
+            self.write_whole_log()
+        self.logged_step = step
+        self.logged_time = time.time()
+
+    def write_whole_log(self) -> None:
+        self.columns = list(self.latest())
+        text = io.StringIO()
+        table = csv.DictWriter(text, self.columns)
         table.writeheader()
         table.writerows(self.rows.values())
         write_whole(self.folder / "training_log.csv", text.getvalue().encode())
-        for name, value in new.items():
-            self.board.add_scalar(name, value, self.step)
-            if tag := CLEANRL_TAGS.get(name):
-                self.board.add_scalar(tag, value / 2 if tag == "losses/qf_loss" else value, self.step)  # A mean there.
-        self.board.flush()
-        say(f"step {self.step:,}: " + ", ".join(f"{name} {value:.5g}" for name, value in values.items()))
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, the newest first."""
+        paths = self.folder.glob("checkpoints/step_*.pt")
+        steps = [(int(path.stem[5:]), path) for path in paths if path.stem[5:].isdecimal()]
+        return dict(sorted(steps, reverse=True))
+
+    def buffer_path(self, step: int) -> Path:
+        return self.folder / "checkpoints" / f"buffer_{step}.pt"
 
     def identity(self) -> dict:
-        about = {"format_version": FORMAT_VERSION, "settings": self.settings, "spaces": asdict(self.agent.spaces)}
-        return about | {"probe": probe(self.agent)}
-
-    def save(self) -> None:
-        weights = {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()}
-        if any(tensor.isnan().any() for tensor in weights.values()):
-            raise TrainingError(f"a weight is NaN at step {self.step:,}; start anew with a lower --lr.")
-        parts = {name: part.state_dict() for name, part in self.parts.items()}
-        np.save(content := io.BytesIO(), rows := parts["buffer"].pop("rows"))  # Too large to keep in every checkpoint.
-        write_whole(self.folder / "checkpoints" / f"buffer_{self.step}.npy", content.getvalue())
-        parts["buffer"]["checksum"] = zlib.crc32(rows)
-        kind, key, *rest = np.random.get_state()
-        state = self.identity() | {
-            "step": self.step,
-            "agent": weights,
-            "parts": parts,
-            "facts": self.facts,
-            "log": json.dumps(list(self.rows.values())),
-            "metrics": {name: float(value) for name, value in self.metrics.items()},
-            "rng": torch.get_rng_state(),
-            "cuda_rng": None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device),
-            "numpy_rng": (kind, np.array(key).tolist(), *rest),
+        return {
+            "format_version": FORMAT_VERSION,
+            "settings": self.settings,
+            "spaces": asdict(self.agent.spaces),
+            "layers": str(self.agent),
         }
-        torch.save(state, content := io.BytesIO())
-        write_whole(self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
-        newest_first = [path for path in reversed(self.checkpoints()) if int(path.stem[5:]) <= self.step]
-        keep = self.args.keep_checkpoints or len(newest_first)
-        for path in newest_first[keep:]:
-            path.unlink()
-        for path in newest_first[min(keep, 2) :]:  # Two keep their buffers, in case one of them is damaged.
-            path.with_name(f"buffer_{path.stem[5:]}.npy").unlink(missing_ok=True)
+
+    def save(self, step: int) -> None:
+        if any(weight.isnan().any() for weight in self.agent.parameters()):
+            raise TrainingError(f"a weight is NaN at step {step:,}; lower --lr.")
+        checkpoint = self.identity() | {
+            "step": step,
+            "agent": {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()},
+            "parts": {name: part.state_dict() for name, part in self.parts.items()},
+            "notes": self.notes,
+            "log": json.dumps(list(self.rows.values())),
+            "rng": torch.get_rng_state(),
+        }
+        if self.args.device != "cpu":
+            checkpoint["cuda_rng"] = torch.cuda.get_rng_state()
+        # The buffer is too large for every checkpoint. Two keep theirs, in case one is damaged.
+        write_state(self.buffer_path(step), self.buffer.state_dict())
+        write_state(self.folder / "checkpoints" / f"step_{step}.pt", checkpoint)
+        saved = {other: path for other, path in self.checkpoints().items() if other <= step}
+        keep = self.args.keep_checkpoints or len(saved)
+        for age, other in enumerate(saved):
+            if age >= keep:
+                saved[other].unlink()
+            if age >= min(keep, 2):
+                self.buffer_path(other).unlink(missing_ok=True)
+
+    def read_newest(self) -> dict:
+        """The newest checkpoint that is intact. One that still has its buffer comes first."""
+        paths = self.checkpoints()
+        buffered = [step for step in list(paths)[:2] if is_intact(self.buffer_path(step))]
+        for step in [*buffered, *paths]:
+            if is_intact(paths[step]):
+                checkpoint = torch.load(paths[step], map_location="cpu", weights_only=True)
+                if step in buffered:
+                    checkpoint["buffer"] = torch.load(self.buffer_path(step), weights_only=True)
+                return checkpoint
+        raise UsageError(f"every checkpoint in {self.folder} is damaged; start a new run.")
+
+    def restore(self, checkpoint: dict) -> None:
+        is_current = checkpoint["format_version"] == FORMAT_VERSION
+        require(is_current, f"another release made this run; run: plainrl upgrade {self.folder}")
+        for name, then in checkpoint["settings"].items():
+            fits = self.settings.get(name) == then or name in MAY_CHANGE_ON_RESUME
+            require(fits, f"{name} was {then}, not {self.settings.get(name)}. {AS_BEGUN}.")
+        has_layers = checkpoint["layers"] == self.identity()["layers"]
+        require(has_layers, f"the run's agent had other layers. {AS_BEGUN}.")
+        self.step = checkpoint["step"]
+        require(self.step <= self.args.steps, f"the run is at step {self.step}; raise --steps.")
+        self.agent.load_state_dict(checkpoint["agent"])
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint["parts"][name])
+        if "buffer" in checkpoint:
+            self.buffer.load_state_dict(checkpoint["buffer"])
+        else:
+            say("Warning: the replay buffer is lost. The weights go on, and wait for a new one.")
+        self.agent.spaces = Spaces(**checkpoint["spaces"])
+        self.notes = checkpoint["notes"] | self.notes
+        self.settings["wandb_id"] = checkpoint["settings"]["wandb_id"]
+        self.rows = {row["step"]: row for row in json.loads(checkpoint["log"])}
+        torch.set_rng_state(checkpoint["rng"])
+        if "cuda_rng" in checkpoint and self.args.device != "cpu":
+            torch.cuda.set_rng_state(checkpoint["cuda_rng"])
 
     def export(self, name: str) -> None:
         """A file that acts on any batch of raw observations, and needs only torch."""
-        with frozen(self.agent) as agent:
-            obs = examples(agent.policy, 2)
-            program = torch.export.export(agent.policy, (obs,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # These, and whole paths, would tell of this machine's folders.
-        paths = {key: Path(path).name for key in ("dataset", "run_dir", "run") if (path := self.settings.get(key))}
-        about = self.facts.get("about", {}) | self.identity() | {"settings": self.settings | paths}
-        torch.export.save(program, content := io.BytesIO(), extra_files={"policy.json": json.dumps(about)})
+        policy = frozen(self.agent.policy)
+        any_batch = {0: torch.export.Dim("batch")}
+        obs = torch.zeros(2, self.agent.spaces.obs_dim)
+        program = torch.export.export(policy, (obs,), dynamic_shapes=[any_batch])
+        for node in program.graph.nodes:  # A policy that is handed on names none of your folders.
+            node.meta.pop("stack_trace", None)
+        settings = dict(self.settings)
+        for key in ("dataset", "run_dir", "run"):
+            if settings.get(key):
+                settings[key] = Path(settings[key]).name
+        about = self.notes | self.identity() | {"settings": settings}
+        content = io.BytesIO()
+        torch.export.save(program, content, extra_files={"policy.json": json.dumps(about)})
         write_whole(self.folder / name, content.getvalue())
 
     def finish(self) -> dict:
-        self.evaluate()  # Unless the last step has been evaluated.
+        if "eval_return" not in self.rows.get(self.step, {}):
+            self.evaluate(self.step)
         self.export("policy.pt2")
-        best = self.best() if self.eval_env else None
-        summary: dict = {"steps": self.step, "eval_return": None, "best_eval_return": best}
-        summary |= {"compiled": self.args.compile, "observations": self.agent.spaces.obs_parts, **self.latest()}
-        summary |= self.facts | self.facts.get("about", {}) | {"run_dir": str(self.folder)}
+        summary = {"steps": self.step, "run_dir": str(self.folder), "compiled": self.args.compile}
+        if self.eval_env:
+            summary["best_eval_return"] = self.best_return()
+        summary |= self.latest() | self.notes
         write_whole(self.folder / "summary.json", json.dumps(summary, indent=2).encode())
         say(f"The policy, checkpoints, logs and summary are in {self.folder}")
         return summary
@@ -923,37 +1155,56 @@ class Run(ExitStack):
 
 # The command line
 
-JSON_FLAG = tyro.constructors.PrimitiveConstructorSpec(
-    1, "JSON", lambda words: json.loads(words[0]), lambda value: True, lambda value: [json.dumps(value)]
-)
+JsonFlag = Annotated[
+    dict,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="JSON",
+        instance_from_str=lambda words: json.loads(words[0]),
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [json.dumps(value)],
+    ),
+]
 
 
-def as_flags(settings: Mapping) -> Iterator[str]:
+def as_flags(settings: Mapping) -> list[str]:
+    """Settings from a file as the words of a command line, so that tyro checks them too."""
+    words = []
     for name, value in settings.items():
-        value = int(value) if isinstance(value, float) and value.is_integer() else value  # TOML's 1e6 is a float.
         if isinstance(value, bool):
-            yield f"--{name}" if value else f"--no-{name}"
+            words.append(f"--{name}" if value else f"--no-{name}")
         elif isinstance(value, list):
-            yield from [f"--{name}", *map(str, value)]
+            words += [f"--{name}", *map(str, value)]
+        elif isinstance(value, dict):
+            words.append(f"--{name}={json.dumps(value)}")
+        elif isinstance(value, float) and value.is_integer():  # TOML's 1e6 is a float.
+            words.append(f"--{name}={int(value)}")
         else:
-            yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+            words.append(f"--{name}={value}")
+    return words
 
 
-def parse_args(words: Sequence[str]) -> Args:
-    """Flags override each --config FILE.toml, which override a resumed run's own settings, and those the defaults."""
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--config", action="append", default=[])
-    given, words = early.parse_known_args(words)
-    for path in reversed(given.config):
+def parse_args(words: list[str]) -> Args:
+    """Flags override each --config FILE.toml, and those a resumed run's own settings."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", action="append", default=[])
+    known, words = parser.parse_known_args(words)
+    for path in reversed(known.config):
         try:
-            words = [*as_flags(tomllib.loads(Path(path).read_text("utf-8-sig"))), *words]
+            words = as_flags(tomllib.loads(Path(path).read_text("utf-8-sig"))) + words
         except (OSError, ValueError) as error:
-            raise UsageError(f"cannot read --config {path} ({error}); give TOML, such as lr = 1e-3.") from error
-    args = tyro.cli(Args, args=words, description=f"{__doc__}\n--config FILE.toml reads settings from a file.")
+            raise UsageError(f"cannot read --config {path} ({error}); give a TOML file.") from None
+    description = f"{__doc__}\n--config FILE.toml reads settings from a file."
+    args = tyro.cli(Args, args=words, description=description)
     if args.resume and args.run_dir:
-        with suppress(OSError, ValueError):  # Then the checkpoint names any setting that is missing.
+        with suppress(OSError, ValueError):  # Then the checkpoint names any setting that differs.
             saved = json.loads(Path(args.run_dir, "args.json").read_text())
-            args = tyro.cli(Args, args=[*as_flags({x: saved[x] for x in vars(args) if x in saved}), *words])
+            # Someone else's run must not make us import a module from its own folder.
+            module = Path(str(saved.get("env_id")).rpartition(":")[0].replace(".", "/") or "/")
+            is_inside = module.resolve().is_relative_to(Path(args.run_dir).resolve())
+            require(args.env_id or not is_inside, f"to import {module}, give --env-id yourself.")
+            own = {name: saved[name] for name in asdict(args) if name in saved}
+            args = tyro.cli(Args, args=as_flags(own) + words)
     return args
 
 
@@ -961,14 +1212,14 @@ def main() -> None:
     try:
         train(parse_args(sys.argv[1:]))
     except (UsageError, TrainingError, OSError) as error:
-        say(f"Error: {error}")
+        if error.__cause__:  # It came from the user's own environment.
+            traceback.print_exception(error.__cause__)
+        print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except KeyboardInterrupt:  # Before the run had begun.
-        sys.exit(128 + signal.SIGINT)
     except Interrupted as stop:
-        command = shlex.join([sys.executable, sys.argv[0], "--resume", "--run-dir", str(stop.args[1])])
-        say(f"Stopped. To go on: {command}")
-        sys.exit(128 + stop.args[0])
+        number, folder = stop.args
+        say(f"Stopped. To go on, give: --resume --run-dir {shlex.quote(str(folder))}")
+        sys.exit(128 + number)
 
 
 if __name__ == "__main__":

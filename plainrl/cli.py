@@ -19,8 +19,9 @@ SCRIPTS = {
     "ppo": "PPO: online, any actions",
     "train": "An edited copy of a script: plainrl train FILE.py",
 }
+RECIPES = sorted(file.stem.replace("_", "-") for file in shipped("recipes").glob("*.py"))
 TOOLS = {
-    "new": "Write a script to edit: a plain copy, or a recipe such as SAC",
+    "new": "Copy a script or a recipe into your folder, to edit it",
     "convert": "Turn logs, tables and recordings into a dataset",
     "describe": "See what a dataset holds, on one page",
     "collect": "Make a dataset by playing policies",
@@ -36,6 +37,7 @@ TOOLS = {
 def usage() -> str:
     scripts = [f"  {name:14}{text}" for name, text in SCRIPTS.items()]
     tools = [f"  {name:14}{text}" for name, text in TOOLS.items()]
+    scripts.append(f"  The recipes:  {', '.join(RECIPES)}")
     lines = ["usage: plainrl COMMAND [FLAGS]", "", "Train:", *scripts, "", "Tools:", *tools]
     return "\n".join([*lines, "", "plainrl COMMAND --help lists a command's flags."])
 
@@ -43,12 +45,11 @@ def usage() -> str:
 def run(words: Sequence[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
         return say(usage())
-    name, known = words[0].replace("_", "-"), [*SCRIPTS, *TOOLS]
-    is_recipe = name.replace("-", "_") in [file.stem for file in shipped("recipes").glob("*.py")]
-    require(not is_recipe, f"{words[0]} is a recipe; first write its script with: plainrl new {words[0]}")
+    name = words[0].replace("_", "-")
+    known = [*SCRIPTS, *RECIPES, *TOOLS]
     close = " or ".join(difflib.get_close_matches(name, known, 2)) or f"one of {', '.join(known)}"
     require(name in known, f"plainrl has no command {words[0]}; write {close}.")
-    if name in SCRIPTS:
+    if name not in TOOLS:
         importlib.import_module("plainrl.training.launch").main(name, list(words[1:]))
     else:
         getattr(plainrl, name).main(list(words[1:]))

@@ -5,7 +5,6 @@ import importlib.util
 import math
 import os
 import re
-import shlex
 import signal
 import sys
 import traceback
@@ -26,6 +25,10 @@ class UsageError(Exception):
 
 class TrainingError(Exception):
     """The work cannot go on. What was saved is intact."""
+
+
+class Interrupted(BaseException):
+    """A signal stopped a run. The arguments are its number and the run folder."""
 
 
 def write_line(stream: IO[str], message: str) -> None:
@@ -112,26 +115,18 @@ def exit_with(code: int, message: str) -> NoReturn:
 
 @contextmanager
 def exit_codes() -> Iterator[None]:
-    """Turn each expected way of failing into one line and its exit code.
-
-    Every script, and every edited copy, has error classes of its own, so they are known here by their names.
-    """
+    """Turn each expected way of failing into one line and its exit code."""
     try:
         yield
-    except BaseException as error:
-        kinds = {kind.__name__ for kind in type(error).__mro__}
-        if "UsageError" in kinds:
+    except (UsageError, TrainingError, OSError) as error:
+        for note in getattr(error, "__notes__", []):
+            write_line(sys.stderr, note)
+        if isinstance(error, UsageError):
             exit_with(2, "Error: " + " ".join(str(error).split()))
-        if kinds & {"MemoryError", "OutOfMemoryError"} or ("RuntimeError" in kinds and "allocate memory" in str(error)):
+        exit_with(1, f"Failed: {error}")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or re.search("allocate memory|out of memory", str(error)):
             exit_with(1, f"Failed: out of memory ({fault(error)}); lower the sizes, or give less data.")
-        if kinds & {"TrainingError", "OSError"}:
-            exit_with(1, f"Failed: {error}")
-        if "Interrupted" in kinds:
-            number, folder = error.args
-            words = [word for word in sys.orig_argv if word != "--resume"]
-            if not any(re.match("--run[-_]dir", word) for word in words):
-                words += ["--run-dir", str(folder)]
-            exit_with(128 + number, f"Stopped. To go on: {shlex.join([*words, '--resume'])}")
-        if "KeyboardInterrupt" in kinds:
-            exit_with(128 + signal.SIGINT, "Stopped.")
         raise
+    except KeyboardInterrupt:
+        exit_with(128 + signal.SIGINT, "Stopped.")

@@ -20,7 +20,7 @@ def shipped(folder: str) -> Path:
 @contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """Write a file so that it appears whole or not at all, whenever the process dies."""
-    unfinished = path.with_name(f".{path.name}.partial")
+    unfinished = path.with_name(f".{os.urandom(4).hex()}.partial")  # Another process may write the same path.
     try:
         with unfinished.open("w+b") as file:
             yield file

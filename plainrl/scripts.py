@@ -5,19 +5,21 @@ import importlib
 import importlib.util
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from plainrl.errors import TrainingError, UsageError, fault, require
+from plainrl.errors import Interrupted, TrainingError, UsageError, fault, require
 from plainrl.files import PACKAGE, shipped
 from plainrl.randomness import own_randomness
 
 NAMES = ("iql", "dql", "bcq_discrete", "td3", "ddpg", "ppo")
 RECIPES = sorted(file.stem for file in shipped("recipes").glob("*.py"))
 STOCK = [*NAMES, *RECIPES]
-NAMED: dict[ModuleType, str] = {}  # The scripts that the user has named, each with the checksum of the text that ran.
+FOR_PIXELS = {"ppo": "ppo_pixels", "bcq_discrete": "bcq_pixels"}  # These take over for pictures and stacks.
+NAMED: set[ModuleType] = set()  # The scripts that the user has named.
 
 
 def path(name: str) -> Path:
@@ -27,32 +29,37 @@ def path(name: str) -> Path:
 
 
 def load(name: str) -> ModuleType:
-    """A stock script, and never a file of that name in the user's folder."""
-    require(name in NAMES, f"{name!r} is none of {', '.join(NAMES)}; name one of those.")
+    """A stock script or recipe, and never a file of that name in the user's folder."""
+    require(name in STOCK, f"{name!r} is none of {', '.join(STOCK)}; name one of those.")
     found = importlib.util.find_spec(name)
     if found and found.origin and Path(found.origin).resolve() == path(name):
         return importlib.import_module(name)
     return execute(path(name), path(name).read_bytes())
 
 
+def find_file(file: str | os.PathLike[str]) -> Path:
+    place = Path(os.path.expanduser(file)).absolute()
+    require(place.is_file(), f"{file} is no file; name a copy of one of the scripts, such as RUN/script.py.")
+    return place
+
+
 def load_file(file: str | os.PathLike[str]) -> ModuleType:
     """Run an edited copy that the user has named."""
-    place = Path(os.path.expanduser(file)).absolute()
-    require(place.is_file(), f"{file} is no file; name a copy of one of the six scripts, such as RUN/script.py.")
-    source, folders = place.read_bytes(), [str(place.parent), os.getcwd()]
+    place = find_file(file)
+    folders = [str(place.parent), os.getcwd()]
     sys.path += folders  # For modules of the user's own that it imports.
     try:
         with own_randomness(0):
-            script = execute(place, source, "named")
+            script = execute(place, place.read_bytes(), "named")
     except (Exception, SystemExit) as error:
         what = f"SyntaxError: {error}" if isinstance(error, SyntaxError) else fault(error)
-        raise UsageError(f"{file} cannot be imported ({what}); mend it.") from error
+        raise UsageError(f"{file} cannot be imported ({what}); fix it.") from error
     finally:
         for folder in folders:
             del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
     for name in "ALGORITHM", "Args", "Agent", "Spaces":
-        require(hasattr(script, name), f"{file} defines no {name}; name a copy of one of the six scripts.")
-    NAMED[script] = checksum(source)
+        require(hasattr(script, name), f"{file} defines no {name}; name a copy of one of the scripts.")
+    NAMED.add(script)
     return script
 
 
@@ -84,19 +91,16 @@ def checksum(source: bytes) -> str:
     return hashlib.sha256(source).hexdigest()[:16]
 
 
-def checksum_of(script: ModuleType) -> str:
-    return NAMED.get(script) or checksum(script.SOURCE)
-
-
 @contextmanager
-def own_errors() -> Iterator[None]:
+def own_errors(script: ModuleType) -> Iterator[None]:
     """Every script has error classes of its own. Inside this, they become the package's."""
     try:
         yield
-    except (UsageError, TrainingError):
-        raise
-    except Exception as error:
-        for ours in UsageError, TrainingError:
-            if any(kind.__name__ == ours.__name__ for kind in type(error).__mro__):
-                raise ours(*error.args) from error
-        raise
+    except script.Interrupted as stop:
+        raise Interrupted(*stop.args) from None
+    except (script.UsageError, script.TrainingError) as error:
+        kind = UsageError if isinstance(error, script.UsageError) else TrainingError
+        ours = kind(*error.args)
+        if error.__cause__:  # It came from the user's own environment, whose traceback is shown.
+            ours.add_note("".join(traceback.format_exception(error.__cause__)).rstrip())
+        raise ours from error

@@ -1,19 +1,25 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm", "filelock"]
+# dependencies = [
+#     "torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm",
+#     "filelock",
+# ]
 # ///
 """PPO with a recurrent policy: learn to act where one observation does not tell the whole state.
 
-Play for a while, work out which actions turned out better than expected, and make those likelier. Each rollout is
-reused for several epochs; clipping the probability ratio removes the incentive to move far from the policy that
-collected it. Both pi and V see s_t, the memory that a GRU keeps of the episode's observations. They learn through
-short sequences of steps, each of which starts from the memory that was stored while playing.
+Play for a while, work out which actions turned out better than expected, and make those likelier.
+Each rollout is reused for several epochs; clipping the probability ratio removes the incentive to
+move far from the policy that collected it.
 
-Schulman et al., "Proximal Policy Optimization Algorithms", arXiv:1707.06347. The GRU is Cho et al.'s, arXiv:1406.1078.
+Both pi and V see s_t, the memory that a GRU keeps of the episode's observations. They learn
+through short sequences of steps, each of which starts from the memory that was stored in playing.
+
+Schulman et al., "Proximal Policy Optimization Algorithms", arXiv:1707.06347.
+The GRU is that of Cho et al., arXiv:1406.1078.
 
     (1) delta_t = r_t + gamma (1 - terminated_t) V(s_t+1) - V(s_t)
     (2) A_t = delta_t + gamma lambda (1 - ended_t) A_t+1
-    (3) pi maximises  min(rho A, clip(rho, 1 - eps, 1 + eps) A),  where rho = pi(a | s) / pi_old(a | s)
+    (3) pi maximises  min(rho A, clip(rho, 1 - eps, 1 + eps) A),  rho = pi(a | s) / pi_old(a | s)
     (4) V minimises   (V(s) - (A + V_old(s)))^2 / 2
     (5) s_t = GRU(o_t, s_t-1),  where s_t-1 = 0 at an episode's start
 
@@ -27,13 +33,12 @@ import argparse
 import copy
 import csv
 import hashlib
-import importlib.util
+import importlib
 import io
 import json
-import logging
 import math
+import multiprocessing
 import os
-import re
 import shlex
 import signal
 import sys
@@ -41,13 +46,11 @@ import threading
 import time
 import tomllib
 import traceback
-import weakref
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
-from itertools import pairwise
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -59,60 +62,51 @@ import tyro
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
-from tyro.conf import arg
 
 ALGORITHM = "ppo_gru"  # Names the runs. Give a changed copy a name of its own.
-
-# TensorBoard also gets these metrics under CleanRL's tags, so that runs overlay.
-CLEANRL_TAGS = {x: f"charts/{x}" for x in ("episodic_return", "episodic_length", "learning_rate")}
-CLEANRL_TAGS |= {x: f"losses/{x}" for x in ("policy_loss", "value_loss", "entropy", "explained_variance", "clipfrac")}
-CLEANRL_TAGS |= {x: f"losses/{x}" for x in ("approx_kl", "old_approx_kl")} | {"steps_per_second": "charts/SPS"}
 
 
 @dataclass
 class Args:
     state_size: int = 64  # Width of the memory.
-    sequence_length: int = 16  # Steps through which gradients flow back. The memory itself lasts the whole episode.
-    clip_coef: Annotated[float, arg(aliases=["--clip"])] = 0.2  # How far the ratio may leave 1 before it stops paying.
+    sequence_length: int = 16  # Steps through which gradients flow back. The memory lasts longer.
+    clip_coef: float = 0.2  # How far the ratio may leave 1 before it stops paying.
     gamma: float = 0.99  # Discount per step.
-    gae_lambda: Annotated[float, arg(aliases=["--lamda"])] = 0.95  # 0 trusts V after one step; 1 the rewards alone.
-    ent_coef: Annotated[float, arg(aliases=["--loss-coeff-entropy"])] = 0.0  # Weight of the entropy bonus.
+    gae_lambda: float = 0.95  # 0 trusts V after one step; 1 trusts the rewards alone.
+    ent_coef: float = 0.0  # Weight of the entropy bonus.
     vf_coef: float = 0.5  # Weight of the value loss.
     clip_vloss: bool = False  # Clip the value's change too, by --clip-coef.
     norm_adv: bool = True  # Standardise the advantages of each minibatch.
-    norm_obs: bool = True  # Standardise observations by running statistics, which the policy keeps.
-    norm_reward: bool = True  # Divide rewards by the deviation of the discounted return. Reported returns stay raw.
-    target_kl: float | None = None  # End a rollout's epochs once the KL of an epoch's last batch exceeds this.
-    max_grad_norm: Annotated[float, arg(aliases=["--clip-grad-norm"])] = 0.5  # Limit of the gradient's norm, or 0.
-    lr: Annotated[float, arg(aliases=["--learning-rate"])] = 5e-4  # Adam's learning rate.
+    norm_obs: bool = True  # Standardise observations by running statistics.
+    norm_reward: bool = True  # Divide rewards by the return's deviation. Reported ones stay raw.
+    target_kl: float | None = None  # End a rollout's epochs once the KL exceeds this.
+    max_grad_norm: float = 0.5  # Limit of the gradient's norm; 0 for none.
+    lr: float = 5e-4  # Adam's learning rate.
     anneal_lr: bool = True  # Lower the learning rate linearly to 0.
     num_envs: int = 8  # Environments played side by side.
     num_steps: int = 256  # Steps per environment in a rollout.
-    update_epochs: Annotated[int, arg(aliases=["--optim-epoch"])] = 10  # Passes over each rollout.
+    update_epochs: int = 10  # Passes over each rollout.
     batch_size: int = 256  # Steps per minibatch, rounded up to whole sequences.
-    hidden_sizes: tuple[int, ...] = (64, 64)  # Widths of the hidden layers of both networks.
+    hidden_sizes: tuple[int, ...] = (64, 64)  # Widths of both networks' hidden layers.
     activation: Literal["tanh", "relu"] = "tanh"  # Their activation.
     orthogonal: bool = True  # Start from orthogonal weights, in place of torch's default.
 
-    env_id: str | None = None  # A Gymnasium environment, or module:Name-v0 for your own; by default CartPole-v1.
-    env_kwargs: Annotated[dict, JSON_FLAG] = field(default_factory=dict)  # Its options, as in '{"g": 3.0}'.
-    single_env: bool = False  # Make one environment and evaluate on it between episodes, as a real machine needs.
-    workers: bool = False  # Step each environment in a process of its own, which pays when a step is slow.
-    cnn: bool = False  # Send pictures through a convolutional encoder, in place of flattening them.
-    frame_stack: int = 1  # How many of the latest observations the policy sees, oldest first.
-    obs_keys: tuple[str, ...] = ()  # The members of a Dict observation to use; by default all.
-    action_mask: bool = False  # Choose only among the actions that info["action_mask"] marks with 1.
+    env_id: str | None = None  # A Gymnasium id, or module:Name-v0; by default CartPole-v1.
+    env_kwargs: JsonFlag = field(default_factory=dict)  # Its options, such as '{"g": 3.0}'.
+    single_env: bool = False  # Open one environment, and evaluate on it between episodes.
+    workers: bool = False  # Give each environment a process, which pays if a step is slow.
+    action_mask: bool = False  # Choose only among the actions that info["action_mask"] marks.
 
-    steps: Annotated[int, arg(aliases=["--total-timesteps"])] = 100_000  # Environment steps, over all environments.
+    steps: int = 100_000  # Environment steps, over all environments.
     seed: int = 0  # Seed of everything random.
-    device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA where it works.
-    threads: int = 1  # CPU threads; more pay only on cores that nothing else uses.
+    device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA where there is one.
+    threads: int = 1  # CPU threads; more pay only on idle cores.
     compile: bool = True  # Compile the update: slower to start, faster to run.
-    precision: Literal["float32", "mixed"] = "float32"  # mixed lets matrix products use bfloat16 or TF32.
+    precision: Literal["float32", "mixed"] = "float32"  # mixed: TF32 products on a GPU.
     run_dir: str | None = None  # Where the run's files go; by default a new folder under runs/.
-    resume: bool = False  # Go on from the newest checkpoint.
+    resume: bool = False  # Go on from the newest checkpoint in --run-dir.
     log_freq: int = 5_000  # Steps between log rows; 0 logs only the last.
-    save_freq: int = 100_000  # Steps between checkpoints; 0 saves only the last.
+    save_freq: int = 25_000  # Steps between checkpoints; 0 saves only the last.
     eval_freq: int = 25_000  # Steps between evaluations; 0 evaluates only the last.
     eval_episodes: int = 20  # Episodes per evaluation.
     keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
@@ -120,25 +114,18 @@ class Args:
     wandb_project_name: str = "plainrl"  # The project there.
     wandb_entity: str | None = None  # The team there; by default your own.
 
-
-@dataclass
-class Spaces:
-    """What a policy takes and gives, as plain values that a checkpoint can hold."""
-
-    obs_parts: list[dict]  # An observation's members, in the order in which they are joined: pictures, numbers, mask.
-    low: list[float]  # The lowest action in each dimension; for discrete ones, the first id.
-    high: list[float]
-    discrete: bool = False
-
-    @property
-    def obs_dim(self) -> int:
-        return sum(part["size"] for part in self.obs_parts)
-
-    def limits(self) -> Tensor:
-        """low and high in float32, rounded inwards: the nearest value can lie just beyond a limit."""
-        exact = torch.tensor([self.low, self.high], dtype=torch.float64)
-        near = exact.float()
-        return near.where(near == near.clamp(*exact), near.nextafter(near.flip(0)))
+    def __post_init__(self) -> None:
+        check_range(self, 1, 1e5, "state_size", "sequence_length")
+        check_range(self, 0, 1, "gamma", "gae_lambda")
+        check_range(self, 0, 1e12, "ent_coef", "vf_coef", "max_grad_norm")
+        check_range(self, 1e-12, 1e12, "lr", "clip_coef", "target_kl")
+        check_range(self, 1, 1e5, "num_envs", "update_epochs")
+        check_range(self, 1, 1e7 // self.num_envs, "num_steps")  # A rollout lies in memory.
+        check_range(self, 1, 1e6, "batch_size", "hidden_sizes", "eval_episodes", "threads")
+        check_range(self, 1, 1e12, "steps")
+        check_range(self, 0, 1e12, "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
+        require(self.batch_size > 1 or not self.norm_adv, "--norm-adv needs a --batch-size of 2.")
+        require(not (self.single_env and self.workers), "--single-env needs no --workers.")
 
 
 class Rollout(NamedTuple):
@@ -154,7 +141,7 @@ class Rollout(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """What the update learns from, as [batch, ...]. The log-probabilities and values are those from before it."""
+    """What the update learns from, as [batch, ...]. log_prob and value are from before it."""
 
     obs: Tensor
     state: Tensor
@@ -165,384 +152,384 @@ class Samples(NamedTuple):
     advantage: Tensor
 
 
-def arrays(*tensors: Tensor) -> list[np.ndarray]:
-    return [tensor.detach().cpu().numpy() for tensor in tensors]
-
-
-class Standardizer(nn.Module):
-    """Centres and scales observations. A column that never moved is ignored, so a later drift in it does no harm."""
-
-    def __init__(self, size: int, clip: float = 1e6) -> None:
-        super().__init__()
-        self.mean, self.std, self.clip = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size)), clip
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean) / self.std.where(self.std > 0, math.inf)).clamp(-self.clip, self.clip)
+def linear(inputs: int, outputs: int, args: Args, gain: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    if args.orthogonal:
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return layer
 
 
 def mlp(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for depth, (fan_in, fan_out) in enumerate(pairwise([inputs, *args.hidden_sizes, outputs])):
-        layer = nn.Linear(fan_in, fan_out)
-        if args.orthogonal:
-            nn.init.orthogonal_(layer.weight, gain=math.sqrt(2) if depth < len(args.hidden_sizes) else output_gain)
-            nn.init.zeros_(layer.bias)
-        layers += [layer, {"tanh": nn.Tanh, "relu": nn.ReLU}[args.activation]()]
-    return nn.Sequential(*layers[:-1])  # The output layer is linear.
+    activation = nn.Tanh if args.activation == "tanh" else nn.ReLU
+    net = nn.Sequential()
+    for width in args.hidden_sizes:
+        net.extend([linear(inputs, width, args, math.sqrt(2)), activation()])
+        inputs = width
+    return net.append(linear(inputs, outputs, args, output_gain))
 
 
-def convolutions(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
-    """The Nature DQN's encoder (Mnih et al., 2015) where it fits, else MinAtar's; and its number of features."""
-    large, net = min(height, width) >= 36, nn.Sequential()
-    for filters, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1)]:
-        net.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()])
-        channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-    net.extend([nn.Flatten(), nn.Linear(channels * height * width, features := 512 if large else 128), nn.ReLU()])
-    for layer in (layer for layer in net if isinstance(layer, nn.Conv2d | nn.Linear)):
-        nn.init.orthogonal_(layer.weight, gain=math.sqrt(2))
-        nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
-    return net, features
+class GRU(nn.GRUCell):
+    """Equation 5, written out: torch's fused cell cannot be compiled for a GPU."""
 
-
-class Encoder(nn.Module):
-    """A raw observation in, features out. Numbers are standardised; with --cnn, pictures go through convolutions."""
-
-    def __init__(self, spaces: Spaces, clip: float = 1e6) -> None:
-        super().__init__()
-        self.parts, pixels = spaces.obs_parts, [part["size"] for part in spaces.obs_parts if "shape" in part]
-        self.sizes = [*pixels, spaces.obs_dim - sum(pixels)]  # Of each picture, and of all the numbers after them.
-        self.mask_size = self.parts[-1]["size"] if self.parts[-1]["key"] == "action_mask" else 0
-        self.standardize, self.nets, self.size = Standardizer(self.sizes[-1], clip), nn.ModuleList(), self.sizes[-1]
-        for index, size in enumerate(pixels):
-            net, features = convolutions(*self.picture(torch.zeros(1, size), index).shape[1:])
-            self.nets.append(net)
-            self.size += features
-
-    def adapt(self, mean: Tensor, std: Tensor) -> None:
-        """Standardise the numbers by these from now on. A mask stays as it is."""
-        is_mask = torch.arange(len(mean), device=mean.device) >= len(mean) - self.mask_size
-        self.standardize.load_state_dict({"mean": mean.masked_fill(is_mask, 0), "std": std.masked_fill(is_mask, 1)})
-
-    def picture(self, pixels: Tensor, index: int) -> Tensor:
-        """As floats up to 1, in [batch, channels, height, width]. Stacked frames become channels."""
-        part = self.parts[index]
-        picture = pixels.unflatten(1, [1, *part["shape"]])
-        return (picture.movedim(-1, -3) if part["channels_last"] else picture).flatten(1, -3) / part["high"]
-
-    def forward(self, obs: Tensor) -> Tensor:
-        *pictures, numbers = obs.split(self.sizes, dim=1)
-        features = [net(self.picture(pictures[index], index)) for index, net in enumerate(self.nets)]
-        return torch.cat([*features, self.standardize(numbers)] if self.sizes[-1] else features, dim=1)
-
-    def flatten(self, obs: Tensor | dict[str, Tensor]) -> Tensor:
-        """An exported policy takes a picture as the environment gives it, and a dict where there is more than that."""
-        if isinstance(obs, dict):
-            return torch.cat([obs[part["key"].removeprefix("obs/")].flatten(1) for part in self.parts], dim=1)
-        return obs.flatten(1)
-
-    def unflatten(self, obs: Tensor) -> Tensor | dict[str, Tensor]:
-        pieces = zip(self.parts, obs.split([part["size"] for part in self.parts], dim=1), strict=True)
-        named = {p["key"].removeprefix("obs/"): x.unflatten(1, p.get("shape", [-1])).clone() for p, x in pieces}
-        return obs if not self.nets else named if len(named) > 1 else named.popitem()[1]
+    def forward(self, features: Tensor, state: Any = None) -> Tensor:
+        from_input = nn.functional.linear(features, self.weight_ih, self.bias_ih).chunk(3, dim=1)
+        from_state = nn.functional.linear(state, self.weight_hh, self.bias_hh).chunk(3, dim=1)
+        reset = (from_input[0] + from_state[0]).sigmoid()
+        keep = (from_input[1] + from_state[1]).sigmoid()
+        candidate = (from_input[2] + reset * from_state[2]).tanh()
+        return candidate + keep * (state - candidate)
 
 
 class Gaussian(nn.Module):
-    """Box actions: the actor gives a mean, on a scale where the bounds are -1 and 1."""
+    """Box actions: the actor gives a mean, on a scale where the limits are -1 and 1."""
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
         self.size = len(spaces.low)
         self.log_std = nn.Parameter(torch.zeros(self.size))
-        self.low, self.high = (nn.Buffer(limit.clone()) for limit in spaces.limits())
-        bounded = (self.high - self.low).isfinite()  # An unbounded dimension keeps its own scale.
-        self.center = nn.Buffer(((self.high + self.low) / 2).where(bounded, self.low.relu().minimum(self.high)))
-        self.radius = nn.Buffer(((self.high - self.low) / 2).where(bounded, 1.0))
+        self.low = nn.Buffer(torch.tensor(spaces.low))
+        self.high = nn.Buffer(torch.tensor(spaces.high))
+        is_bounded = self.high - self.low < 1e38  # An unbounded dimension keeps its own scale.
+        near_zero = torch.zeros(self.size).clamp(self.low, self.high)
+        self.center = nn.Buffer(torch.where(is_bounded, (self.high + self.low) / 2, near_zero))
+        self.radius = nn.Buffer(torch.where(is_bounded, (self.high - self.low) / 2, 1.0))
 
     def log_prob_and_entropy(self, mean: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         z = (action - mean) * (-self.log_std).exp()
-        log_prob = (-0.5 * z.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
-        return log_prob, (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+        log_prob = -0.5 * z.square() - self.log_std - 0.5 * math.log(2 * math.pi)
+        entropy = self.log_std + 0.5 * math.log(2 * math.pi * math.e)
+        return log_prob.sum(-1), entropy.sum()
 
     def greedy(self, mean: Tensor) -> Tensor:
         return (self.center + self.radius * mean).clamp(self.low, self.high)
 
-    def sampler(self, rng: np.random.Generator) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
-        """Draws an action to learn from, which stays unclipped, and the same in the environment's units."""
-        std, center, radius, low, high = arrays(self.log_std.exp(), self.center, self.radius, self.low, self.high)
+    def sampler(self, rng: np.random.Generator) -> Callable:
+        """Draws an action to learn from, which stays unclipped, and one for the environment."""
+        std = as_array(self.log_std.exp())
+        center, radius, low, high = map(as_array, (self.center, self.radius, self.low, self.high))
 
         def sample(mean: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             action = mean + std * rng.standard_normal(mean.shape, dtype=np.float32)
-            return action, np.minimum(np.maximum(center + radius * action, low), high)
+            return action, (center + radius * action).clip(low, high)
 
         return sample
 
 
 class Categorical(nn.Module):
-    """Discrete actions, in one or more dimensions: the actor gives a row of logits for each, padded to the longest."""
+    """Discrete actions: the actor gives a row of logits for each dimension, all equally long."""
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
-        self.first = nn.Buffer(torch.tensor(spaces.low).long())
+        self.first = nn.Buffer(torch.tensor(spaces.low).long())  # Each dimension's lowest id.
         counts = torch.tensor(spaces.high).long() - self.first + 1
-        self.padding = nn.Buffer(torch.where(torch.arange(int(counts.max())) < counts[:, None], 0.0, -1e30))
-        self.place = nn.Buffer((self.padding.flatten() == 0).cumsum(0) - 1, persistent=False)  # Of a logit, in a mask.
+        exists = torch.arange(int(counts.max())) < counts[:, None]
+        self.padding = nn.Buffer(torch.where(exists, 0.0, -1e30))  # [act_dim, choices]
         self.size = self.padding.numel()
 
     def logits(self, output: Tensor) -> Tensor:
-        return output.unflatten(-1, self.padding.shape) + self.padding  # [batch, act_dim, choices]
+        return output.unflatten(-1, self.padding.shape) + self.padding
 
     def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = self.logits(output).log_softmax(-1)
-        return log_probs.gather(-1, action[..., None]).sum((-2, -1)), -(log_probs.exp() * log_probs).sum((-2, -1))
+        log_probs = self.logits(output).log_softmax(-1)  # [batch, act_dim, choices]
+        log_prob = log_probs.gather(-1, action[..., None])
+        entropy = -(log_probs.exp() * log_probs)
+        return log_prob.sum((-2, -1)), entropy.sum((-2, -1))
 
     def greedy(self, output: Tensor) -> Tensor:
         return (self.first + self.logits(output).argmax(-1)).squeeze(-1)
 
-    def sampler(self, rng: np.random.Generator) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    def sampler(self, rng: np.random.Generator) -> Callable:
         """Draws an index to learn from, and the environment's id for it."""
-        first, padding = arrays(self.first, self.padding)
+        first = as_array(self.first)
+        padding = as_array(self.padding)
 
         def sample(output: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             logits = output.reshape(-1, *padding.shape) + padding
-            action = (logits + rng.gumbel(size=logits.shape)).argmax(-1)  # Exactly a draw from softmax(logits).
+            noise = rng.gumbel(size=logits.shape)  # With it, the argmax is a draw from the softmax.
+            action = (logits + noise).argmax(-1)
             return action, first + action
 
         return sample
 
 
+class Masked(nn.Module):
+    """With --action-mask: gives illegal actions a logit so low that they are never drawn."""
+
+    def __init__(self, head: Any) -> None:
+        super().__init__()
+        place = (head.padding.flatten() == 0).cumsum(0)
+        self.columns = nn.Buffer(
+            place - 1 - place[-1]
+        )  # For each logit, from an observation's end.
+
+    def forward(self, logits: Tensor, obs: Tensor) -> Tensor:
+        logits = logits.where(logits == logits, 0.0)  # A NaN would upset the argmax.
+        return logits.masked_fill(obs[:, self.columns] <= 0, -1e30)
+
+
 class Policy(nn.Module):
-    """A raw observation and the memory in, the greedy action in the user's units and the new memory out."""
+    """A raw observation and the memory in, the greedy action and the new memory out."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.encoder = Encoder(spaces, clip=10.0 if args.norm_obs else 1e20)
+        self.standardize = Standardizer(spaces.obs_dim, limit=10.0 if args.norm_obs else 1e20)
         self.head = Categorical(spaces) if spaces.discrete else Gaussian(spaces)
-        self.state_size, self.gru = args.state_size, nn.GRUCell(self.encoder.size, args.state_size)
-        self.actor = mlp(args.state_size, self.head.size, args, output_gain=0.01)  # Starts out with no preference.
+        self.state_size = args.state_size
+        self.gru = GRU(spaces.obs_dim, args.state_size)
+        self.actor = mlp(args.state_size, self.head.size, args, output_gain=0.01)  # No preference.
+        self.mask = Masked(self.head) if args.action_mask else None
 
     def remember(self, obs: Tensor, state: Tensor) -> Tensor:
         """(5), for one step."""
-        return self.gru(self.encoder(obs), state)
+        return self.gru(self.standardize(obs), state)
 
     def unroll(self, batch: Samples, length: int) -> Tensor:
-        """(5), along each `length` rows. Where a row does not follow the last, the stored memory cuts the gradient."""
-        columns = self.encoder(batch.obs), batch.state, batch.follows[:, None]
-        memories = [batch.state[::length]]
-        for features, stored, follows in zip(*(x.unflatten(0, (-1, length)).unbind(1) for x in columns), strict=True):
-            memories.append(self.gru(features, memories[-1].where(follows, stored)))
+        """(5), along each `length` rows. A new episode starts from its own stored memory."""
+        obs = batch.obs.unflatten(0, (-1, length))  # [sequences, length, obs_dim]
+        stored = batch.state.unflatten(0, (-1, length))
+        follows = batch.follows.view(-1, length, 1)
+        memories = [stored[:, 0]]
+        for t in range(length):
+            state = torch.where(follows[:, t], memories[-1], stored[:, t])
+            memories.append(self.remember(obs[:, t], state))
         return torch.stack(memories[1:], dim=1).flatten(0, 1)
 
     def output(self, obs: Tensor, memory: Tensor) -> Tensor:
         """What the head turns into a distribution, given the memory that has taken in obs."""
         output = self.actor(memory)
-        if (size := self.encoder.mask_size) and isinstance(self.head, Categorical):  # Illegal actions are never drawn.
-            output = output.where(obs[:, -size:][:, self.head.place] > 0, -1e30)
-        return output
+        return self.mask(output, obs) if self.mask else output
 
-    def forward(self, obs: Tensor | dict[str, Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
-        memory = self.remember(rows := self.encoder.flatten(obs), state)
-        return self.head.greedy(self.output(rows, memory)), memory
+    def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        memory = self.remember(obs, state)
+        return self.head.greedy(self.output(obs, memory)), memory
 
 
-class RunningMoments(nn.Module):
-    """The mean and standard deviation of all rows so far."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.mean, self.var = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.zeros(size))
-        self.count = nn.Buffer(torch.tensor(0))
-
-    def add(self, values: np.ndarray) -> None:
-        rows = torch.as_tensor(values, dtype=torch.float32, device=self.mean.device).reshape(-1, len(self.mean))
-        var, mean = torch.var_mean(rows, dim=0, correction=0)
-        share = len(rows) / self.count.add_(len(rows))
-        self.var.lerp_(var, share).add_(share * (1 - share) * (mean - self.mean).square())
-        self.mean.lerp_(mean, share)
-
-    def std(self) -> Tensor:
-        """0 where only rounding moves a column."""
-        return torch.where(self.var > (1e-6 * self.mean).square(), self.var.sqrt(), 0.0)
-
-
-class RewardScaler(nn.Module):
-    """Divides rewards by the running deviation of the discounted return, so that values stay near 1 in any task."""
-
-    def __init__(self, num_envs: int, gamma: float) -> None:
-        super().__init__()
-        self.gamma, self.moments, self.discounted = gamma, RunningMoments(1), nn.Buffer(torch.zeros(num_envs))
-
-    def forward(self, rollout: Rollout) -> np.ndarray:
-        returns, (carried,) = rollout.reward.astype(np.float32), arrays(self.discounted)
-        for row, going_on in zip(returns, ~(rollout.terminated | rollout.truncated), strict=True):
-            row += self.gamma * carried
-            carried = row * going_on
-        self.discounted.copy_(torch.from_numpy(carried))
-        self.moments.add(returns)
-        return (rollout.reward / self.scale()).clip(-10, 10)
-
-    def scale(self) -> float:
-        """Never far below the mean, or rewards of 20 and 21 would both be clipped to 10."""
-        return max(float(self.moments.std()), abs(float(self.moments.mean)) / 5) or 1.0
-
-
-def advantages(rollout: Rollout, value: np.ndarray, next_value: np.ndarray, gamma: float, lam: float) -> np.ndarray:
-    """Equations 1 and 2, on [steps, envs]. A time limit ends the sum but, unlike a terminal, still bootstraps."""
-    advantage = rollout.reward + gamma * (1 - rollout.terminated) * next_value - value
-    carry = gamma * lam * (1 - (rollout.terminated | rollout.truncated))
+def advantages(
+    rollout: Rollout, value: np.ndarray, next_value: np.ndarray, args: Args
+) -> np.ndarray:
+    """Equations 1 and 2. A time limit ends the sum but, unlike a terminal, still bootstraps."""
+    advantage = rollout.reward + args.gamma * (1 - rollout.terminated) * next_value - value
+    ended = rollout.terminated | rollout.truncated
+    carry = args.gamma * args.gae_lambda * (1 - ended)
     for t in reversed(range(len(advantage) - 1)):
         advantage[t] += carry[t] * advantage[t + 1]
     return advantage.astype(np.float32)
 
 
 class Agent(nn.Module):
-    """Everything that learns. Checkpoints hold its modules, parameters and buffers, and its optimisers."""
+    """Everything that learns. A checkpoint holds its state_dict."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.args, self.spaces = args, spaces
+        self.args = args
+        self.spaces = spaces
         self.policy = Policy(args, spaces)
         self.value = mlp(args.state_size, 1, args, output_gain=1.0)
-        self.optimizer = Adam(self.parameters(), args.lr, args.max_grad_norm, eps=1e-5)
-        self.obs_moments = RunningMoments(self.policy.encoder.sizes[-1])
+        self.obs_moments = RunningMoments(spaces.obs_dim)
         self.reward_scaler = RewardScaler(1 if args.single_env else args.num_envs, args.gamma)
+        self.memory = nn.Buffer(torch.zeros(len(self.reward_scaler.discounted), args.state_size))
+        self.optimizer = Adam(
+            self.parameters(), args.lr, args.max_grad_norm, eps=1e-5
+        )  # Keep last.
+
+    def explorer(self, rng: np.random.Generator) -> Callable:
+        """Draws actions for an array of observations, from the policy as it is now."""
+        sample = self.policy.head.sampler(rng)
+
+        @torch.no_grad()
+        def explore(obs: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, ...]:
+            rows = self.memory.new_tensor(obs)
+            memory = self.policy.remember(rows, self.memory.new_tensor(state))
+            output = self.policy.output(rows, memory)
+            return *sample(as_array(output)), as_array(memory)
+
+        return explore
 
     @torch.no_grad()
     def assess(self, rollout: Rollout) -> Samples:
-        """Work out how much better than expected each action turned out. No gradient flows through any of it."""
-        args, policy = self.args, self.policy
-        if args.norm_reward:
+        """Work out how much better than expected each action turned out."""
+        policy = self.policy
+        if self.args.norm_reward:
             rollout = rollout._replace(reward=self.reward_scaler(rollout))
-        follows = np.zeros_like(rollout.terminated)
-        follows[1:] = ~(rollout.terminated | rollout.truncated)[:-1]
 
         def rows(column: np.ndarray) -> Tensor:
             """One environment after another, so that rows next to each other form a sequence."""
-            return torch.from_numpy(column).to(args.device).transpose(0, 1).flatten(0, 1)
+            return torch.from_numpy(column).to(self.args.device).transpose(0, 1).flatten(0, 1)
 
-        obs, state, action = rows(rollout.obs), rows(rollout.state), rows(rollout.action)
+        def values(memory: Tensor) -> np.ndarray:
+            return as_array(self.value(memory)).reshape(-1, len(rollout.reward)).T
+
+        obs = rows(rollout.obs)
+        state = rows(rollout.state)
+        action = rows(rollout.action)
         memory = policy.remember(obs, state)
-        next_memory = policy.remember(rows(rollout.next_obs), memory)  # The same episode's, even at a time limit.
+        next_memory = policy.remember(rows(rollout.next_obs), memory)  # Even at a time limit.
         log_prob, _ = policy.head.log_prob_and_entropy(policy.output(obs, memory), action)
-        now, after = arrays(*(self.value(x).view(-1, len(follows)).T for x in (memory, next_memory)))
-        advantage = advantages(rollout, now, after, args.gamma, args.gae_lambda)
-        return Samples(obs, state, rows(follows), action, log_prob, rows(now), rows(advantage))
+        value = values(memory)
+        advantage = advantages(rollout, value, values(next_memory), self.args)
+        follows = np.zeros_like(rollout.terminated)
+        follows[1:] = ~(rollout.terminated | rollout.truncated)[:-1]
+        return Samples(obs, state, rows(follows), action, log_prob, rows(value), rows(advantage))
 
     def update(self, batch: Samples) -> dict[str, Tensor]:
-        args, policy, clip = self.args, self.policy, self.args.clip_coef
+        """The log gets the mean of each tensor that this returns."""
+        args = self.args
+        policy = self.policy
+        clip = args.clip_coef
+        memory = policy.unroll(batch, args.sequence_length)
 
-        # (3) Make the actions that turned out well likelier. The minimum ignores a gain beyond the clip, never a loss.
-        output = policy.output(batch.obs, memory := policy.unroll(batch, args.sequence_length))
+        # (3) Make the actions that turned out well likelier. The minimum ignores a gain beyond the
+        # clip, but never a loss.
+        output = policy.output(batch.obs, memory)
         log_prob, entropy = policy.head.log_prob_and_entropy(output, batch.action)
         log_ratio = log_prob - batch.log_prob
-        ratio, advantage = log_ratio.exp(), batch.advantage
+        ratio = log_ratio.exp()
+        advantage = batch.advantage
         if args.norm_adv:
             advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-        policy_loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+        clipped_ratio = ratio.clamp(1 - clip, 1 + clip)
+        policy_loss = -torch.minimum(ratio * advantage, clipped_ratio * advantage).mean()
 
         # (4) Move V towards what actually followed.
-        value, target = self.value(memory).squeeze(-1), batch.value + batch.advantage
+        value = self.value(memory).squeeze(-1)
+        target = batch.value + batch.advantage
         error = (value - target).square()
         if args.clip_vloss:
-            error = torch.maximum(error, (batch.value + (value - batch.value).clamp(-clip, clip) - target).square())
+            clipped_value = batch.value + (value - batch.value).clamp(-clip, clip)
+            error = torch.maximum(error, (clipped_value - target).square())
         value_loss = 0.5 * error.mean()
 
-        self.optimizer.minimize(policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy.mean())
-        losses = means(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
-        clipped = (ratio - 1).abs() > clip
-        return losses | means(old_approx_kl=-log_ratio, approx_kl=ratio - 1 - log_ratio, clipfrac=clipped.float())
+        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy.mean()
+        self.optimizer.minimize(loss)
+        return dict(
+            policy_loss=policy_loss,
+            value_loss=value_loss,
+            entropy=entropy,
+            old_approx_kl=-log_ratio,
+            approx_kl=ratio - 1 - log_ratio,
+            clipfrac=ratio != clipped_ratio,
+        )
 
-    def adapt(self, obs: np.ndarray) -> None:
-        """Add a rollout's observations to the running statistics, and standardise by those from now on."""
-        if self.args.norm_obs and (size := len(self.obs_moments.mean)):
-            self.obs_moments.add(obs[..., -size:])
-            self.policy.encoder.adapt(self.obs_moments.mean, self.obs_moments.std())
+    def adapt(self, obs: np.ndarray | None) -> None:
+        """Add any new observations to the statistics, and standardise by those from now on."""
+        moments = self.obs_moments
+        if not self.args.norm_obs:
+            return
+        if obs is not None:
+            moments.add(obs)
+        size = self.spaces.obs_dim
+        if self.args.action_mask:  # The mask is left as it is.
+            size -= int((self.policy.head.get_buffer("padding") == 0).sum())
+        self.policy.standardize.set(moments.mean[:size], moments.var[:size].sqrt())
 
     # For using a trained agent. These take raw observations, and give raw values and actions.
 
     def state_value(self, obs: Tensor, state: Tensor) -> Tensor:
-        return self.value(self.policy.remember(obs, state)).squeeze(-1) * self.reward_scaler.scale()
+        memory = self.policy.remember(obs, state)
+        return self.value(memory).squeeze(-1) * self.reward_scaler.scale()
 
     def sample(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        act = acting(self.policy, np.random.default_rng(int(torch.randint(2**31, ()))))
-        _, action, memory = map(torch.from_numpy, act(*arrays(obs, state)))
-        return action.view_as(self.policy(obs, state)[0]), memory
-
-
-def acting(policy: Policy, rng: np.random.Generator) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, ...]]:
-    """Draws actions from the policy as it is now, and gives the new memory with them."""
-    sample, device = policy.head.sampler(rng), policy.gru.weight_hh.device
-
-    @torch.no_grad()
-    def act(obs: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, ...]:
-        memory = policy.remember(rows := torch.from_numpy(obs).to(device), torch.from_numpy(state).to(device))
-        return *sample(*arrays(policy.output(rows, memory))), *arrays(memory)
-
-    return act
+        explore = self.explorer(np.random.default_rng(int(torch.randint(2**31, ()))))
+        _, action, memory = explore(as_array(obs), as_array(state))
+        greedy, _ = self.policy(obs, state)
+        return torch.from_numpy(action).view_as(greedy), torch.from_numpy(memory)
 
 
 def minibatches(samples: Samples, size: int, length: int) -> Iterator[Samples]:
-    """One pass, in shuffled sequences. Whatever is short is filled up from the start, so that all have one shape."""
-    count, device = math.ceil(len(samples.obs) / length), samples.obs.device
-    order, size = torch.randperm(count, device=device), math.ceil(size / length)
-    if count % size:
-        order = order[torch.arange(size * math.ceil(count / size), device=device) % count]
-    order = (length * order[:, None] + torch.arange(length, device=device)).flatten() % len(samples.obs)
-    return map(Samples, *(column[order].split(size * length) for column in samples))
+    """One pass, in shuffled sequences. Whatever is short is filled up from the start."""
+    device = samples.obs.device
+    count = math.ceil(len(samples.obs) / length)  # Of sequences, and likewise:
+    size = math.ceil(size / length)
+    order = torch.randperm(count, device=device)
+    if count % size > 0:
+        order = order[torch.arange(count + -count % size, device=device) % count]
+    rows = length * order[:, None] + torch.arange(length, device=device)
+    rows = rows.flatten() % len(samples.obs)
+    return map(Samples, *(column[rows].split(size * length) for column in samples))
 
 
-def train(args: Args, env: Callable[..., gym.Env] | None = None) -> dict:
-    """Train, write the run folder and return its summary. `env` makes an environment."""
-    check_range(args, "[0, 1]", "gamma", "gae_lambda")
-    check_range(args, "[0, inf)", "ent_coef", "vf_coef", "max_grad_norm")
-    check_range(args, "(0, inf)", "lr", "clip_coef", "target_kl", "num_steps", "update_epochs", "hidden_sizes")
-    check_range(args, "[1, 100000]", "num_envs", "frame_stack", "state_size", "sequence_length")
-    check_range(args, "[2, inf)" if args.norm_adv else "[1, inf)", "batch_size")
-    require(not (args.single_env and args.workers), "--single-env runs in this process; drop --workers.")
-    count = 1 if args.single_env else args.num_envs  # A single environment plays the whole rollout.
-    args = replace(args, env_id=args.env_id or (None if env else "CartPole-v1"))
-    args = replace(args, steps=args.steps + -args.steps % count)  # Rounded up, as they step together.
+def explained_variance(samples: Samples) -> Tensor:
+    """1 if V predicted its targets, and 0 if a constant would have done as well."""
+    target = samples.value + samples.advantage
+    return 1 - samples.advantage.var(correction=0) / (target.var(correction=0) + 1e-8)
+
+
+def make_env(args: Args, env: Callable | None = None) -> gym.Env:
+    """Add your wrappers here. The tools call this too, so they see the same environment."""
+    if env is None:
+        env = partial(gym.make, str(args.env_id), disable_env_checker=True)
+    return env(**args.env_kwargs)
+
+
+def train(args: Args, env: Callable | None = None, notes: dict | None = None) -> dict:
+    """Train, write the run folder and return its summary.
+
+    `env` makes an environment, in place of --env-id. `notes` is any JSON to keep with the run.
+    """
+    if env is None:
+        args = replace(args, env_id=args.env_id or "CartPole-v1")
+    eval_env = open_env(args, env)
+    spaces = find_spaces(eval_env)
+    count = 1 if args.single_env else args.num_envs
+    args = replace(args, steps=count * math.ceil(args.steps / count))  # They all step together.
 
     with ExitStack() as stack:
-        eval_env = make_env(args, env)
-        envs = stack.enter_context(closing(Envs(args, env, eval_env)))  # Workers must start before CUDA does.
-        args = set_up(args)
-        agent = Agent(args, eval_env.spaces).to(args.device)
-        if args.norm_obs:  # Until their units have been measured, the policy ignores the observations.
-            agent.policy.encoder.adapt(agent.obs_moments.mean, agent.obs_moments.std())
-        update = compiled(agent.update, args)
-        run = stack.enter_context(Run(args, agent, eval_env, {}, envs=envs))
+        envs = stack.enter_context(closing(Envs(args, env, eval_env)))
+        args = set_up(args)  # Only now: workers cannot be forked once CUDA has started.
+        agent = Agent(args, spaces).to(args.device)
+        agent.adapt(None)  # Until they have been measured, the policy ignores the observations.
+        run = stack.enter_context(Run(args, agent, eval_env, notes or {}, envs=envs))
+        agent.memory[list(envs.vector.call("ended"))] = 0  # These episodes start anew.
+        update = compiled(agent.update, run)
+        is_evaluation_due = False
 
         for step in run.steps(stride=args.num_envs * args.num_steps):
-            act = acting(agent.policy, np.random.default_rng([args.seed, step]))
-            if args.single_env and run.due(args.eval_freq):  # It waits for an episode's end, or for the run's.
-                envs.at_next_end = partial(run.evaluate, in_rollout=True) if step < args.steps else None
-            with run.saving_on_failure(run.previous_step):
-                rollout = Rollout(*envs.play(act, (step - run.previous_step) // count))
-            if run.previous_step == 0:
+            start = run.previous_step
+            explore = agent.explorer(np.random.default_rng([args.seed, step]))
+            state = as_array(agent.memory).copy()
+            rows = []
+            with run.saving_on_failure(start):
+                for _ in envs.steps((step - start) // count):
+                    if is_evaluation_due and envs.ended:  # A --single-env is free only now.
+                        run.evaluate(start)
+                        is_evaluation_due = False
+                    obs = envs.observe()
+                    action, env_action, memory = explore(obs, state)
+                    next_obs, reward, terminated, truncated, infos = envs.step(env_action)
+                    rows.append((obs, state, action, reward, next_obs, terminated, truncated))
+                    state = np.where(np.logical_or(terminated, truncated)[:, None], 0, memory)
+            agent.memory.copy_(torch.from_numpy(state))
+            rollout = Rollout(*envs.stack(rows))
+            if start == 0:
                 agent.adapt(rollout.obs)
             samples = agent.assess(rollout)
 
-            lr = args.lr * (1 - run.previous_step / args.steps if args.anneal_lr else 1)
+            lr = args.lr * (1 - start / args.steps) if args.anneal_lr else args.lr
             agent.optimizer.lr.fill_(lr)
             for _ in range(args.update_epochs):
                 for batch in minibatches(samples, args.batch_size, args.sequence_length):
-                    run.metrics = update(batch)
-                if args.target_kl is not None and run.metrics["approx_kl"] > args.target_kl:
+                    metrics = update(batch)
+                if args.target_kl and metrics["approx_kl"].mean() > args.target_kl:
                     break
-            agent.adapt(rollout.obs)  # Only now, so that the update saw the observations as the acting policy did.
+            agent.adapt(rollout.obs)  # Only now, so that the update saw what the acting policy saw.
 
             if run.due(args.log_freq, args.eval_freq):
-                errors, targets = (x.var(correction=0) for x in (samples.advantage, samples.value + samples.advantage))
-                progress = {"explained_variance": 1 - errors / (targets + 1e-8), "learning_rate": lr}
-                run.log(run.metrics | progress | episode_means(envs.pop_episodes()))
-            if run.due(args.eval_freq) and not args.single_env:
-                run.evaluate()
+                metrics |= {"learning_rate": lr, "explained_variance": explained_variance(samples)}
+                run.log(step, metrics | episode_means(envs.pop_episodes()))
+                agent.policy.standardize.say_what_is_ignored()
+            if run.due(args.eval_freq):
+                is_evaluation_due = args.single_env
+                if not args.single_env:
+                    run.evaluate(step)
+            if run.due(args.save_freq):
+                run.save(step)
         return run.finish()
 
 
-# ======================================================================================================================
-# The algorithm ends here. Below: the optimiser and compiling, environments, the run folder, main().
-# ======================================================================================================================
+# ==================================================================================================
+# The algorithm ends here. Below: the optimiser, environments, evaluation, the run folder, main().
+# ==================================================================================================
 
 
 class UsageError(Exception):
@@ -562,612 +549,841 @@ def require(condition: object, message: str) -> None:
         raise UsageError(message)
 
 
-def check_range(args: Args, interval: str, *names: str) -> None:
-    """Require each named setting, where it is given, to lie in an interval such as "(0, 1]". NaN lies in none."""
-    low, high = map(float, interval[1:-1].split(","))
-    for name in (name for name in names if vars(args).get(name) is not None):
-        for x in np.ravel(vars(args)[name]):
-            inside = low < x < high or (x == low and interval[0] == "[") or (x == high and interval[-1] == "]")
-            require(inside, f"--{name.replace('_', '-')} is {x}; give a value in {interval}.")
+def check_range(args: Args, low: float, high: float, *names: str) -> None:
+    """Each of these settings, where it is given, must lie from low to high. NaN does not."""
+    for name in names:
+        flag = "--" + name.replace("_", "-")
+        for value in np.ravel(getattr(args, name)):
+            is_valid = value is None or low <= value <= high
+            require(is_valid, f"{flag} is {value}; give a value from {low:g} to {high:g}.")
 
 
 def say(message: str) -> None:
-    with suppress(OSError):  # If nobody is listening any more, that is no reason to stop.
-        tqdm.write(message, sys.stderr if message.startswith(("Warning:", "Error:", "Stopped.")) else sys.stdout)
+    with suppress(OSError):  # A closed terminal is no reason to lose the run.
+        tqdm.write(message)
         sys.stdout.flush()
+
+
+say_once = cache(say)
 
 
 # The optimiser and compiling
 
+CPU_OPTIONS = {  # Call the kernels from C++, and skip the compiler's checks and trial builds.
+    "cpp_wrapper": True,
+    "size_asserts": False,
+    "cpp.vec_isa_ok": True,
+    "cpp_cache_precompile_headers": False,
+}
+
 
 def set_up(args: Args) -> Args:
     """Choose the device, and seed everything."""
-    check_range(args, "(0, inf)", "steps", "eval_episodes", "threads")
-    check_range(args, "[0, 4294967296)", "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
-    require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", args.device), f"--device is {args.device}; use cpu, cuda or cuda:N.")
-    device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
+    say_once.cache_clear()
+    device = args.device
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        torch.ones(1, device=device).add(1).item()  # A GPU can be present, and too old or too new for this torch.
-    except (AssertionError, RuntimeError) as error:
-        require(args.device == "auto", f"--device {args.device} does not work here ({error!s:.100}); use cpu.")
-        device = "cpu"
-    torch.backends.cudnn.deterministic = True  # Or a resumed run's convolutions would round differently.
-    torch.set_float32_matmul_precision("medium" if args.precision == "mixed" else "highest")
+        if device not in ("cpu", "cuda"):
+            torch.cuda.set_device(device)  # First of all, or GPU 0 is opened too.
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        raise UsageError(f"--device {device} does not work ({error}); use cpu.") from None
+    torch.backends.cuda.matmul.allow_tf32 = args.precision == "mixed"
+    torch.backends.cudnn.allow_tf32 = args.precision == "mixed"
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
-    np.random.seed(args.seed)
-    return replace(args, device=device, steps=int(args.steps))
+    np.random.seed(args.seed % 2**32)
+    return replace(args, device=device)
 
 
 class Adam(nn.Module):
-    """torch.optim.Adam's rule, written out because torch.compile splits its graph at every torch.optim step."""
+    """torch.optim.Adam's rule, written out because torch.compile splits its graph at each step."""
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, max_grad_norm: float = 0.0, eps: float = 1e-8) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, max_grad_norm: float = 0.0, eps: float = 1e-8
+    ) -> None:
         super().__init__()
-        self.weights, self.max_grad_norm, self.eps = list(parameters), max_grad_norm, eps
-        self.lr, self.count = nn.Buffer(torch.tensor(lr)), nn.Buffer(torch.tensor(0))  # A graph freezes Python numbers.
+        self.weights = list(parameters)
+        self.max_grad_norm = max_grad_norm
+        self.eps = eps
+        self.lr = nn.Buffer(torch.tensor(lr))  # Tensors, since a graph freezes Python numbers.
+        self.count = nn.Buffer(torch.tensor(0))
         for index, weight in enumerate(self.weights):
             self.register_buffer(f"mean_{index}", torch.zeros_like(weight))
             self.register_buffer(f"square_{index}", torch.zeros_like(weight))
 
     def minimize(self, loss: Tensor) -> None:
-        """Take one step down the gradient of the loss, for this optimiser's parameters alone."""
+        """Take one step down the loss's gradient, for these parameters alone. It fills no .grad."""
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         with torch.no_grad():
             if self.max_grad_norm > 0:
                 norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
-                grads = tuple(grad * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0) for grad in grads)
+                shrink = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+                grads = tuple(grad * shrink for grad in grads)
             self.count.add_(1)
-            mean_bias, square_bias = (1 - (self.count * math.log(beta)).exp() for beta in (0.9, 0.999))  # beta^count
-            step_size, correction = self.lr / mean_bias, square_bias.rsqrt()
-            for index, (weight, grad) in enumerate(zip(self.weights, grads, strict=True)):
-                mean = getattr(self, f"mean_{index}").lerp_(grad, 0.1)
-                square = getattr(self, f"square_{index}").lerp_(grad.square(), 0.001)
+            step_size = self.lr / (1 - (self.count * math.log(0.9)).exp())  # 1 - 0.9^count
+            correction = (1 - (self.count * math.log(0.999)).exp()).rsqrt()
+            for index, weight in enumerate(self.weights):
+                mean = getattr(self, f"mean_{index}").lerp_(grads[index], 0.1)
+                square = getattr(self, f"square_{index}").lerp_(grads[index].square(), 0.001)
                 weight.sub_(step_size * mean / (square.sqrt() * correction + self.eps))
 
 
-def means(**metrics: Tensor) -> dict[str, Tensor]:
-    """Metrics stay tensors on the device: reading one would make the host wait for it."""
-    return {name: values.detach().mean() for name, values in metrics.items()}
+def compiled(update: Callable, run: Run, static: Iterable[Tensor] = ()) -> Callable:
+    """The losses, gradients and Adam's steps as one graph, which a GPU replays in one launch.
 
+    `update` returns tensors by name. They stay on the device, since reading one makes the host
+    wait. On a GPU, each call overwrites those that the last call returned.
+    """
+    args = run.args
 
-def compiled(update: Callable[..., dict], args: Args, static: Iterable[Tensor] = ()) -> Callable[..., dict]:
-    """The losses, their gradients and the optimisers' steps as one graph, which a GPU replays in one launch."""
+    def detached(*inputs: object) -> dict[str, Tensor]:
+        return {name: tensor.detach() for name, tensor in update(*inputs).items()}
+
     if not args.compile:
-        return update
-    say("The first update compiles: up to a minute, or seconds once cached. --no-compile skips this.")
-    torch.compiler.reset()  # An earlier run's graphs would count against the limit on recompiling.
-    torch._dynamo.config.trace_autograd_ops = True  # Lets Adam.minimize's gradient into the graph.
-    logging.getLogger("torch._inductor.scheduler").disabled = True  # Without a compiler it prints pages.
+        return detached
+    say("The first update compiles, for up to a minute. --no-compile skips this.")
+    torch.compiler.reset()  # An earlier run's graphs would count against the limit on graphs.
+    torch._dynamo.config.trace_autograd_ops = True  # Lets Adam's gradient into the graph.
     for tensor in static:
-        torch._dynamo.mark_static_address(tensor, guard=False)  # Or a CUDA graph would copy it on each replay.
-    # On a CPU: call the kernels from C++, and skip checks and trial builds. Everywhere: draw as eager mode does.
-    on_cpu = {"cpp_wrapper": True, "size_asserts": False, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
-    options: dict = {"fallback_random": True} | (on_cpu if args.device == "cpu" else {"triton.cudagraphs": True})
+        torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph copies it on each replay.
+    options: dict = {"fallback_random": True}  # Draw the same numbers as eager mode.
+    if args.device == "cpu":
+        options |= CPU_OPTIONS
+    else:
+        options["triton.cudagraphs"] = True
+    errors = torch._dynamo.exc
+    graph = torch.compile(detached, fullgraph=True, dynamic=False, options=options)
 
-    @torch.compile(fullgraph=True, dynamic=False, options=options)
-    def graph(*inputs: object) -> tuple[list[str], Tensor]:
-        results = update(*inputs)
-        return list(results), torch.stack(list(results.values()))
-
-    def replay(*inputs: object) -> dict:
-        try:
-            if args.compile:
+    def replay(*inputs: object) -> dict[str, Tensor]:
+        if args.compile:
+            try:
                 torch.compiler.cudagraph_mark_step_begin()
-                names, values = graph(*inputs)
-                return dict(zip(names, values.clone().unbind(), strict=True))  # The next replay overwrites its output.
-        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
-            args.compile = False
-            say(f"Warning: cannot compile, so the update runs eager, and slower: {str(error).splitlines()[0]}")
-        return update(*inputs)
+                return graph(*inputs)
+            except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+                run.stop_if_signalled()  # Ctrl-C also kills the C++ compiler.
+                say(f"Warning: cannot compile, so running eager: {str(error).splitlines()[0]}")
+                args.compile = False
+        return detached(*inputs)
 
     return replay
 
 
-# Environments
+# Units
 
 
-def members(tree: object, name: str = "obs") -> dict:
-    """The members of a nested observation or space, by sorted names such as obs/arm/angle."""
-    if not isinstance(tree, Mapping | tuple | gym.spaces.Tuple):
-        return {name: tree}
-    branches = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-    return dict(sorted(item for key, branch in branches for item in members(branch, f"{name}/{key}").items()))
+@dataclass
+class Spaces:
+    """What a policy takes and gives, as plain values that a checkpoint can hold."""
+
+    obs_dim: int
+    low: list[float]  # The lowest action in each dimension; for discrete ones, the first id.
+    high: list[float]
+    discrete: bool = False
 
 
-def describe(obs_space: gym.Space, actions: gym.Space, args: Args) -> Spaces:
-    """An observation becomes one row: Box members flattened and discrete ones one-hot, each with its latest frames."""
-    parts, found, stack = [], members(obs_space), [args.frame_stack] * (args.frame_stack > 1)
-    wanted = tuple(f"obs/{name}/" for name in args.obs_keys) or ("obs/",)
-    known = all(any(f"{key}/".startswith(name) for key in found) for name in wanted)
-    require(known, f"--obs-keys names no member; choose among {', '.join(key[4:] for key in found)}.")
-    for key, space in found.items():
-        if not f"{key}/".startswith(wanted) or (args.action_mask and key == "obs/action_mask"):
-            continue
-        require(space.shape is not None, f"{key} is a {type(space).__name__}; leave it out with --obs-keys.")
-        part = {"key": key, "size": args.frame_stack * int(gym.spaces.flatdim(space))}
-        part["one_hot_start"] = np.array(getattr(space, "start", None)).tolist()
-        part |= {"counts": space.nvec.ravel().tolist()} if hasattr(space, "nvec") else {}
-        shape, high = space.shape, float(np.max(getattr(space, "high", 1)))
-        # Channels are last in 84 x 84 x 3 and in 10 x 10 x 4, and first in 3 x 84 x 84.
-        last = len(shape) > 2 and not (shape[-3] < min(shape[-2:]) or shape[-3] != shape[-2] == shape[-1])
-        if args.cnn and len(shape) > 1 and min(shape[-3:-1] if last else shape[-2:]) >= 4:  # A picture.
-            part |= {"shape": [*stack, *shape], "channels_last": last, "high": high if 0 < high < 2**16 else 1.0}
-            part["dtype"] = str(space.dtype) if space.dtype in (bool, np.uint8) else "float32"
-        parts.append(part | ({"frames": args.frame_stack} if stack else {}))
-    require(not args.cnn or any("shape" in part for part in parts), "--cnn needs a picture of 4 x 4 or more; drop it.")
-    parts.sort(key=lambda part: "shape" not in part)
-    if isinstance(actions, gym.spaces.Box) and np.issubdtype(actions.dtype, np.floating):
-        require(not args.action_mask, "--action-mask needs discrete actions; drop it.")
+def find_spaces(env: gym.Env) -> Spaces:
+    obs_dim = gym.spaces.flatdim(env.observation_space)
+    actions: Any = env.action_space
+    if isinstance(actions, gym.spaces.Box):
         limits = np.array([actions.low, actions.high], float).reshape(2, -1)
-        return Spaces(parts, *np.where(np.abs(limits) < 1e38, limits, np.copysign(np.inf, limits)).tolist())
-    if isinstance(actions, gym.spaces.Discrete):
-        actions = gym.spaces.MultiDiscrete([int(actions.n)], start=[int(actions.start)])
-    if isinstance(actions, gym.spaces.MultiBinary):
-        actions = gym.spaces.MultiDiscrete(np.full(actions.shape, 2))
-    if not isinstance(actions, gym.spaces.MultiDiscrete):
-        raise UsageError(f"the actions are {actions}; wrap them as a Box of floats, Discrete or MultiDiscrete.")
-    first, counts = actions.start.ravel(), actions.nvec.ravel()
-    mask = [{"key": "action_mask", "size": int(counts.sum()), "one_hot_start": None}] * args.action_mask
-    return Spaces(parts + mask, first.tolist(), (first + counts - 1).tolist(), discrete=True)
+        low, high = rounded_inwards(limits.clip(-3e38, 3e38))
+        return Spaces(obs_dim, low.tolist(), high.tolist())
+    counts = action_counts(actions)
+    first = np.resize(getattr(actions, "start", 0), len(counts))
+    last = first + counts - 1
+    return Spaces(obs_dim, first.tolist(), last.tolist(), discrete=True)
 
 
-class FlatEnv(gym.Wrapper):
-    """Gives each observation as one row, in which pictures stay bytes if they can, and takes flat actions."""
+def rounded_inwards(limits: np.ndarray) -> np.ndarray:
+    """[low, high] in float32. The nearest float32 value may lie just beyond a limit."""
+    nearest = limits.astype(np.float32)
+    is_within = nearest == nearest.clip(*limits)
+    return np.where(is_within, nearest, np.nextafter(nearest, nearest[::-1]))
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
+
+class Standardizer(nn.Module):
+    """Centres and scales observations. One that never moved is ignored: its std is infinite."""
+
+    def __init__(self, size: int, limit: float) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.std = nn.Buffer(torch.ones(size))
+        self.limit = limit
+
+    def set(self, mean: Tensor, std: Tensor) -> None:
+        """For the first len(mean) columns. Any others, such as a mask, stay as they are."""
+        moves = std > 1e-7 * mean.abs()  # By more than rounding.
+        self.mean[: len(mean)] = mean
+        self.std[: len(mean)] = std.where(moves, math.inf)
+
+    def say_what_is_ignored(self) -> None:
+        ignored = np.flatnonzero(self.std.isinf().cpu())
+        if len(ignored) > 0:
+            say_once(f"Ignoring the observations that have not moved so far: {ignored}")
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return ((obs - self.mean) / self.std).clip(-self.limit, self.limit)
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
+
+
+class RunningMoments(nn.Module):
+    """The mean and the variance of all rows so far."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.zeros(size))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def add(self, values: np.ndarray) -> None:
+        rows = self.mean.new_tensor(values).flatten(0, -2)
+        var, mean = torch.var_mean(rows, dim=0, correction=0)
+        share = len(rows) / self.count.add_(len(rows))
+        shift = share * (1 - share) * (mean - self.mean).square()  # The two means differ.
+        self.var.lerp_(var, share).add_(shift)
+        self.mean.lerp_(mean, share)
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the deviation of the discounted return, so that values stay near 1."""
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.moments = RunningMoments(1)
+        self.discounted = nn.Buffer(torch.zeros(num_envs))  # Each episode's return so far.
+
+    def forward(self, rollout: Rollout) -> np.ndarray:
+        returns = rollout.reward.astype(np.float32)
+        goes_on = ~(rollout.terminated | rollout.truncated)
+        carried = as_array(self.discounted)
+        for t in range(len(returns)):
+            returns[t] += self.gamma * carried
+            carried = returns[t] * goes_on[t]
+        self.discounted.copy_(torch.from_numpy(carried))
+        self.moments.add(returns[..., None])
+        return (rollout.reward / self.scale()).clip(-10, 10)
+
+    def scale(self) -> float:
+        """Never far below the mean, or rewards of 20 and 21 would both be clipped to 10."""
+        floor = abs(float(self.moments.mean)) / 5
+        return max(float(self.moments.var.sqrt()), floor) or 1.0
+
+
+# Environments and evaluation
+
+
+def open_env(args: Args, env: Callable | None) -> gym.Env:
+    """make_env's environment, with flat observations and actions."""
+    sys.path.append(os.getcwd())  # For --env-id module:Name-v0.
+    try:
+        made = make_env(args, env)
+        made.reset(seed=0)  # Some set their spaces only then.
+    except (gym.error.Error, ImportError) as error:
+        raise UsageError(f"cannot make the environment ({error}); check --env-id.") from None
+    except (Exception, SystemExit) as error:
+        remedy = "It must take the --env-kwargs, and its reset must take a seed"
+        raise UsageError(f"the environment failed to start ({error!r}). {remedy}.") from error
+
+    actions = made.action_space
+    require(actions.shape is not None, f"the actions are {actions}; make them one Box in make_env.")
+    is_integer_box = isinstance(actions, gym.spaces.Box) and actions.dtype.kind != "f"
+    require(not is_integer_box, f"the actions are {actions}; declare them as Discrete or floats.")
+    space = made.observation_space
+    require(space.is_np_flattenable, f"the observation {space} has no fixed size; give it one.")
+    if not isinstance(space, gym.spaces.Box):  # This casts, so a Box is better left alone.
+        made = gym.wrappers.FlattenObservation(made)
+    if args.action_mask:
+        made = AppendMask(made)
+    return FlatEnv(made)
+
+
+def action_counts(space: Any) -> np.ndarray:
+    """How many ids each dimension of a discrete action has."""
+    require(not isinstance(space, gym.spaces.Box), "--action-mask needs discrete actions; drop it.")
+    if isinstance(space, gym.spaces.MultiBinary):
+        return np.full(space.shape, 2).ravel()
+    return np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec)
+
+
+def read_mask(info: dict, counts: np.ndarray, has_ended: bool) -> np.ndarray:
+    """1 for each legal id. After an episode's end no action follows, so any mask will do."""
+    if has_ended and "action_mask" not in info:
+        return np.ones(counts.sum(), bool)
+    remedy = "put it there, or train through `plainrl`, which also asks action_masks()"
+    require("action_mask" in info, f"info has no action_mask; {remedy}.")
+    mask = np.hstack(info["action_mask"]) > 0
+    require(len(mask) == counts.sum(), f"the action_mask must have {counts.sum()} values.")
+    has_choice = np.logical_or.reduceat(mask, counts.cumsum() - counts)  # In each dimension.
+    require(has_ended or has_choice.all(), "the action_mask allows no action; end the episode.")
+    return mask
+
+
+class AppendMask(gym.Wrapper):
+    """Puts info["action_mask"] at the end of each observation."""
+
+    def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.spaces, self.args = describe(env.observation_space, env.action_space, args), args
-        found, parts = members(env.observation_space), self.spaces.obs_parts[: -1 if args.action_mask else None]
-        self.members = {part["key"]: found[part["key"]] for part in parts}
-        is_box = isinstance(env.observation_space, gym.spaces.Box)
-        self.plain = is_box and args.frame_stack == 1 and not args.action_mask
-        self.dtype = np.uint8 if all(part.get("dtype") in ("bool", "uint8") for part in parts) else np.float32
-        self.observation_space = gym.spaces.Box(0, 1, (self.spaces.obs_dim,), self.dtype)
-        self.action_type = env.action_space.dtype, env.action_space.shape or ()
+        self.counts = action_counts(env.action_space)
+        size = gym.spaces.flatdim(env.observation_space) + self.counts.sum()
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,))
+        self.reset(seed=0)  # A missing mask should show at once.
 
-    def flatten(self, obs: object, info: dict, ended: bool) -> np.ndarray:
-        if self.plain:
-            return np.array(obs, self.dtype).ravel()
-        frame = [np.array(gym.spaces.flatten(space, members(obs)[key])) for key, space in self.members.items()]
-        self.frames: list = [*self.frames[1:], frame] if self.frames else [frame] * self.args.frame_stack
-        columns = [column for history in zip(*self.frames, strict=True) for column in history]
-        if self.args.action_mask:
-            counts = np.subtract(self.spaces.high, self.spaces.low) + 1
-            columns.append(np.hstack(info.get("action_mask", [1] * counts.sum()) if ended else info["action_mask"]) > 0)
-            legal = ended or np.logical_or.reduceat(columns[-1], counts.cumsum() - counts).all()
-            require(legal, "the action_mask allows no action, and the episode has not ended")
-        return np.concatenate(columns, dtype=self.dtype, casting="unsafe")
+    def reset(self, **options: Any) -> tuple:
+        obs, info = self.env.reset(**options)
+        return np.append(obs, read_mask(info, self.counts, False)), info
 
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
-        obs, info = self.env.reset(seed=seed, options=options)
-        self.frames = []
-        return self.flatten(obs, info, False), info
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs = np.append(obs, read_mask(info, self.counts, terminated or truncated))
+        return obs, reward, terminated, truncated, info
+
+
+class FlatEnv(gym.ObservationWrapper):
+    """Takes flat actions, and gives flat arrays and plain numbers. All must be finite."""
+
+    def observation(self, obs: Any) -> np.ndarray:
+        row = np.asarray(obs, np.float32).flatten()  # A copy: some environments reuse their array.
+        require(math.isfinite(row.sum()), "an observation is not finite")
+        return row
 
     def step(self, action: np.ndarray) -> tuple:
-        dtype, shape = self.action_type
-        require(self.spaces.discrete or math.isfinite(sum(action.tolist())), "the policy's action is not finite")
-        obs, reward, terminated, truncated, info = self.env.step(np.array(action, dtype).reshape(shape)[()])
-        return self.flatten(obs, info, terminated or truncated), reward, terminated, truncated, info
+        require(math.isfinite(sum(action.flat)), "an action is not finite")  # It may move a robot.
+        space: Any = self.action_space
+        action = np.array(action, space.dtype).reshape(space.shape)[()]
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        reward = float(np.asarray(reward).item())
+        require(math.isfinite(reward), "a reward is not finite")
+        return self.observation(obs), reward, bool(terminated), bool(truncated), info
 
 
-def make_env(args: Args, env: Callable[..., gym.Env] | None) -> FlatEnv:
-    sys.path.append(os.getcwd())  # For module:Name-v0.
+def training_env(args: Args, env: Callable | None, eval_env: Any, index: int) -> ResumableEnv:
+    """A new one, unless there is only a --single-env. A worker is given no eval_env."""
+    if multiprocessing.parent_process() and args.workers:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C must let the rollout finish.
+    np.random.seed([args.seed % 2**32, index])  # For an environment that draws from this.
+    if args.single_env:
+        return ResumableEnv(eval_env, args)
     try:
-        made = (env or partial(gym.make, str(args.env_id), disable_env_checker=True))(**args.env_kwargs)
-        flat = FlatEnv(made, args)
-        flat.close = weakref.finalize(flat, made.close)  # type: ignore  # Closes once, and at the latest on exit.
-        require(len(flat.reset(seed=0)[0]) == flat.spaces.obs_dim, "its observations do not fit its space")
-    except Exception as error:
-        remedy = "check --env-id and --env-kwargs. If it opens only once, add --single-env"
-        raise UsageError(f"cannot start the environment ({error!r}); {remedy}.") from error
-    return flat
+        made = open_env(args, env)
+    except UsageError as error:
+        raise UsageError(f"{error} If it opens only once, add --single-env.") from error.__cause__
+    require(args.workers or made.unwrapped is not eval_env.unwrapped, "env= must make new ones.")
+    return ResumableEnv(made, args, index)
 
 
 class ResumableEnv(gym.Wrapper):
-    """Seeds every episode and remembers its actions, so that a checkpoint can rebuild it by playing them again."""
+    """Seeds each episode and keeps its actions, so that a resumed run can play them again."""
 
-    def __init__(self, env: FlatEnv, args: Args, index: int = 0) -> None:
+    def __init__(self, env: gym.Env, args: Args, index: int = 0) -> None:
         super().__init__(env)
-        self.args, self.index, self.episode, self.ended, self.obs = args, index, -1, True, np.empty(0)
+        self.args = args
+        self.index = index  # Among the environments of this run.
+        self.episode = -1
+        self.ended = True
+        self.obs = np.empty(0)
+        self.score = 0.0
         self.actions: list[list[float]] = []
-        self.finished: list[tuple[float, int]] = []  # The return and length of each episode not yet logged.
+        self.finished: list[
+            tuple[float, int]
+        ] = []  # Each return and length that is not yet logged.
 
     def observe(self) -> np.ndarray:
         """The observation to act on, which after an episode's end is the first of a new one."""
         if self.ended:
-            seed = np.random.SeedSequence([self.args.seed, self.index, self.episode + 1]).generate_state(1)[0] >> 1
-            self.obs, _ = self.env.reset(seed=int(seed))
-            require(np.isfinite(self.obs).all(), "its observation is not finite after a reset")
-            self.episode, self.actions, self.score, self.ended = self.episode + 1, [], 0.0, False
+            seeds = np.random.SeedSequence([self.args.seed, self.index, self.episode + 1])
+            self.obs, _ = self.env.reset(seed=int(seeds.generate_state(1)[0]) // 2)
+            self.episode += 1
+            self.ended = False
+            self.score = 0.0
+            self.actions = []
         return self.obs
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        obs, reward, terminated, truncated, _ = self.env.step(action)
-        reward = float(np.asarray(reward).item())
-        require(math.isfinite(reward + obs.sum()), "its observation or reward is not finite")
-        self.obs, self.score, self.ended = obs, self.score + reward, bool(terminated or truncated)
+    def step(self, action: np.ndarray) -> tuple:
+        self.obs, reward, terminated, truncated, info = self.env.step(action)
+        self.ended = terminated or truncated
+        self.score += float(reward)
         self.actions.append(action.tolist())
         if self.ended:
             self.finished.append((self.score, len(self.actions)))
-        return obs, reward, bool(terminated), bool(truncated), {}
+        return self.obs, reward, terminated, truncated, info
+
+    def step_among(self, actions: np.ndarray) -> tuple:
+        """All environments get the same message, and each takes its own part."""
+        return self.step(actions[self.index % len(actions)])
 
     def pop_episodes(self) -> list[tuple[float, int]]:
-        finished, self.finished = self.finished, []
+        finished = self.finished
+        self.finished = []
         return finished
 
     def state_dict(self) -> dict:
-        state = {"episode": self.episode, "ended": self.ended, "finished": list(self.finished)}
-        return state | {"actions": list(self.actions), "obs": self.obs.tolist()}
+        return {
+            "episode": self.episode,
+            "ended": self.ended,
+            "obs": self.obs.tolist(),
+            "actions": list(self.actions),
+            "finished": list(self.finished),
+        }
 
     def load_state_dict(self, states: Sequence[dict]) -> None:
         state = states[self.index]
         self.episode = state["episode"]
-        if not state["ended"] and not self.args.single_env:  # A real machine is never made to repeat its actions.
+        if not state["ended"] and not self.args.single_env:  # A real machine repeats no action.
             self.episode -= 1
             self.observe()
-            for action in (action for action in state["actions"] if not self.ended):
-                self.step(np.array(action))
-        if not state["ended"] and (self.ended or self.obs.tolist() != state["obs"]):
-            say("Warning: the episode was not replayed. A new one starts, so the run is not bit for bit.")
+            for action in state["actions"]:
+                if not self.ended:
+                    self.step(np.array(action))
+        is_replayed = not self.ended and self.obs.tolist() == state["obs"]
+        if not state["ended"] and not is_replayed:
+            say("Warning: the episode was not replayed, so the run does not go on bit for bit.")
             self.ended = True
         self.finished = list(state["finished"])
 
 
 def episode_means(episodes: Sequence[tuple[float, int]]) -> dict[str, float]:
-    return dict(zip(["episodic_return", "episodic_length"], np.mean(episodes, 0), strict=True)) if episodes else {}
-
-
-def training_env(args: Args, env: Callable[..., gym.Env] | None, index: int, parent: int) -> ResumableEnv:
-    if os.getpid() != parent:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and the rollout must finish.
-    np.random.seed([args.seed % 2**32, index])  # For an environment that draws from NumPy's own generator.
-    return ResumableEnv(make_env(args, env), args, index)
+    if not episodes:
+        return {}
+    mean_return, mean_length = np.mean(episodes, axis=0)
+    return {"episodic_return": mean_return, "episodic_length": mean_length}
 
 
 class Envs:
-    """The training environments, which step together: in this process, or with --workers each in its own."""
+    """The training environments, which step together: here, or each in a process of its own."""
 
-    def __init__(self, args: Args, env: Callable[..., gym.Env] | None, eval_env: FlatEnv) -> None:
-        def make(index: int, parent: int) -> ResumableEnv:
-            """By name, or a worker that is not forked would be sent copies of this file's classes."""
-            return importlib.import_module(__name__).training_env(args, env, index, parent)
+    def __init__(self, args: Args, env: Callable | None, eval_env: gym.Env) -> None:
+        def make(index: int) -> gym.Env:
+            # By name, or a worker that is not forked would be sent copies of this file's classes.
+            return importlib.import_module(__name__).training_env(args, env, shared, index)
 
-        makers = [partial(make, index, os.getpid()) for index in range(args.num_envs)]
-        self.workers = None
+        shared = None if args.workers else eval_env
+        self.count = 1 if args.single_env else args.num_envs
+        makers: list = [partial(make, index) for index in range(self.count)]
+        self.vector: Any
         if args.workers:
-            self.workers = gym.vector.AsyncVectorEnv(makers, daemon=False, autoreset_mode="Disabled")
+            self.vector = gym.vector.AsyncVectorEnv(makers, daemon=False, shared_memory=False)
         else:
-            self.local = [ResumableEnv(eval_env, args)] if args.single_env else [each() for each in makers]
-            require(args.single_env or self.local[0].unwrapped is not eval_env.unwrapped, "env= must make new ones.")
-        self.at_next_end: Callable[[], None] | None = None  # Called once, between two episodes.
-        self.states, self.finished = self.call("state_dict"), list[tuple[float, int]]()
-        self.memory = np.zeros((len(self.states), args.state_size), np.float32)  # The policy's, of each episode.
+            self.vector = gym.vector.SyncVectorEnv(makers)
+        self.ended = True  # Whether some episode has just ended.
+        self.finished: list[tuple[float, int]] = []
+        self.states = self.vector.call("state_dict")
 
-    def call(self, name: str, *inputs: object) -> Sequence:
-        return self.workers.call(name, *inputs) if self.workers else [getattr(x, name)(*inputs) for x in self.local]
+    def observe(self) -> np.ndarray:
+        if self.ended:
+            self.obs = np.array(self.vector.call("observe"))
+        return self.obs
 
-    def play(self, act: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, ...]], steps: int) -> list[np.ndarray]:
-        """The columns of a Rollout. At an episode's end, next_obs is the true last one, from before the reset."""
-        rows, obs, state = [], np.array(self.call("observe")), self.memory
-        for _ in range(steps):
-            action, env_action, memory = act(obs, state)
-            if self.workers:
-                next_obs, reward, terminated, truncated, _ = self.workers.step(env_action)
-            else:  # SyncVectorEnv's bookkeeping would cost as much as a simple step.
-                results = map(ResumableEnv.step, self.local, env_action)
-                next_obs, reward, terminated, truncated, _ = zip(*results, strict=True)
-            next_obs = np.array(next_obs)
-            rows.append((obs, state, action, reward, next_obs, terminated, truncated))
-            state = np.where(np.logical_or(terminated, truncated)[:, None], 0, memory)
-            if (ended := any(terminated) or any(truncated)) and self.at_next_end:
-                self.at_next_end()
-                self.at_next_end = None
-            obs = np.array(self.call("observe")) if ended else next_obs
-        self.finished += [episode for each in self.call("pop_episodes") for episode in each]
-        self.states = self.call("state_dict")  # Kept here, so that a run whose worker dies can still be saved.
-        self.memory = state
+    def step(self, actions: np.ndarray) -> tuple:
+        """next_obs is never a reset's, and each environment has an info of its own."""
+        results = self.vector.call("step_among", actions)
+        next_obs, reward, terminated, truncated, infos = zip(*results, strict=True)
+        self.obs = np.array(next_obs)
+        self.ended = any(terminated) or any(truncated)
+        return self.obs, reward, terminated, truncated, infos
+
+    def steps(self, count: int) -> Iterator[int]:
+        """Those of a rollout. Then the states are noted, in case a worker dies in the next."""
+        yield from range(count)
+        self.finished += sum(self.vector.call("pop_episodes"), [])
+        self.states = self.vector.call("state_dict")
+
+    def stack(self, rows: list[tuple]) -> list[np.ndarray]:
+        """A rollout's rows as columns of [steps, envs, ...]."""
         return [np.array(column) for column in zip(*rows, strict=True)]
 
     def pop_episodes(self) -> list[tuple[float, int]]:
-        finished, self.finished = self.finished, []
+        finished = self.finished
+        self.finished = []
         return finished
 
     def state_dict(self) -> dict:
-        return {"envs": self.states, "finished": self.finished, "memory": self.memory.tolist()}
+        return {"envs": self.states, "finished": self.finished}
 
     def load_state_dict(self, state: dict) -> None:
-        self.states, self.finished = state["envs"], state["finished"]
-        self.call("load_state_dict", self.states)
-        self.memory[:] = state["memory"]
-        self.memory[[each["ended"] for each in self.call("state_dict")]] = 0  # These episodes could not be replayed.
+        self.states = state["envs"]
+        self.finished = state["finished"]
+        self.vector.call("load_state_dict", self.states)
 
     def close(self) -> None:
-        if not self.workers:
-            self.call("close")
-            return
         with suppress(Exception):  # A worker may have died, or hang.
-            self.workers.close(timeout=5)
-        self.workers.closed = True
-        for process in self.workers.processes:
+            self.vector.close(timeout=5)
+        self.vector.closed = True
+        for process in getattr(self.vector, "processes", []):
             process.kill()
 
 
-@contextmanager
-def frozen(agent: Agent) -> Iterator[Agent]:
-    """A copy on the CPU, with random numbers of its own: watching a run must not change it."""
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        yield copy.deepcopy(agent).cpu().eval().requires_grad_(False)
+def frozen(policy: Policy) -> Policy:
+    """A copy on the CPU, for evaluating and exporting."""
+    return copy.deepcopy(policy).cpu().eval().requires_grad_(False)
 
 
-def evaluate(agent: Agent, env: FlatEnv, episodes: int) -> dict:
-    """Play the same seeded episodes every time. One that has no time limit is scored over 30,000 steps."""
-    longest = (env.spec and env.spec.max_episode_steps) or 30_000
-    (returns, lengths), success = np.zeros((2, episodes)), np.full(episodes, math.nan)
+def evaluate(agent: Agent, env: gym.Env, episodes: int) -> dict[str, float]:
+    """Play the same seeded episodes every time."""
+    policy = frozen(agent.policy)
+    time_limit = getattr(env.spec, "max_episode_steps", None) or 30_000  # An episode may never end.
+    returns = np.zeros(episodes)
+    lengths = np.zeros(episodes)
+    successes = {}
     for episode in range(episodes):
-        (obs, _), ended, state = env.reset(seed=1_000_000 + episode), False, torch.zeros(1, agent.policy.state_size)
-        while not ended:
-            action, state = agent.policy(torch.from_numpy(obs)[None], state)
-            obs, reward, terminated, truncated, info = env.step(action[0].numpy())
-            returns[episode], lengths[episode] = returns[episode] + np.sum(reward), lengths[episode] + 1
-            success[episode] = np.min(info.get("is_success", info.get("success", success[episode])))
-            ended = terminated or truncated or lengths[episode] == longest
-    scores = {"eval_return": returns.mean(), "eval_return_std": returns.std(), "eval_length": lengths.mean()}
-    return scores | ({} if np.isnan(success).all() else {"eval_success": np.mean(success > 0)})
+        obs, _ = env.reset(seed=1_000_000 + episode)
+        state = torch.zeros(1, policy.state_size)
+        for _ in range(time_limit):
+            action, state = policy(torch.from_numpy(obs)[None], state)
+            obs, reward, terminated, truncated, info = env.step(action.numpy())
+            returns[episode] += reward
+            lengths[episode] += 1
+            success = info.get("is_success", info.get("success"))
+            if success is not None:
+                successes[episode] = np.asarray(success).all()
+            if terminated or truncated:
+                break
+    scores = {
+        "eval_return": returns.mean(),
+        "eval_return_std": returns.std(),
+        "eval_length": lengths.mean(),
+    }
+    if successes:
+        scores["eval_success"] = sum(successes.values()) / episodes
+    return scores
 
 
 # The run folder
 
-FORMAT_VERSION = 3
-SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # Read now, since it may be edited meanwhile.
-MAY_CHANGE = "steps|resume|run_dir|dataset|device|threads|compile|precision|workers|track|wandb_.*|keep_checkpoints"
-MAY_CHANGE += "|log_freq|save_freq|eval_.*|script.*"  # The settings that may change on resuming.
+FORMAT_VERSION = 4
+# Read now, since the file may be edited during the run. A notebook has none.
+SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""
+CHECKSUM = hashlib.sha256(SOURCE).hexdigest()[:16]
+MAY_CHANGE_ON_RESUME = {
+    *("steps", "resume", "run_dir", "dataset", "device", "threads", "compile", "precision"),
+    *("log_freq", "save_freq", "eval_freq", "eval_episodes", "eval_epsilon", "keep_checkpoints"),
+    *("workers", "track", "wandb_project_name", "wandb_entity", "wandb_id"),
+    *("script", "script_checksum", "script_libraries"),
+}
+AS_BEGUN = "Resume it with its own flags, data and script, and through `plainrl` if it began so"
+CLEANRL_TAGS = {  # TensorBoard gets these metrics under CleanRL's names too, so that runs overlay.
+    "steps_per_second": "charts/SPS",
+    "episodic_return": "charts/episodic_return",
+    "episodic_length": "charts/episodic_length",
+    "policy_loss": "losses/policy_loss",
+    "learning_rate": "charts/learning_rate",
+    "value_loss": "losses/value_loss",
+    "entropy": "losses/entropy",
+    "explained_variance": "losses/explained_variance",
+    "clipfrac": "losses/clipfrac",
+    "approx_kl": "losses/approx_kl",
+    "old_approx_kl": "losses/old_approx_kl",
+}
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A reader finds the old file or the new one, whenever the process dies."""
-    try:
-        with open(unfinished := path.with_name(".partial"), "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except OSError as error:
-        raise TrainingError(f"cannot write {path} ({error.strerror}); make room, and go on with --resume.") from error
+    """A reader finds the whole old file or the whole new one, whenever the process dies."""
+    unfinished = path.with_name(".partial")
+    with open(unfinished, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
 
 
-def read_checkpoint(path: Path) -> dict | None:
-    """None if it is damaged. torch.save writes checksums, but torch.load does not look at them."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            require(not archive.testzip(), "its checksum differs")
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        say(f"Warning: {path} is damaged, or cannot be read ({error}); trying the one before.")
-        return None
+def write_state(path: Path, state: dict) -> None:
+    """Loading never unpickles, so whatever would need that is refused now."""
+    content = io.BytesIO()
+    torch.save(state, content)
+    content.seek(0)
+    kinds = torch.serialization.get_unsafe_globals_in_checkpoint(content)
+    require(not kinds, f"a checkpoint cannot hold {kinds}; use tensors, lists and numbers.")
+    write_whole(path, content.getvalue())
 
 
-def examples(policy: Policy, count: int) -> Tensor:
-    """Fixed random observations, spread like the real ones."""
-    encoder, generator = policy.encoder, torch.Generator().manual_seed(0)
-    *pictures, noise = torch.rand(count, sum(encoder.sizes), generator=generator).split(encoder.sizes, 1)
-    pictures = [(part["high"] * picture).round() for part, picture in zip(encoder.parts, pictures, strict=False)]
-    return torch.cat([*pictures, encoder.standardize.mean.cpu() + encoder.standardize.std.cpu() * (6 * noise - 3)], 1)
-
-
-def probe(agent: Agent) -> dict[str, list]:
-    """Some of the agent's answers. Weights alone do not say what computed with them, so tools check against these."""
-    with frozen(agent) as agent:
-        obs, state = examples(agent.policy, 64), torch.randn(64, agent.policy.state_size).tanh()
-        answers = {"action": torch.column_stack(agent.policy(obs, state)).tolist()}  # With the new memory.
-        with suppress(AttributeError, TypeError, RuntimeError):  # Training does not need it, so an edit may break it.
-            answers["value"] = agent.state_value(obs, state).tolist()
-    return answers
+def is_intact(path: Path) -> bool:
+    """By the checksums that torch.save writes, and torch.load does not look at."""
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if archive.testzip() is None:
+            return True
+    say(f"Warning: {path} is damaged or missing.")
+    return False
 
 
 class Run(ExitStack):
-    """Counts the steps, and keeps the log, checkpoints and policies in one folder. Checkpoints also hold `parts`."""
+    """Counts the steps, and keeps the settings, log, checkpoints and policies in one folder.
 
-    def __init__(self, args: Args, agent: Agent, eval_env: FlatEnv | None, facts: dict, **parts: Any) -> None:
+    A checkpoint holds the agent, and each of `parts`: anything with a state_dict.
+    """
+
+    def __init__(
+        self, args: Args, agent: Agent, eval_env: gym.Env | None, notes: dict, **parts: Any
+    ) -> None:
         super().__init__()
-        self.args, self.agent, self.eval_env, self.facts = args, agent, eval_env, facts
-        self.parts = parts | {name: part for name, part in vars(agent).items() if hasattr(part, "state_dict")}
-        if bare := [nn.Parameter(part, False) for part in vars(agent).values() if isinstance(part, Tensor)]:
-            self.parts["tensors"] = nn.ParameterList(bare)  # These share memory with the agent's plain tensors.
-        self.step = self.previous_step = self.signal = 0
-        self.rows: dict[int, dict] = {}  # The log, by step.
-        self.metrics: dict = {}  # The update's newest.
-        settings = {"algorithm": ALGORITHM, **asdict(args), "data_checksum": facts.get("data_checksum")}
-        settings |= {"script_checksum": hashlib.sha256(SOURCE).hexdigest()[:16], "wandb_id": os.urandom(4).hex()}
+        self.args = args
+        self.agent = agent
+        self.eval_env = eval_env and self.enter_context(eval_env)
+        self.notes = notes
+        self.parts = parts
+        for name, value in vars(agent).items():  # What the agent's own state_dict leaves out.
+            is_bare = isinstance(value, Tensor | np.ndarray)
+            require(not is_bare, f"agent.{name} would not be saved; make it an nn.Buffer.")
+            if hasattr(value, "state_dict"):  # Such as an optimiser of torch.optim.
+                self.parts[name] = value
+        settings = {
+            "algorithm": ALGORITHM,
+            **asdict(args),
+            "data_checksum": notes.get("data_checksum"),
+            "script_checksum": CHECKSUM,
+            "wandb_id": os.urandom(4).hex(),
+        }
         self.settings = json.loads(json.dumps(settings, default=str))
+        self.step = 0
+        self.stop_signal = 0
+        self.rows: dict[int, dict] = {}  # The log, by step.
+        self.columns: list[str] = []  # Of the CSV file.
 
         name = f"{ALGORITHM}_seed{args.seed}_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}"
-        folder = self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
-        begun = (folder / "checkpoints").is_dir()  # A run that saved nothing may be overwritten, and nothing else.
-        files = ["checkpoints/step_*", "*.pt2"] if begun else ["args.json", "script.py", "summary.json", "*.pt2"]
-        used = any(path for file in files for path in folder.glob(file))
-        require(args.resume or not used, f"{folder} already holds a run; add --resume, or choose another --run-dir.")
-        require(begun or not args.resume, "--resume needs the --run-dir of a run that has begun.")
-        wandb = importlib.util.find_spec("wandb")  # The folder that it leaves behind has no origin.
-        require(not args.track or (wandb and wandb.origin), "--track needs wandb; run: pip install wandb")
-        self.restore()
-        try:
-            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
-            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-        except OSError as error:
-            problem = "another process is running it" if isinstance(error, filelock.Timeout) else error.strerror
-            raise UsageError(f"cannot use {folder} ({problem}); choose another --run-dir.") from error
+        self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
+        self.check_folder()
+        if self.checkpoints():
+            self.restore(self.read_newest())
+        self.open_folder()
+        self.catch_signals()
+        self.logged_step = self.step
+        self.logged_time = time.time()
+        self.start_time = time.time() - self.latest().get("seconds", 0.0)
 
-        if self.step and (old := folder / "script.py").exists() and old.read_bytes() != SOURCE:
-            say(f"Warning: the script has changed since step {self.step:,}, and the run goes on with it.")
-            old.replace(folder / f"script_until_{self.step}.py")
-        write_whole(folder / "script.py", SOURCE)
-        write_whole(folder / "args.json", json.dumps(self.settings, indent=2).encode())
-        if args.track:
-            options = {"id": self.settings["wandb_id"], "name": folder.name, "config": self.settings, "resume": "allow"}
-            options |= {"project": args.wandb_project_name, "entity": args.wandb_entity, "sync_tensorboard": True}
-            self.enter_context(importlib.import_module("wandb").init(**options))
-        self.board = self.enter_context(SummaryWriter(str(folder), purge_step=self.step + 1))
-        for number in {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
-            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
-                self.callback(signal.signal, number, signal.signal(number, self.stop_soon))
-        if eval_env:
-            self.enter_context(eval_env)
-        self.clock = self.step, time.time()
-        say(f"{'Resuming' if args.resume else 'Starting'} {folder} at step {self.step:,} on {args.device}")
-
-    def checkpoints(self) -> list[Path]:
-        paths = (path for path in self.folder.glob("checkpoints/step_*.pt") if path.stem[5:].isdigit())
-        return sorted(paths, key=lambda path: int(path.stem[5:]))
-
-    def restore(self) -> None:
-        for path in reversed(self.checkpoints()):
-            if saved := read_checkpoint(path):
-                break
+    def check_folder(self) -> None:
+        """Only a run that saved nothing may be overwritten."""
+        has_begun = (self.folder / "checkpoints").exists()
+        require(has_begun or not self.args.resume, "--resume needs the --run-dir of a run.")
+        if self.checkpoints():
+            require(self.args.resume, f"{self.folder} holds a run; add --resume to go on.")
         else:
-            require(not self.checkpoints(), f"every checkpoint in {self.folder} is damaged; start a new run.")
-            return
-        upgrade = shlex.join(["plainrl", "upgrade", str(self.folder)])
-        require(saved["format_version"] == FORMAT_VERSION, f"another version made this run; first run: {upgrade}")
-        for name, then in saved["settings"].items():
-            same = self.settings.get(name) == then or re.fullmatch(MAY_CHANGE, name)
-            require(same, f"{name} was {then}, not {self.settings.get(name)}; restore it, or start a new run.")
-        require(self.args.steps >= saved["step"], f"the run is at step {saved['step']}; give at least as many --steps.")
+            precious = self.folder / ("policy.pt2" if has_begun else "script.py")
+            require(not precious.exists(), f"{precious} would be lost; choose another --run-dir.")
+
+    def open_folder(self) -> None:
+        (self.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+        lock = self.folder / ".lock"
         try:
-            for name, part in ({"agent": self.agent} | self.parts).items():
-                part.load_state_dict((saved | saved["parts"])[name])
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise UsageError(f"the agent has changed ({error!r:.300}); resume with the run's own script.py.") from error
-        self.step, self.metrics = saved["step"], saved["metrics"]
-        self.settings["wandb_id"] = saved["settings"].get("wandb_id") or self.settings["wandb_id"]
-        self.rows = {row["step"]: row for row in json.loads(saved["log"])}
-        torch.set_rng_state(saved["rng"])
-        np.random.set_state(saved["numpy_rng"])
-        if saved["cuda_rng"] is not None and self.args.device != "cpu":
-            torch.cuda.set_rng_state(saved["cuda_rng"], self.args.device)
+            self.enter_context(filelock.FileLock(lock, timeout=0))
+        except filelock.Timeout:
+            raise UsageError(f"another process has this run. If none does, delete {lock}") from None
+        write_whole(self.folder / "args.json", json.dumps(self.settings, indent=2).encode())
+        write_whole(self.folder / "script.py", SOURCE)
+        write_whole(self.folder / f"checkpoints/script_{CHECKSUM}.py", SOURCE)  # It outlasts edits.
+        if self.args.track:
+            self.start_wandb()
+        self.board = self.enter_context(SummaryWriter(self.folder, purge_step=self.step + 1))
+        say(f"Running in {self.folder} at step {self.step:,}, on {self.args.device}")
 
-    def stop_soon(self, number: int, _: object) -> None:
-        if self.signal and number == signal.SIGINT:  # A second Ctrl-C does not wait for the step's end.
-            raise Interrupted(number, self.folder)
-        self.signal = number
+    def start_wandb(self) -> None:
+        tracker = importlib.import_module("wandb").init(
+            project=self.args.wandb_project_name,
+            entity=self.args.wandb_entity,
+            name=self.folder.name,
+            id=self.settings["wandb_id"],
+            resume="allow",
+            config=self.settings,
+            sync_tensorboard=True,
+        )
+        self.enter_context(tracker)
 
-    def steps(self, stride: int = 1) -> Iterator[int]:
-        """Each step that is left. Checkpoints are made between two, so a resumed run repeats the original exactly."""
-        bar = self.enter_context(tqdm(total=self.args.steps, initial=self.step, unit="step", disable=None))
+    def catch_signals(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)  # Windows has no SIGHUP, and nohup ignores it.
+            if number and signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, self.stop_soon)
+                self.callback(signal.signal, number, previous)
+
+    def stop_soon(self, number: int, frame: object) -> None:
+        """The first signal lets the step finish. A second one does not wait."""
+        if not self.stop_signal:
+            self.stop_signal = number
+            self.signal_time = time.time()
+        elif time.time() > self.signal_time + 0.2:  # A closing terminal sends two at once.
+            self.stop_if_signalled()
+
+    def stop_if_signalled(self) -> None:
+        if self.stop_signal:
+            raise Interrupted(self.stop_signal, self.folder)
+
+    def steps(self, stride: int) -> Iterator[int]:
+        """The step at each rollout's end. After a signal, it saves between two, and stops."""
+        bar = self.enter_context(tqdm(total=self.args.steps, initial=self.step, disable=None))
         while self.step < self.args.steps:
-            self.previous_step, self.step = self.step, min(self.step + stride, self.args.steps)
+            self.previous_step = self.step
+            self.step = min(self.step + stride, int(self.args.steps))
             yield self.step
             bar.update(self.step - self.previous_step)
-            if (stop := self.signal) or self.due(self.args.save_freq):
-                self.save()
-            if stop:
-                raise Interrupted(stop, self.folder)
+            if self.stop_signal:
+                self.save(self.step)
+                self.stop_if_signalled()
 
     def due(self, *intervals: int) -> bool:
-        return self.step == self.args.steps or any(n and self.step // n > self.previous_step // n for n in intervals)
+        """Whether this rollout is the last, or has passed a multiple of one of the intervals."""
+        stride = self.step - self.previous_step
+        return self.step == self.args.steps or any(n and self.step % n < stride for n in intervals)
 
     @contextmanager
     def saving_on_failure(self, whole_step: int) -> Iterator[None]:
-        """For acting in an environment. No update is under way then, so the run can be saved as it stands."""
+        """For acting in an environment. No update is under way then, so the run can be saved."""
         try:
             yield
-        except (Exception, Interrupted) as error:
-            if whole_step:
-                self.step = whole_step
-                self.save()
-            if self.signal:  # A signal can also break an environment.
-                raise Interrupted(self.signal, self.folder) from error
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            problem = f"the environment or the policy failed ({error!r} at {place.filename}:{place.lineno})"
-            raise TrainingError(f"{problem}; mend it, and go on with --resume.") from error
+        except (Exception, SystemExit, Interrupted) as error:
+            if whole_step > 0:
+                self.save(whole_step)
+            self.stop_if_signalled()
+            message = f"acting in the environment failed ({error!r}); fix that, then --resume."
+            raise TrainingError(message) from error
 
-    def evaluate(self, in_rollout: bool = False) -> None:
-        if self.eval_env and "eval_return" not in self.rows.get(self.step, {}):
-            with self.saving_on_failure(0 if in_rollout else self.step), frozen(self.agent) as agent:
-                scores = evaluate(agent, self.eval_env, self.args.eval_episodes)
-                require(math.isfinite(scores["eval_return"]), "a reward is not finite")
-                if scores["eval_return"] > self.best():
-                    self.export("policy_best.pt2")
-            self.log(scores)
+    def evaluate(self, step: int) -> None:
+        """Score the weights of this step, with random numbers of its own. Keep the best policy."""
+        if self.eval_env is None:
+            return
+        with self.saving_on_failure(step), torch.random.fork_rng([]), torch.inference_mode():
+            torch.default_generator.manual_seed(0)
+            scores = evaluate(self.agent, self.eval_env, self.args.eval_episodes)
+        if scores["eval_return"] > self.best_return():
+            self.export("policy_best.pt2")
+        self.log(step, scores)
 
-    def best(self) -> float:
-        return max((row.get("eval_return", -math.inf) for row in self.rows.values()), default=-math.inf)
+    def best_return(self) -> float:
+        returns = [row["eval_return"] for row in self.rows.values() if "eval_return" in row]
+        return max(returns, default=-math.inf)
 
     def latest(self) -> dict[str, float]:
+        """Each metric's last value."""
         return {name: value for row in self.rows.values() for name, value in row.items()}
 
-    def log(self, metrics: Mapping) -> None:
-        """Add to this step's row of the log."""
-        values = {name: float(value) for name, value in metrics.items()}
-        if bad := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise TrainingError(f"{bad[0]} is not finite at step {self.step:,}; start anew with a lower --lr.")
-        (step, then), self.clock = self.clock, (self.step, time.time())
-        values["seconds"] = self.latest().get("seconds", 0.0) + self.clock[1] - then
-        if self.step not in self.rows:
-            values["steps_per_second"] = (self.step - step) / max(self.clock[1] - then, 1e-9)
-        new = {name: value for name, value in values.items() if name not in self.rows.get(self.step, {})}
-        self.rows.setdefault(self.step, {"step": self.step}).update(values)
-        table = csv.DictWriter(text := io.StringIO(), list(self.latest()))
+    def log(self, step: int, metrics: Mapping) -> None:
+        """Add to a step's row, in TensorBoard, on the screen and in the CSV file."""
+        values = {}
+        for name, value in metrics.items():
+            values[name] = torch.as_tensor(value, dtype=torch.float64).mean().item()
+            if name.endswith("loss") and not math.isfinite(values[name]):
+                raise TrainingError(f"{name} is not finite at step {step:,}; lower --lr.")
+        is_new_row = step not in self.rows
+        if is_new_row:
+            now = time.time()
+            values["seconds"] = now - self.start_time
+            values["steps_per_second"] = (step - self.logged_step) / (now - self.logged_time + 1e-9)
+            self.rows[step] = {"step": step}
+        self.rows[step].update(values)
+
+        for name, value in values.items():
+            self.board.add_scalar(name, value, step)
+            if name in CLEANRL_TAGS:
+                self.board.add_scalar(CLEANRL_TAGS[name], value, step)
+        self.board.flush()
+        cells = [f"{name} {value:.5g}" for name, value in values.items()]
+        say(f"step {step:,}: {', '.join(cells)}")
+        if is_new_row and set(values) <= set(self.columns):
+            with open(self.folder / "training_log.csv", "a", newline="") as file:
+                csv.DictWriter(file, self.columns).writerow(self.rows[step])
+        else:
+            self.write_whole_log()
+        self.logged_step = step
+        self.logged_time = time.time()
+
+    def write_whole_log(self) -> None:
+        self.columns = list(self.latest())
+        text = io.StringIO()
+        table = csv.DictWriter(text, self.columns)
         table.writeheader()
         table.writerows(self.rows.values())
         write_whole(self.folder / "training_log.csv", text.getvalue().encode())
-        for name, value in new.items():
-            self.board.add_scalar(name, value, self.step)
-            if tag := CLEANRL_TAGS.get(name):
-                self.board.add_scalar(tag, value, self.step)
-        self.board.flush()
-        say(f"step {self.step:,}: " + ", ".join(f"{name} {value:.5g}" for name, value in values.items()))
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, the newest first."""
+        paths = self.folder.glob("checkpoints/step_*.pt")
+        steps = [(int(path.stem[5:]), path) for path in paths if path.stem[5:].isdecimal()]
+        return dict(sorted(steps, reverse=True))
 
     def identity(self) -> dict:
-        about = {"format_version": FORMAT_VERSION, "settings": self.settings, "spaces": asdict(self.agent.spaces)}
-        return about | {"probe": probe(self.agent)}
-
-    def save(self) -> None:
-        weights = {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()}
-        if any(tensor.isnan().any() for tensor in weights.values()):
-            raise TrainingError(f"a weight is NaN at step {self.step:,}; start anew with a lower --lr.")
-        parts = {name: part.state_dict() for name, part in self.parts.items()}
-        kind, key, *rest = np.random.get_state()
-        state = self.identity() | {
-            "step": self.step,
-            "agent": weights,
-            "parts": parts,
-            "facts": self.facts,
-            "log": json.dumps(list(self.rows.values())),
-            "metrics": {name: float(value) for name, value in self.metrics.items()},
-            "rng": torch.get_rng_state(),
-            "cuda_rng": None if self.args.device == "cpu" else torch.cuda.get_rng_state(self.args.device),
-            "numpy_rng": (kind, np.array(key).tolist(), *rest),
+        return {
+            "format_version": FORMAT_VERSION,
+            "settings": self.settings,
+            "spaces": asdict(self.agent.spaces),
+            "layers": str(self.agent),
         }
-        torch.save(state, content := io.BytesIO())
-        write_whole(self.folder / "checkpoints" / f"step_{self.step}.pt", content.getvalue())
-        newest_first = [path for path in reversed(self.checkpoints()) if int(path.stem[5:]) <= self.step]
-        keep = self.args.keep_checkpoints or len(newest_first)
-        for path in newest_first[keep:]:
-            path.unlink()
+
+    def save(self, step: int) -> None:
+        if any(weight.isnan().any() for weight in self.agent.parameters()):
+            raise TrainingError(f"a weight is NaN at step {step:,}; lower --lr.")
+        checkpoint = self.identity() | {
+            "step": step,
+            "agent": {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()},
+            "parts": {name: part.state_dict() for name, part in self.parts.items()},
+            "notes": self.notes,
+            "log": json.dumps(list(self.rows.values())),
+            "rng": torch.get_rng_state(),
+        }
+        if self.args.device != "cpu":
+            checkpoint["cuda_rng"] = torch.cuda.get_rng_state()
+        write_state(self.folder / "checkpoints" / f"step_{step}.pt", checkpoint)
+        if self.args.keep_checkpoints:
+            saved = [path for other, path in self.checkpoints().items() if other <= step]
+            for path in saved[self.args.keep_checkpoints :]:
+                path.unlink()
+
+    def read_newest(self) -> dict:
+        """The newest checkpoint that is intact."""
+        for path in filter(is_intact, self.checkpoints().values()):
+            return torch.load(path, map_location="cpu", weights_only=True)
+        raise UsageError(f"every checkpoint in {self.folder} is damaged; start a new run.")
+
+    def restore(self, checkpoint: dict) -> None:
+        is_current = checkpoint["format_version"] == FORMAT_VERSION
+        require(is_current, f"another release made this run; run: plainrl upgrade {self.folder}")
+        for name, then in checkpoint["settings"].items():
+            fits = self.settings.get(name) == then or name in MAY_CHANGE_ON_RESUME
+            require(fits, f"{name} was {then}, not {self.settings.get(name)}. {AS_BEGUN}.")
+        has_layers = checkpoint["layers"] == self.identity()["layers"]
+        require(has_layers, f"the run's agent had other layers. {AS_BEGUN}.")
+        self.step = checkpoint["step"]
+        require(self.step <= self.args.steps, f"the run is at step {self.step}; raise --steps.")
+        self.agent.load_state_dict(checkpoint["agent"])
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint["parts"][name])
+        self.agent.spaces = Spaces(**checkpoint["spaces"])
+        self.notes = checkpoint["notes"] | self.notes
+        self.settings["wandb_id"] = checkpoint["settings"]["wandb_id"]
+        self.rows = {row["step"]: row for row in json.loads(checkpoint["log"])}
+        torch.set_rng_state(checkpoint["rng"])
+        if "cuda_rng" in checkpoint and self.args.device != "cpu":
+            torch.cuda.set_rng_state(checkpoint["cuda_rng"])
 
     def export(self, name: str) -> None:
-        """A file that acts on any batch of raw observations and memories, and needs only torch."""
-        with frozen(self.agent) as agent:
-            obs, batch = agent.policy.encoder.unflatten(examples(agent.policy, 2)), {0: torch.export.Dim("batch")}
-            shapes = dict.fromkeys(obs, batch) if isinstance(obs, dict) else batch
-            state = torch.zeros(2, agent.policy.state_size)
-            program = torch.export.export(agent.policy, (obs, state), dynamic_shapes=[shapes, batch])
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # These, and whole paths, would tell of this machine's folders.
-        paths = {key: Path(path).name for key in ("dataset", "run_dir", "run") if (path := self.settings.get(key))}
-        about = self.facts.get("about", {}) | self.identity() | {"settings": self.settings | paths}
-        torch.export.save(program, content := io.BytesIO(), extra_files={"policy.json": json.dumps(about)})
+        """A file that acts on any batch of raw observations, and needs only torch."""
+        policy = frozen(self.agent.policy)
+        any_batch = {0: torch.export.Dim("batch")}
+        obs = torch.zeros(2, self.agent.spaces.obs_dim)
+        state = torch.zeros(2, policy.state_size)
+        program = torch.export.export(policy, (obs, state), dynamic_shapes=[any_batch, any_batch])
+        for node in program.graph.nodes:  # A policy that is handed on names none of your folders.
+            node.meta.pop("stack_trace", None)
+        settings = dict(self.settings)
+        for key in ("dataset", "run_dir", "run"):
+            if settings.get(key):
+                settings[key] = Path(settings[key]).name
+        about = self.notes | self.identity() | {"settings": settings}
+        content = io.BytesIO()
+        torch.export.save(program, content, extra_files={"policy.json": json.dumps(about)})
         write_whole(self.folder / name, content.getvalue())
 
     def finish(self) -> dict:
-        self.evaluate()  # Unless the last step has been evaluated.
+        if "eval_return" not in self.rows.get(self.step, {}):
+            self.evaluate(self.step)
         self.export("policy.pt2")
-        best = self.best() if self.eval_env else None
-        summary: dict = {"steps": self.step, "eval_return": None, "best_eval_return": best}
-        summary |= {"compiled": self.args.compile, "observations": self.agent.spaces.obs_parts, **self.latest()}
-        summary |= self.facts | self.facts.get("about", {}) | {"run_dir": str(self.folder)}
+        summary = {"steps": self.step, "run_dir": str(self.folder), "compiled": self.args.compile}
+        if self.eval_env:
+            summary["best_eval_return"] = self.best_return()
+        summary |= self.latest() | self.notes
         write_whole(self.folder / "summary.json", json.dumps(summary, indent=2).encode())
         say(f"The policy, checkpoints, logs and summary are in {self.folder}")
         return summary
@@ -1175,37 +1391,56 @@ class Run(ExitStack):
 
 # The command line
 
-JSON_FLAG = tyro.constructors.PrimitiveConstructorSpec(
-    1, "JSON", lambda words: json.loads(words[0]), lambda value: True, lambda value: [json.dumps(value)]
-)
+JsonFlag = Annotated[
+    dict,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="JSON",
+        instance_from_str=lambda words: json.loads(words[0]),
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [json.dumps(value)],
+    ),
+]
 
 
-def as_flags(settings: Mapping) -> Iterator[str]:
+def as_flags(settings: Mapping) -> list[str]:
+    """Settings from a file as the words of a command line, so that tyro checks them too."""
+    words = []
     for name, value in settings.items():
-        value = int(value) if isinstance(value, float) and value.is_integer() else value  # TOML's 1e6 is a float.
         if isinstance(value, bool):
-            yield f"--{name}" if value else f"--no-{name}"
+            words.append(f"--{name}" if value else f"--no-{name}")
         elif isinstance(value, list):
-            yield from [f"--{name}", *map(str, value)]
+            words += [f"--{name}", *map(str, value)]
+        elif isinstance(value, dict):
+            words.append(f"--{name}={json.dumps(value)}")
+        elif isinstance(value, float) and value.is_integer():  # TOML's 1e6 is a float.
+            words.append(f"--{name}={int(value)}")
         else:
-            yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+            words.append(f"--{name}={value}")
+    return words
 
 
-def parse_args(words: Sequence[str]) -> Args:
-    """Flags override each --config FILE.toml, which override a resumed run's own settings, and those the defaults."""
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--config", action="append", default=[])
-    given, words = early.parse_known_args(words)
-    for path in reversed(given.config):
+def parse_args(words: list[str]) -> Args:
+    """Flags override each --config FILE.toml, and those a resumed run's own settings."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", action="append", default=[])
+    known, words = parser.parse_known_args(words)
+    for path in reversed(known.config):
         try:
-            words = [*as_flags(tomllib.loads(Path(path).read_text("utf-8-sig"))), *words]
+            words = as_flags(tomllib.loads(Path(path).read_text("utf-8-sig"))) + words
         except (OSError, ValueError) as error:
-            raise UsageError(f"cannot read --config {path} ({error}); give TOML, such as lr = 1e-3.") from error
-    args = tyro.cli(Args, args=words, description=f"{__doc__}\n--config FILE.toml reads settings from a file.")
+            raise UsageError(f"cannot read --config {path} ({error}); give a TOML file.") from None
+    description = f"{__doc__}\n--config FILE.toml reads settings from a file."
+    args = tyro.cli(Args, args=words, description=description)
     if args.resume and args.run_dir:
-        with suppress(OSError, ValueError):  # Then the checkpoint names any setting that is missing.
+        with suppress(OSError, ValueError):  # Then the checkpoint names any setting that differs.
             saved = json.loads(Path(args.run_dir, "args.json").read_text())
-            args = tyro.cli(Args, args=[*as_flags({x: saved[x] for x in vars(args) if x in saved}), *words])
+            # Someone else's run must not make us import a module from its own folder.
+            module = Path(str(saved.get("env_id")).rpartition(":")[0].replace(".", "/") or "/")
+            is_inside = module.resolve().is_relative_to(Path(args.run_dir).resolve())
+            require(args.env_id or not is_inside, f"to import {module}, give --env-id yourself.")
+            own = {name: saved[name] for name in asdict(args) if name in saved}
+            args = tyro.cli(Args, args=as_flags(own) + words)
     return args
 
 
@@ -1213,14 +1448,14 @@ def main() -> None:
     try:
         train(parse_args(sys.argv[1:]))
     except (UsageError, TrainingError, OSError) as error:
-        say(f"Error: {error}")
+        if error.__cause__:  # It came from the user's own environment.
+            traceback.print_exception(error.__cause__)
+        print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except KeyboardInterrupt:  # Before the run had begun.
-        sys.exit(128 + signal.SIGINT)
     except Interrupted as stop:
-        command = shlex.join([sys.executable, sys.argv[0], "--resume", "--run-dir", str(stop.args[1])])
-        say(f"Stopped. To go on: {command}")
-        sys.exit(128 + stop.args[0])
+        number, folder = stop.args
+        say(f"Stopped. To go on, give: --resume --run-dir {shlex.quote(str(folder))}")
+        sys.exit(128 + number)
 
 
 if __name__ == "__main__":

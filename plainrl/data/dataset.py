@@ -2,17 +2,17 @@
 
 import hashlib
 import json
-import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from plainrl.envs.spaces import Part, action_limits
-from plainrl.errors import UsageError, require, warn
+from plainrl import scripts
+from plainrl.envs.spaces import Part
+from plainrl.errors import UsageError, warn
 
 Arrays = dict[str, np.ndarray]
 
@@ -28,7 +28,7 @@ KEYS = {  # Each role's usual names, in any letter case; the first one present i
     "start": ("episode_starts", "is_first"),
     "bootstrap": ("masks", "not_done"),
 }
-EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
+EXTRA_KEYS = ("discrete_action",)
 TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from convert, with these keys:
 NOTES = ("no_rewards", "categories", "action_table", "action_columns", "image_encoder", "ends_assumed")
 LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
@@ -47,7 +47,6 @@ class Dataset:
     returns: np.ndarray | None  # One per episode; None when the rows are shuffled.
     obs_parts: list[Part]
     discrete: bool  # Whether the file or its environment says that actions are ids.
-    statistics: np.ndarray | None = None  # The file's [state_mean, state_std].
     action_space: gym.Space | None = None
     reference_returns: Sequence[float] = ()  # Those of a random and an expert policy.
     about: dict[str, Any] = field(default_factory=dict)  # The columns' names and convert's notes, for the policy.
@@ -56,16 +55,16 @@ class Dataset:
     question: str = ""  # What must be asked about the ends, if they are to have rewards.
 
     def facts(self) -> dict[str, Any]:
+        """The checksum is the one that a script records."""
         digest = hashlib.sha256()
-        columns = self.obs, self.action, self.reward, self.next_obs, self.terminated, self.truncated
-        for array in *columns, self.statistics:
-            digest.update(b"" if array is None else np.ascontiguousarray(array).data)
+        for array in (self.obs, self.action, self.reward, self.terminated.astype(np.float32)):
+            digest.update(np.ascontiguousarray(array).data)
         episodes = None if self.returns is None else len(self.returns)
         facts = {"transitions": len(self.obs), "episodes": episodes, "data_checksum": digest.hexdigest()[:16]}
         return facts | ({"about": self.about} if self.about else {})
 
 
-def named_arrays(data: Dataset, **more_notes: Any) -> Arrays:
+def named_arrays(data: Dataset) -> Arrays:
     """Under the usual names, with both end flags. Nothing is copied."""
     arrays = {
         "observations": data.obs,
@@ -77,32 +76,11 @@ def named_arrays(data: Dataset, **more_notes: Any) -> Arrays:
     }
     if data.discrete:
         arrays["discrete_action"] = np.array(True)
-    if data.statistics is not None:
-        arrays["state_mean"], arrays["state_std"] = data.statistics
     if data.masks is not None:
         arrays["action_mask"], arrays["next_action_mask"] = data.masks
-    notes = data.about | more_notes
+    notes = dict(data.about)
     arrays |= {name: np.array(notes.pop(name), dtype=str) for name in ("obs_names", "action_names") if name in notes}
     return arrays | ({"plainrl": np.array(json.dumps(notes))} if notes else {})
-
-
-def as_mapping(data: Dataset, settings: Mapping[str, Any] | None = None) -> Arrays:
-    """What the train(data=) of a script with these settings takes. It uses `spaces` where it has no environment."""
-    size, settings = data.action.shape[1], settings or {}
-    low, high = action_limits(data.action_space) if data.action_space else ([-math.inf] * size, [math.inf] * size)
-    if "num_actions" in settings:  # The script takes ids.
-        problem = "bcq_discrete needs one id per step. Save one-hots as their argmax; for continuous actions use iql"
-        require(size == 1 and not isinstance(data.action_space, gym.spaces.Box), f"{problem}.")
-        if data.action_space is None:
-            first, last = min(0, int(data.action.min())), int(data.action.max())
-            count = settings["num_actions"] or (data.masks[0].shape[1] if data.masks else last - first + 1)
-            require(settings["num_actions"] or count <= 10_000, f"the action ids reach {last}; number them from 0.")
-            low, high = [first], [first + count - 1]
-    spaces = {"obs_parts": data.obs_parts, "low": low, "high": high}
-    notes: dict[str, Any] = {"described": True}  # The loader has printed its summary.
-    notes["spaces"] = spaces | {"discrete": data.discrete or "num_actions" in settings}
-    notes |= {"reference_returns": [*map(float, data.reference_returns)]} if data.reference_returns else {}
-    return named_arrays(replace(data, about={k: v for k, v in data.about.items() if k != "ends_assumed"}), **notes)
 
 
 def as_float32(name: str, array: Any) -> np.ndarray:
@@ -138,19 +116,16 @@ def mean_and_deviation(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def obs_statistics(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """The file's mean and standard deviation, else the data's. A column that only rounding moves has deviation 0."""
-    mean, std = mean_and_deviation(data.obs) if data.statistics is None else data.statistics
-    low, high = data.obs.min(0), data.obs.max(0)
-    return mean.astype(np.float32), np.where(high - low > 1e-6 * np.abs(high) + 1e-12, std, 0).astype(np.float32)
+    """The mean and the deviation. As in the scripts, a column that only rounding moves has none."""
+    mean, std = mean_and_deviation(data.obs)
+    moves = np.ptp(data.obs, axis=0) > 2e-7 * np.abs(mean)
+    return mean.astype(np.float32), np.where(moves, std, 0).astype(np.float32)
 
 
 def tracked_columns(data: Dataset) -> list[int | None]:
-    """For each action, the observation that it nearly equals, as a target does a joint's angle. Switches have none."""
-    rows, found = np.random.default_rng(0).integers(len(data.obs), size=1000), []
-    for action in data.action[rows].T.astype(float):
-        gaps = np.sort(np.square(data.obs[rows] - action[:, None]), axis=0)[:950].mean(0)  # Without any leaps.
-        found.append(int(gaps.argmin()) if gaps.min() < action.var() / 16 and len(set(action)) > 4 else None)
-    return found
+    """For each action, the observation that training takes it to be a target for."""
+    columns = [scripts.load("iql").find_position(data.obs, target) for target in data.action.T]
+    return [None if column < 0 else column for column in columns]
 
 
 def summary(data: Dataset, dropped: int | None = None) -> str:

@@ -37,9 +37,6 @@ def join_sources(sources: list[tuple[str, Dataset]]) -> Dataset:
     joined.about |= {"ends_assumed": True} if any(data.about.get("ends_assumed") for data in every) else {}
     returns = [data.returns for data in every if data.returns is not None]
     joined.returns = np.concatenate(returns) if len(returns) == len(every) else None
-    if len({None if data.statistics is None else data.statistics.tobytes() for data in every}) > 1:
-        say("The sources' state_mean and state_std differ, and are left out: training takes them from the data.")
-        joined.statistics = None
     return joined
 
 
@@ -55,8 +52,6 @@ def align(role: str, first_name: str, first: Dataset, name: str, data: Dataset) 
         order = [own.index(column) for column in wanted]
         for array in VECTORS[role]:
             setattr(data, array, getattr(data, array)[:, order])
-        if role == "obs" and data.statistics is not None:
-            data.statistics = data.statistics[:, order]
     sizes = [getattr(each, role).shape[1] for each in (data, first)]
     require(sizes[0] == sizes[1], f"{name} has {sizes[0]} {role} columns and {first_name} {sizes[1]}; {remedy}.")
     if bool(wanted) != bool(own):
@@ -96,7 +91,6 @@ def recode(data: Dataset, column: str, wanted: list[str]) -> None:
         setattr(data, array, np.hstack([before, hot, after]))
     names[at : at + len(values)] = [f"{column}={value}" for value in wanted]
     data.about["categories"][column] = wanted
-    data.statistics = data.statistics if wanted == values else None
 
 
 def join_actions(data: Dataset) -> None:

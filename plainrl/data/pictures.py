@@ -25,7 +25,9 @@ class ViewReader:
     """Stands before the loader: drops unwanted members, numbers the frames, and makes the mask a member."""
 
     def __init__(self, settings: Mapping[str, Any], parts: list[Part] | None) -> None:
-        self.settings, self.parts, self.masked = settings, parts or [], bool(settings.get("action_mask"))
+        self.settings = {**settings, "sorted_members": True}
+        self.parts = parts or []
+        self.masked = bool(settings.get("action_mask"))
         self.stored: list[Part] = []  # The parts of what `read` returns.
         self.albums: list[np.ndarray] = []  # For each picture, its frames as [frames, size].
 
@@ -149,7 +151,6 @@ def part_masks(data: Dataset, choices: int, knows_next: bool) -> None:
             setattr(data, name, getattr(data, name)[keep])
     data.masks = data.obs[:, -choices:] == 1, data.next_obs[:, -choices:] == 1
     data.obs, data.next_obs = data.obs[:, :-choices], data.next_obs[:, :-choices]
-    data.statistics = None if data.statistics is None else data.statistics[:, :-choices]
 
 
 def fill_in(data: Dataset, albums: list[np.ndarray]) -> None:
@@ -178,5 +179,4 @@ def fill_in(data: Dataset, albums: list[np.ndarray]) -> None:
         data.obs, data.next_obs = rows[:-1], rows[1:]
     else:
         data.obs, data.next_obs = filled(data.obs), filled(data.next_obs)
-    data.statistics = None
     data.about.pop("obs_names", None)

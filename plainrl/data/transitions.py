@@ -67,7 +67,7 @@ def build_dataset(
     data = Dataset(
         obs[keep], action[keep], reward[keep], next_obs, terminated, last & ~terminated, returns, parts, discrete
     )
-    data.statistics, data.question = read_statistics(arrays, obs.shape[1]), question
+    data.question = question
     for name, size in ("obs_names", obs.shape[1]), ("action_names", action.shape[1]):
         data.about |= {name: arrays[name].tolist()} if name in arrays and arrays[name].shape == (size,) else {}
     data.about |= about
@@ -157,15 +157,6 @@ def read_notes(arrays: Arrays) -> dict[str, Any]:
         if all(isinstance(label, str) for labels in notes.get("categories", {}).values() for label in labels):
             return notes
     return {}
-
-
-def read_statistics(arrays: Arrays, size: int) -> np.ndarray | None:
-    if "state_mean" not in arrays and "state_std" not in arrays:
-        return None
-    given = [arrays.get(key, np.empty(0)).ravel() for key in ("state_mean", "state_std")]
-    valid = all(len(values) in (1, size) for values in given) and (given[1] >= 0).all()
-    require(valid, f"state_mean and state_std (0 or more) each need {size} values; mend or remove both.")
-    return np.stack([np.broadcast_to(values, size) for values in given])
 
 
 def late_rewards(names: Collection[str]) -> Arrays:

@@ -1,47 +1,43 @@
-"""PPO's rollouts from an environment's own batched implementation, in any of Gymnasium's autoreset modes."""
+"""PPO's rollouts from an environment's own batched implementation, in arrays or in torch tensors.
 
-from collections.abc import Callable, Mapping
+All of Gymnasium's autoreset modes work, and so does a batch that resets within the step and keeps no final observation.
+"""
+
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from plainrl.envs.batches import Batch
 from plainrl.envs.masks import checked_masks, find_mask
-from plainrl.envs.spaces import Spaces, action_limits, leaves
+from plainrl.envs.spaces import choices_of, leaves
 from plainrl.envs.views import Settings, parts_seen, stacked_rows
-from plainrl.errors import TrainingError, fault, require, warn
-
-Act = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # Rows in; the policy's own actions and the batch's out.
+from plainrl.errors import require, warn
 
 
 class NativeEnvs:
-    """What ppo.train takes as envs=. No pair of observations that it gives spans a reset."""
+    """What ppo.train takes as envs=. No pair of observations that it keeps spans a reset."""
 
-    def __init__(self, batch: gym.vector.VectorEnv, settings: Settings) -> None:
-        self.batch, self.count, self.seed = batch, batch.num_envs, settings["seed"]
-        actions = batch.single_action_space
-        self.action_type = actions.dtype, (self.count, *(actions.shape or ()))
-        self.choices = Spaces([], *action_limits(actions), not isinstance(actions, gym.spaces.Box)).choices
+    ended = False  # The script asks this only for --single-env.
+
+    def __init__(self, batch: Batch, settings: Settings) -> None:
+        self.batch = batch
+        self.count = batch.num_envs
+        self.seed = settings["seed"]
+        self.choices = choices_of(batch.single_action_space)
         self.parts = parts_seen(leaves(batch.single_observation_space), settings, sum(self.choices))
         in_bytes = all(part.get("dtype") in ("bool", "uint8") for part in self.parts if part["key"] != "action_mask")
         self.dtype = np.uint8 if in_bytes else np.float32
-        self.mode = AutoresetMode(batch.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        if "autoreset_mode" not in batch.metadata:
-            warn("taking it that the batch resets on the step after an end; if not, set metadata['autoreset_mode'].")
-        self.starts, self.started = 0, False  # Each resuming starts other episodes.
+        self.starts = 0  # Each resuming starts other episodes.
+        self.started = False
         self.finished: list[tuple[float, int]] = []
-
-    def ask(self, name: str, *given: Any, **named: Any) -> Any:
-        try:
-            return getattr(self.batch, name)(*given, **named)
-        except Exception as error:
-            raise TrainingError(f"the environment's {name} failed ({fault(error)}); mend it.") from error
+        self.real: list[np.ndarray] = []  # For each step of this rollout, the environments that did not just reset.
 
     def members(self, obs: Any, info: Mapping[str, Any], ended: np.ndarray) -> dict[str, Any]:
         if self.parts[-1]["key"] != "action_mask":
             return leaves(obs)
-        masks = checked_masks(find_mask(self.batch, obs, info), self.choices, ended, self.lengths)
+        masks = checked_masks(find_mask(self.batch.env, obs, info), self.choices, ended, self.lengths)
         return leaves(obs) | {"action_mask": masks}
 
     def rows(self, members: Mapping[str, Any], fresh: np.ndarray | None = None) -> np.ndarray:
@@ -51,70 +47,78 @@ class NativeEnvs:
             return rows
         return np.where(fresh[:, None], rows, stacked_rows(members, self.parts, self.count, self.obs, self.dtype))
 
-    def start(self) -> None:
-        self.returns, self.lengths = np.zeros(self.count), np.zeros(self.count, int)
-        self.resetting = np.zeros(self.count, bool)  # Those whose next step only starts an episode.
-        seed = int(np.random.SeedSequence([self.seed, self.starts]).generate_state(1)[0] >> 2)
-        obs, info = self.ask("reset", seed=seed)
-        self.obs: np.ndarray = self.rows(self.members(obs, info, self.resetting))
-        self.started = True
+    def observe(self) -> np.ndarray:
+        if not self.started:
+            self.returns = np.zeros(self.count)
+            self.lengths = np.zeros(self.count, int)
+            self.resetting = np.zeros(self.count, bool)  # Those whose next step only starts an episode.
+            seed = int(np.random.SeedSequence([self.seed, self.starts]).generate_state(1)[0] >> 2)
+            obs, info = self.batch.reset(seed=seed)
+            self.obs: np.ndarray = self.rows(self.members(obs, info, self.resetting))
+            self.mode = self.batch.autoreset_mode()
+            self.started = True
+        return self.obs
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The reward, the true next observation and both end flags. Afterwards `obs` is what to act on."""
-        dtype, shape = self.action_type
-        if np.isnan(actions).any():
-            raise TrainingError("an observation or an action is NaN; check the environment, or lower --lr.")
-        obs, reward, terminated, truncated, info = self.ask("step", actions.astype(dtype).reshape(shape))
+    def step(self, actions: np.ndarray) -> tuple:
+        """The next observation from before any reset, the reward, both end flags and the batch's info."""
+        require(not np.isnan(actions).any(), "an observation or an action is NaN")
+        obs, reward, terminated, truncated, info = self.batch.step(actions)
         real = ~self.resetting
-        terminated, truncated = real & np.asarray(terminated, bool), real & np.asarray(truncated, bool)
-        reward, ended = np.where(real, reward, 0.0), terminated | truncated
+        self.real.append(real)
+        terminated = real & np.asarray(terminated, bool)
+        truncated = real & np.asarray(truncated, bool)
+        ended = terminated | truncated
+        reward = np.where(real, reward, 0.0)
         self.returns += reward
         self.lengths += real
-        members, any_ended = self.members(obs, info, ended), ended.any()
-        if any_ended and self.mode is AutoresetMode.SAME_STEP:
+
+        members = self.members(obs, info, ended)
+        has_reset = self.mode is AutoresetMode.SAME_STEP and ended.any()
+        if has_reset and "final_obs" in info:
             members = with_final_obs(members, info, ended)
-        self.obs = next_obs = self.rows(members, self.resetting)
+        next_obs = self.rows(members, self.resetting)
+        if has_reset and "final_obs" not in info:  # A time limit bootstraps from the last observation before it.
+            next_obs = np.where(ended[:, None], self.obs, next_obs)
+        self.obs = next_obs
         if self.mode is AutoresetMode.NEXT_STEP:
             self.resetting = ended
-        if any_ended:
-            self.end_episodes(ended, obs, info)
-        return reward, next_obs, terminated, truncated
+        if ended.any():
+            self.end_episodes(ended, truncated, obs, info)
+        return next_obs, reward, terminated, truncated, info
 
-    def end_episodes(self, ended: np.ndarray, obs: Any, info: Mapping[str, Any]) -> None:
+    def end_episodes(self, ended: np.ndarray, truncated: np.ndarray, obs: Any, info: Mapping[str, Any]) -> None:
+        if self.mode is AutoresetMode.SAME_STEP and self.finished:
+            is_stuck = (truncated & (self.lengths == 1)).any() and self.finished[-1][1] > 1
+            require(not is_stuck, "the batch does not reset its episodes; wrap it so that it does")
         self.finished += zip(self.returns[ended].tolist(), self.lengths[ended].tolist(), strict=True)
-        self.returns[ended], self.lengths[ended] = 0.0, 0
+        self.returns[ended] = 0.0
+        self.lengths[ended] = 0
         if self.mode is AutoresetMode.NEXT_STEP:
-            problem = "the batch resets in the same step; set its metadata['autoreset_mode'] to SAME_STEP."
+            problem = "the batch resets in the same step; set its metadata['autoreset_mode'] to SAME_STEP"
             require("final_obs" not in info and "final_observation" not in info, problem)
             return
         if self.mode is AutoresetMode.DISABLED:
-            obs, info = self.ask("reset", options={"reset_mask": ended})
+            obs, info = self.batch.reset(options={"reset_mask": ended})
         self.obs = np.where(ended[:, None], self.rows(self.members(obs, info, ~ended)), self.obs)
 
-    def play(self, act: Act, steps: int) -> tuple[np.ndarray, ...]:
-        """obs, action, reward, next_obs, terminated and truncated, each [steps, environments, ...].
+    def steps(self, count: int) -> Iterator[int]:
+        """Where a reset takes a step of its own, the batch plays on until each environment has enough real ones."""
+        self.real = []
+        self.wanted = count
+        while count > 0:
+            yield from range(count)
+            count = self.wanted - np.sum(self.real, axis=0).min()
 
-        Where a reset takes a step of its own, the batch plays on until each environment has enough real ones.
-        """
-        if not self.started:
-            self.start()
-        rows, real, missing = [], [], steps
-        while missing:
-            for _ in range(missing):
-                obs = self.obs
-                action, for_batch = act(obs)
-                real.append(~self.resetting)
-                rows.append((obs, action, *self.step(for_batch)))
-            missing = steps - np.sum(real, axis=0).min()
-        kept = np.argsort(~np.array(real), axis=0, kind="stable")[:steps], np.arange(self.count)
-        columns = tuple(np.array(column)[kept] for column in zip(*rows, strict=True))
-        if not all(np.isfinite(column).all() for column in columns if column.dtype.kind == "f"):
-            raise TrainingError("the environment's observation or reward is not finite; mend it.")
-        return columns
+    def stack(self, rows: list[tuple]) -> list[np.ndarray]:
+        """A rollout's rows as columns of [steps, environments, ...], without the steps that only reset."""
+        real_first = np.argsort(~np.array(self.real), axis=0, kind="stable")
+        kept = (real_first[: self.wanted], np.arange(self.count))
+        return [np.array(column)[kept] for column in zip(*rows, strict=True)]
 
     def pop_episodes(self) -> list[tuple[float, int]]:
         """The return and length of each episode that ended since the last call."""
-        finished, self.finished = self.finished, []
+        finished = self.finished
+        self.finished = []
         return finished
 
     def state_dict(self) -> dict[str, Any]:
@@ -122,7 +126,9 @@ class NativeEnvs:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         warn("a native batch cannot be replayed, so new episodes start: the run goes on, not bit for bit.")
-        self.starts, self.started, self.finished = state["starts"] + 1, False, list(state["finished"])
+        self.starts = state["starts"] + 1
+        self.started = False
+        self.finished = list(state["finished"])
 
     def close(self) -> None:
         self.batch.close()
@@ -130,7 +136,6 @@ class NativeEnvs:
 
 def with_final_obs(members: Mapping[str, Any], info: Mapping[str, Any], ended: np.ndarray) -> dict[str, Any]:
     """A batch that resets in the same step shows the next episodes' first observations, and keeps the last aside."""
-    require("final_obs" in info, "the environment resets in the same step, and must give info['final_obs'].")
     members = {key: np.array(member) for key, member in members.items()}
     for index in np.flatnonzero(ended):
         for key, member in leaves(info["final_obs"][index]).items():

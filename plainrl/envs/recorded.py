@@ -11,14 +11,15 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from plainrl.data import minari
-from plainrl.envs.adapters import todays_entry_point
+from plainrl.envs.adapters import todays_id
+from plainrl.envs.imports import check_import
 from plainrl.errors import UsageError, require, warn_once
 
 
 def spec_of(dataset: Any) -> EnvSpec | None:
     if (spec := minari.recorded_spec(dataset)) is None:
         return None
-    entry_point = todays_entry_point(spec.entry_point)
+    entry_point = todays_id(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     return spec if entry_point == spec.entry_point else replace(spec, entry_point=entry_point, vector_entry_point=None)
 
 
@@ -29,21 +30,31 @@ def spec_in(source: str) -> EnvSpec | None:
     return None
 
 
-def recorded_spec(file: Path, settings: Mapping[str, Any]) -> EnvSpec | None:
-    """For the policy in this file, if its dataset is still there."""
+def recorded_dataset(file: Path, settings: Mapping[str, Any]) -> str | None:
+    """Of the policy in this file, if that had no other environment than the dataset's."""
     source = settings.get("dataset")
     if settings.get("env_id") or not source:
         return None
     with suppress(OSError, ValueError, KeyError, TypeError):  # A .pt2 file keeps only the last part of a path.
         whole = json.loads((file.parent / "args.json").read_text())["dataset"]
         source = whole if Path(whole).name == source else source
-    return spec_in(source)
+    return source
 
 
-def check_entry_points(spec: EnvSpec) -> None:
-    """A dataset may name only environment and wrapper classes."""
+def recorded_spec(file: Path, settings: Mapping[str, Any]) -> EnvSpec | None:
+    source = recorded_dataset(file, settings)
+    return spec_in(source) if source else None
+
+
+def check_entry_points(spec: EnvSpec, source: str, *runs: Path) -> None:
+    """A dataset may name only environment and wrapper classes, from outside its own folder and its runs'."""
+    entry_points = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
+    data = minari.find_minari(source) or Path(source)
+    for entry_point in entry_points:
+        for folder in (data.resolve().parent if data.resolve().name == "data" else data, *runs):
+            check_import(entry_point, folder)
     try:
-        for entry_point in spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers):
+        for entry_point in entry_points:
             creator: Any = load_env_creator(str(entry_point))
             require(isinstance(creator, type) and issubclass(creator, gym.Env), f"{entry_point} is no environment")
     except Exception as error:

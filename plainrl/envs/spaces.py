@@ -94,3 +94,8 @@ def action_limits(space: Any) -> tuple[list[float], list[float]]:
         return [0] * math.prod(space.shape), [1] * math.prod(space.shape)
     count = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
     return np.ravel(space.start).tolist(), np.ravel(space.start + count - 1).tolist()
+
+
+def choices_of(space: Any) -> list[int]:
+    """How many ids each dimension of this action space has, or none for a Box."""
+    return Spaces([], *action_limits(space), not isinstance(space, gym.spaces.Box)).choices

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from plainrl import scripts
 from plainrl.envs.flat import FlatEnv
 from plainrl.envs.masks import checked_masks, find_mask
 from plainrl.envs.spaces import NUMERIC, Part, flatten_obs, leaves, part_of
@@ -14,12 +15,22 @@ from plainrl.errors import require
 Settings = Mapping[str, Any]  # A run's. Those of a script without these flags are plain.
 
 
+def needs_pixels(settings: Settings) -> bool:
+    """Whether a run asks for what only the recipes for pixels have."""
+    return bool(settings.get("cnn") or settings.get("obs_keys") or settings.get("frame_stack", 1) > 1)
+
+
 def has_view(settings: Settings) -> bool:
-    return settings.get("frame_stack", 1) > 1 or any(settings.get(name) for name in ("cnn", "obs_keys", "action_mask"))
+    return needs_pixels(settings) or bool(settings.get("action_mask"))
+
+
+def sorts_members(settings: Settings) -> bool:
+    """Whether a run joins a nested observation's members by name, as logs do, and not in Gymnasium's order."""
+    return bool("cnn" in settings or settings.get("dataset") or settings.get("sorted_members"))
 
 
 def is_picture(space: gym.Space) -> bool:
-    return isinstance(space, gym.spaces.Box) and len(space.shape) > 1 and min(sorted(space.shape)[-2:]) >= 4
+    return isinstance(space, gym.spaces.Box) and bool(picture_notes(space))
 
 
 def chosen_members(members: Mapping[str, gym.Space], settings: Settings) -> list[str]:
@@ -38,31 +49,22 @@ def chosen_members(members: Mapping[str, gym.Space], settings: Settings) -> list
     return keys
 
 
-def picture_notes(space: Any) -> Part:
-    """How a convolution reads this member, or nothing if it is no picture. The channels are the odd axis out."""
-    shape = space.shape
-    last = len(shape) > 2 and not (shape[-3] < min(shape[-2:]) or shape[-3] != shape[-2] == shape[-1])
-    if len(shape) < 2 or isinstance(space, gym.spaces.MultiDiscrete) or min(shape[-3:-1] if last else shape[-2:]) < 4:
-        return {}
-    high = float(np.max(getattr(space, "high", 1)))
-    is_bytes = space.dtype.kind in "biu" and np.min(getattr(space, "low", 0)) >= 0 and high < 256
-    dtype = "bool" if space.dtype == bool else "uint8" if is_bytes else "float32"
-    return {"shape": list(shape), "channels_last": last, "high": high if 0 < high < 2**16 else 1.0, "dtype": dtype}
+def picture_notes(space: gym.Space, frames: int = 1) -> Part:
+    """How the recipes for pixels read this member, or nothing if it is no picture."""
+    return scripts.load("ppo_pixels").describe_picture(space, frames)
 
 
 def parts_seen(members: Mapping[str, gym.Space], settings: Settings, choices: int) -> list[Part]:
     """The layout of a row: pictures, then the other members, then a mask of `choices` ids."""
-    parts, frames = [], settings.get("frame_stack", 1)
-    for key in chosen_members(members, settings):
+    parts = []
+    frames = settings.get("frame_stack", 1)
+    for key in chosen_members(members, settings) if sorts_members(settings) else members:
         part = part_of(key, members[key])
-        picture = picture_notes(members[key]) if settings.get("cnn") else {}
         if frames > 1:
             part |= {"size": part["size"] * frames, "frames": frames}
-            picture |= {"shape": [frames, *picture["shape"]]} if picture else {}
-        parts.append(part | picture)
-    shapes = ", ".join(str(members[part["key"]].shape) for part in parts)
-    problem = f"--cnn needs a picture of 4 x 4 or more, and the observation has the shape {shapes}"
-    require(not settings.get("cnn") or any("shape" in part for part in parts), f"{problem}; drop the flag.")
+        if settings.get("cnn"):
+            part |= picture_notes(members[key], frames)
+        parts.append(part)
     parts.sort(key=lambda part: "shape" not in part)
     if settings.get("action_mask"):
         require(choices, "--action-mask needs discrete actions; drop it.")
@@ -107,9 +109,11 @@ def joined(parts: list[Part]) -> list[Part]:
 
 def seen_by(env: FlatEnv, obs_parts: list[Part], settings: Settings, name: str) -> FlatEnv:
     """The same environment, as the policy with these parts and settings takes it."""
-    if not has_view(settings):
+    if sorts_members(settings) and not has_view(settings):
         return env
     parts = parts_seen(leaves(env.env.observation_space), settings, sum(env.spaces.choices))
+    if parts == env.spaces.obs_parts:
+        return env
     if obs_parts[0]["key"] == "obs" != parts[0]["key"] and not settings.get("cnn"):
         parts = joined(parts)
     ours, theirs = ([part["shape"] for part in each if "shape" in part] for each in (obs_parts, parts))

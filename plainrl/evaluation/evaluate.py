@@ -11,6 +11,7 @@ import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -31,7 +32,7 @@ from plainrl.evaluation.watching import watched
 from plainrl.files import at_home, check_output, write_file
 from plainrl.flags import parse_args
 from plainrl.randomness import own_randomness
-from plainrl.runs.fitting import Options, choose_env, env_for, env_name
+from plainrl.runs.environments import Options, choose_env, env_for, env_name
 from plainrl.runs.policies import SavedPolicy, load_policies
 from plainrl.runs.threads import use_threads
 
@@ -51,7 +52,7 @@ class Args:
     fqe: Settings = field(default_factory=Settings)
 
     time_limit: int | None = None  # Steps after which episodes are, or were, cut off. Else the environment's limit.
-    seed: int = 0  # Seed of everything random. 0 plays the episodes that the scripts evaluate on.
+    seed: int = 1  # Seed of everything random. 0 plays the episodes on which a run chose its policy_best.pt2.
     threads: int = 1  # CPU threads.
     json: Path | None = None  # Also write the results to this .json file.
     overwrite: bool = False  # Replace the video and the JSON file if they exist.
@@ -84,20 +85,27 @@ def evaluate(args: Args) -> dict[str, Any]:
 def score_in_env(args: Args, policies: Sequence[SavedPolicy], results: dict[str, Any]) -> Dataset | None:
     """Add the returns to the results. The dataset, if any, is read first, by the environment's time limit."""
     env_id, options = choose_env(args.env_id, args.env_kwargs, policies)
-    data, recorded = None, dict[str, Any]()
-    with ExitStack() as stack:
-        env = stack.enter_context(env_for(env_id, policies, args.time_limit, options))
-        if args.dataset is not None:
-            data, recorded = read_log(args.dataset, policies, args.time_limit, args.episode_ends, env.time_limit)
-        if args.video or args.window:  # Before the scores, so that a missing renderer costs no waiting.
-            env.close()  # A real machine can be open only once.
-            show(args, env_id, options, policies, env.time_limit or LONG_EPISODE)
-            env = stack.enter_context(env_for(env_id, policies, args.time_limit, options))
-        references = args.reference_returns or known_references(env, recorded)
-        results |= {"env_id": env_name(env_id), "env_kwargs": options}
-        results |= {"episodes": args.episodes, "reference_returns": references}
-        for row, policy in zip(results["policies"], policies, strict=True):
-            row |= summarize(play_policy(policy, env, args.episodes, args.seed), references)
+    data = None
+    recorded: dict[str, Any] = {}
+    groups = [list(group) for _, group in groupby(policies, lambda policy: policy.wrap)]  # By their wrappers.
+    scores = []
+    for group in groups:
+        with ExitStack() as stack:
+            env = stack.enter_context(env_for(env_id, group, args.time_limit, options))
+            if args.dataset is not None and data is None:
+                data, recorded = read_log(args.dataset, policies, args.time_limit, args.episode_ends, env.time_limit)
+            if args.video or args.window:  # Before the scores, so that a missing renderer costs no waiting.
+                require(len(groups) == 1, "an edited script's runs are shown one by one; name only one.")
+                env.close()  # A real machine can be open only once.
+                show(args, env_id, options, group, env.time_limit or LONG_EPISODE)
+                env = stack.enter_context(env_for(env_id, group, args.time_limit, options))
+            references = args.reference_returns or known_references(env, recorded)
+            for policy in group:
+                scores.append(summarize(play_policy(policy, env, args.episodes, args.seed), references))
+    results |= {"env_id": env_name(env_id), "env_kwargs": options}
+    results |= {"episodes": args.episodes, "reference_returns": references}
+    for row, score in zip(results["policies"], scores, strict=True):
+        row |= score
     return data
 
 

@@ -16,7 +16,7 @@ from plainrl.data.transitions import build_dataset
 from plainrl.envs.spaces import numeric_parts
 from plainrl.envs.views import has_view
 from plainrl.errors import UsageError, flag, require, say, warn
-from plainrl.runs.fitting import check_fit
+from plainrl.runs.environments import check_fit
 from plainrl.runs.policies import SavedPolicy
 
 

@@ -13,13 +13,12 @@ from plainrl.envs.chunks import ChunkedEnv
 from plainrl.envs.flat import FlatEnv
 from plainrl.errors import TrainingError, warn_once
 from plainrl.randomness import own_randomness
-from plainrl.runs.fitting import acting, view_of
+from plainrl.runs.environments import acting, view_of
 from plainrl.runs.memory import step
 from plainrl.runs.policies import SavedPolicy
 
 SIDE_BY_SIDE = 50
-LONG_EPISODE = 10_000  # Where there is no time limit and episodes never end, they are scored over this many steps.
-ENDLESS = 120_000  # An episode that outlasts this shows that they never end. Atari's games stop themselves before.
+LONG_EPISODE = 30_000  # Without a time limit, an episode is scored over this many steps, as in the scripts.
 
 Act = Callable[..., Any]  # A policy, with or without memory.
 Env = FlatEnv | ChunkedEnv
@@ -33,10 +32,10 @@ class Episode(NamedTuple):
 
 def play_policy(policy: SavedPolicy, env: FlatEnv, episodes: int, seed: int) -> list[Episode]:
     """Seed 0 gives the episodes that the scripts evaluate on."""
-    first, view = 1_000_000 * (seed + 1), view_of(policy, env)
+    first = 1_000_000 * (seed + 1)
     seeds = tqdm(range(first, first + episodes), f"Playing {policy.name}", leave=False, unit="episode", disable=None)
     with own_randomness(seed):
-        loop = ChunkedEnv(env, policy.obs_shape) if view is env else view
+        loop = ChunkedEnv(view_of(policy, env), policy.obs_shape)
         played = play(acting(policy, env.spaces), loop, seeds, policy.state_size)
     if not np.isfinite([episode.total for episode in played]).all():
         raise TrainingError(f"an episode of {policy.name} has no finite return; check the environment's rewards.")
@@ -46,8 +45,6 @@ def play_policy(policy: SavedPolicy, env: FlatEnv, episodes: int, seed: int) -> 
 @torch.inference_mode()
 def play(act: Act, env: Env, seeds: Iterable[int], state_size: int = 0) -> list[Episode]:
     """An episode for each seed."""
-    if not env.time_limit:
-        return play_without_limit(act, env, seeds, state_size)
     played, envs, waiting = list[Episode](), [env], iter(seeds)
     with ExitStack() as opened:
         while group := list(islice(waiting, SIDE_BY_SIDE if env.another else 1)):
@@ -55,23 +52,11 @@ def play(act: Act, env: Env, seeds: Iterable[int], state_size: int = 0) -> list[
                 envs.append(env.another())
                 opened.callback(envs[-1].close)
             games = [Game(each, seed, state_size) for each, seed in zip(envs, group, strict=False)]
-            advance(act, games, env.time_limit)
+            advance(act, games, env.time_limit or LONG_EPISODE)
+            if not env.time_limit and not all(game.over for game in games):
+                problem = f"the environment has no time limit, so episodes are scored over {LONG_EPISODE:,} steps"
+                warn_once(f"{problem}. Give it one with --time-limit.")
             played += [game.score() for game in games]
-    return played
-
-
-def play_without_limit(act: Act, env: Env, seeds: Iterable[int], state_size: int) -> list[Episode]:
-    """The environment may still end its episodes by itself, however late."""
-    played, limit = [], ENDLESS
-    for seed in seeds:
-        game = Game(env, seed, state_size)
-        advance(act, [game], LONG_EPISODE)
-        so_far = game.score()
-        advance(act, [game], limit)
-        played.append(game.score() if game.over else so_far)
-        if not game.over:
-            limit, remedy = LONG_EPISODE, "Give it one with --time-limit."
-            warn_once(f"the environment has no time limit, so episodes are scored over {limit:,} steps. {remedy}")
     return played
 
 

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from plainrl.evaluation.play import Episode
+from plainrl.intervals import bootstrap_interval
 
 D4RL_RETURNS = {  # Of a random and an expert policy, from d4rl/infos.py.
     "Ant": (-325.6, 3879.7),
@@ -17,17 +18,10 @@ D4RL_RETURNS = {  # Of a random and an expert policy, from d4rl/infos.py.
 }
 
 
-def confidence_interval(returns: np.ndarray) -> list[float]:
-    """A 95% percentile bootstrap interval of the mean. Returns are often far from normal: most succeed, a few fail."""
-    rng = np.random.default_rng(0)
-    means = [rng.choice(returns, len(returns)).mean() for _ in range(4_000)]
-    return np.percentile(means, [2.5, 97.5]).tolist()
-
-
 def summarize(episodes: Sequence[Episode], references: Sequence[float] | None) -> dict[str, Any]:
     returns = np.array([episode.total for episode in episodes])
-    interval = confidence_interval(returns) if len(returns) > 1 else None
-    row: dict[str, Any] = {"return": float(returns.mean()), "interval": interval}
+    interval = bootstrap_interval(returns, np.mean)  # Returns are often far from normal: most succeed, a few fail.
+    row: dict[str, Any] = {"return": float(returns.mean()), "interval": interval and list(interval)}
     if references:
         worst, expert = references
         row["score"] = 100 * (row["return"] - worst) / (expert - worst)

@@ -89,8 +89,8 @@ def checked_eyes(policy: SavedPolicy, name: str) -> list[Eye]:
         same = preprocessing(network) == note["preprocessing"] and width == stop - start
         same = same and np.allclose(features, camera["probe"], 0, 1e-3 * max(camera["probe"]))
         require(same, f"{name} has the same weights as at conversion, and gives other features; {remedy}.")
-        least = min((value for value in std[start:stop] if value > 0), default=1)  # At 0 a column is ignored.
+        least = min((value for value in std[start:stop] if value > 0), default=1)  # At 0 or inf a column is ignored.
         if least < min(0.1 * camera.get("least_std", 0), 1):
             problem = f"the policy divides features of {camera['name']} by as little as {least:.1g}"
-            warn(f"{problem}, so a new sight may swamp it. Train with the converted file's state_mean and state_std.")
+            warn(f"{problem}, so a new sight may swamp it. Convert the data again, and train on that.")
     return eyes

@@ -79,7 +79,7 @@ def example_inputs(policy: SavedPolicy, batch: int) -> Inputs:
     numbers = obs[..., sum(part["size"] for part in parts if "shape" in part) :]  # Pictures come first.
     scaler: Any = standardizer(policy)
     if getattr(getattr(scaler, "std", None), "shape", None) == numbers.shape[-1:]:
-        numbers.mul_(scaler.std).add_(scaler.mean)
+        numbers.mul_(scaler.std.nan_to_num(posinf=0.0)).add_(scaler.mean)
     state = {"state": torch.randn(batch, policy.state_size).tanh()} if policy.state_size else {}
     if not sees_pictures(policy):
         return dict(zip(("obs", "noise", "uniform"), (obs, *draw_noise(policy.module, obs)), strict=False)) | state

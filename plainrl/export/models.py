@@ -114,7 +114,7 @@ def largest_error(
     """Between the file's actions and those wanted, at batch sizes 1 and 7. Ids must be equal."""
     # float32 cannot resolve 1e-5 in an action near 500, so the tolerance grows with bounds beyond 1.
     bounds = np.abs([spaces.low, spaces.high])
-    scale = 0.0 if spaces.discrete else np.where(np.isfinite(bounds), bounds, 1.0).max(0).clip(min=1.0)
+    scale = 0.0 if spaces.discrete else np.where(bounds < 1e38, bounds, 1.0).max(0).clip(min=1.0)
     largest = 0.0
     for inputs, outputs in map(example, (1, 7)):
         with own_randomness(0):

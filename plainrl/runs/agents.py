@@ -20,14 +20,15 @@ from plainrl.envs.spaces import flatten_obs, leaves
 from plainrl.errors import UsageError, require
 from plainrl.randomness import own_randomness
 from plainrl.runs.memory import check_contract, state_size, step
-from plainrl.runs.policies import action_table, snapshot
+from plainrl.runs.policies import ABOUT, action_table, snapshot, spaces_of
 from plainrl.runs.rebuild import open_agent
+from plainrl.runs.stored import Saved
 
 
 def load(run: str | Path, script: str | Path | None = None) -> "TrainedAgent":
     """The agent in a checkpoint, or in a run folder's newest. `script` is the file of the edited copy that made it."""
     opened = open_agent(run, script)
-    check_contract(policy := snapshot(opened.agent.policy), opened.agent.spaces.obs_dim, run)
+    check_contract(policy := snapshot(opened.agent.policy), spaces_of(opened.checkpoint).obs_dim, run)
     kind = AgentWithMemory if state_size(policy) else TrainedAgent
     return kind(opened.script, opened.agent, opened.checkpoint)
 
@@ -35,13 +36,15 @@ def load(run: str | Path, script: str | Path | None = None) -> "TrainedAgent":
 class TrainedAgent:
     """Takes raw observations and actions, one or a batch, as arrays, tensors or lists. Gives NumPy arrays."""
 
-    def __init__(self, script: ModuleType, agent: Any, checkpoint: Mapping[str, Any]) -> None:
+    def __init__(self, script: ModuleType, agent: Any, checkpoint: Saved) -> None:
         self.module = agent.eval().requires_grad_(False)  # The script's own Agent, on the CPU.
         self.args, self.step = agent.args, checkpoint["step"]
-        self.about: dict[str, Any] = checkpoint["facts"].get("about", {})  # What the dataset said of its columns.
-        self.obs_shape: tuple[int, ...] = getattr(agent.policy, "obs_shape", (agent.spaces.obs_dim,))
+        notes = checkpoint["notes"]
+        self.about = {key: notes[key] for key in (*ABOUT, "no_rewards") if key in notes}  # From the dataset.
+        self.spaces = spaces_of(checkpoint)
+        self.obs_shape: tuple[int, ...] = getattr(agent.policy, "obs_shape", (self.spaces.obs_dim,))
         self.script, self.table = script, action_table(self.about)
-        self.scale = checkpoint["facts"].get("reward_multiplier", 1.0)
+        self.scale = notes.get("reward_multiplier", 1.0)
         self.cloned = only_cloned(checkpoint)
         self.state_size = state_size(agent.policy)
         with own_randomness(0):
@@ -58,7 +61,7 @@ class TrainedAgent:
         if draw is None:  # In formats 1 and 2, BCQ's was a function of the script.
             require(hasattr(self.script, "epsilon_greedy"), "this Agent has no sample(obs); add one, or use act.")
             draw = self.script.epsilon_greedy(self.module)
-        if not self.module.spaces.discrete:
+        if not self.spaces.discrete:
             return self.chosen(draw, obs, seed)
         # Row by row, since an epsilon-greedy choice tosses one coin in each call.
         return self.chosen(lambda rows: torch.cat([draw(row) for row in rows.split(1)]), obs, seed)
@@ -84,12 +87,14 @@ class TrainedAgent:
             return self.raw_values(self.module.q_value(rows, self.module.policy(rows)), single, steps_left)
 
     def rows_of(self, obs: Any) -> tuple[Tensor, bool]:
-        parts = self.module.spaces.obs_parts
+        parts = self.spaces.obs_parts
         if any("shape" in part for part in parts):
             return pictured_rows(obs, parts)
-        if isinstance(obs, Mapping) or (
-            len(parts) == 1 and parts[0]["one_hot_start"] is not None and np.ndim(obs) == 0
-        ):
+        if isinstance(obs, Mapping):
+            problem = "the run did not record the members of its observation"
+            require(parts[0]["key"] != "obs", f"{problem}; give gymnasium.spaces.flatten(space, obs).")
+        is_id = len(parts) == 1 and parts[0]["one_hot_start"] is not None and np.ndim(obs) == 0
+        if isinstance(obs, Mapping) or is_id:
             obs = flatten_obs(leaves(obs), parts, 1)[0]  # One observation, as the environment gives it.
         return batch_of(obs, self.obs_shape, "observation", self.about.get("obs_names"))
 
@@ -101,7 +106,7 @@ class TrainedAgent:
 
     def own_actions(self, actions: Tensor) -> Tensor:
         """Actions as the Agent takes them: ids as integers, and the columns of a joined id as that id."""
-        spaces = self.module.spaces
+        spaces = self.spaces
         if self.table is not None:
             matches = (actions[:, None] == self.table).all(-1)
             require(matches.any(1).all(), "the data never had that action; give a row of about['action_table'].")
@@ -164,7 +169,7 @@ class AgentWithMemory(TrainedAgent):
 def only_cloned(checkpoint: Mapping[str, Any]) -> bool:
     """At these settings the scripts train no critic. Those of formats 1 and 2 did, as their logs show."""
     cloning = [{"beta": 0}, {"eta": 0, "candidates": 1}, {"unlikely_action_threshold": 1}]
-    has_critic = "q_loss" in checkpoint.get("metrics", {}) or "q_loss" in checkpoint["log"]
+    has_critic = "q_loss" in checkpoint["log"]
     return not has_critic and any(settings.items() <= checkpoint["settings"].items() for settings in cloning)
 
 

@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from plainrl.envs.making import Wrap, wrapping
+from plainrl.envs.spaces import Spaces
 from plainrl.errors import UsageError, require, say
 from plainrl.runs.memory import check_contract, state_size
 from plainrl.runs.migrate import migrated
-from plainrl.runs.rebuild import Mismatch, open_agent, rebuild
-from plainrl.runs.stored import checkpoints, find_checkpoint, read_policy_file
+from plainrl.runs.rebuild import Mismatch, choose_script, open_agent, rebuild
+from plainrl.runs.recorded_actions import acts_as_recorded
+from plainrl.runs.stored import Saved, checkpoints, find_checkpoint, read_policy_file
 
 ABOUT = ("obs_names", "action_names", "categories", "action_columns", "action_table", "image_encoder")
 
@@ -27,8 +30,9 @@ class SavedPolicy:
     file: Path  # The .pt2 file or checkpoint that was read.
     module: nn.Module  # The script's Policy: frozen, on the CPU.
     settings: dict[str, Any]
-    spaces: Any  # The script's Spaces.
+    spaces: Spaces
     about: dict[str, Any] = field(default_factory=dict)  # What the dataset said of its columns.
+    wrap: Wrap | None = None  # An edited script's make_env.
 
     @property
     def obs_shape(self) -> tuple[int, ...]:
@@ -94,10 +98,10 @@ def load_policy(path: str | Path, script: str | Path | None = None) -> SavedPoli
     try:
         return read_policy(name, file, script)
     except Mismatch:
-        if file.suffix == ".pt2" and path.is_dir():
+        if file.suffix == ".pt2" and path.is_dir():  # A checkpoint may hold more, or belong to a newer copy.
             with suppress(UsageError):
                 policy = read_policy(name, find_checkpoint(path), script)
-                say(f"{file} lacks values that its Policy keeps outside the state_dict: using {policy.file}.")
+                say(f"{file} cannot be rebuilt: using {policy.file}.")
                 return policy
         raise
 
@@ -116,17 +120,28 @@ def latest_policy(run: Path) -> Path:
     return run / "policy.pt2"
 
 
+def spaces_of(saved: Saved) -> Spaces:
+    """What a run's policy takes and gives. A script knows only an observation's width, and the notes its members."""
+    own = saved["spaces"]
+    parts = saved["notes"].get("observations") or own.get("members") or [{"key": "obs", "size": own["obs_dim"]}]
+    parts = [{"one_hot_start": None} | part for part in parts]
+    return Spaces(parts, own["low"], own["high"], own.get("discrete", False))
+
+
 def read_policy(name: str, file: Path, script: str | Path | None) -> SavedPolicy:
     if file.suffix == ".pt2":
         stored, weights = read_policy_file(file)
-        _, agent = rebuild(file, stored, weights, script)
-        saved = notes = migrated(stored)
+        saved = migrated(stored)
+        module = choose_script(file, saved["settings"], script)
+        agent = rebuild(file, module, stored, weights)
+        if module.FORMAT_VERSION == 2 and not acts_as_recorded(snapshot(agent.policy), stored):
+            raise Mismatch(f"{file} lacks values that its Policy kept outside its state_dict; name a checkpoint.")
     else:
         require(file.suffix == ".pt", f"{file} is no policy; name a run folder, a .pt2 file or a .pt checkpoint.")
-        _, _, agent, saved = open_agent(file, script)
-        notes = saved["facts"].get("about", {})
-    about = {key: notes[key] for key in ABOUT if key in notes}
-    return SavedPolicy(name, file, snapshot(agent.policy), saved["settings"], agent.spaces, about)
+        _, module, agent, saved = open_agent(file, script)
+    about = {key: saved["notes"][key] for key in ABOUT if key in saved["notes"]}
+    wrap = wrapping(module, agent.args)
+    return SavedPolicy(name, file, snapshot(agent.policy), saved["settings"], spaces_of(saved), about, wrap)
 
 
 def load_policies(paths: Sequence[Path], script: Path | None) -> list[SavedPolicy]:

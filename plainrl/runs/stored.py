@@ -13,8 +13,16 @@ import torch
 from plainrl.errors import UsageError, require
 from plainrl.scripts import checksum
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+NO_NOTES = ("format_version", "settings", "spaces", "layers", "probe", "probes")  # In a policy.json.
 Saved = dict[str, Any]  # A checkpoint, or what a .pt2 file says of its policy.
+
+
+def saved_settings(run: Path) -> dict[str, Any]:
+    """Those in a run's args.json, or none if that cannot be read."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        return dict(json.loads((run / "args.json").read_text()))
+    return {}
 
 
 def run_folder(file: Path) -> Path:
@@ -43,7 +51,8 @@ def find_checkpoint(run: str | Path) -> Path:
 
 def kept_script(file: Path, settings: Mapping[str, Any]) -> Path | None:
     """The run's copy of the script that wrote this file. One that was resumed after an edit keeps several."""
-    copies = sorted(path for path in run_folder(file).glob("script*.py") if path.is_file())
+    folder = run_folder(file)
+    copies = filter(Path.is_file, [*sorted(folder.glob("script*.py")), *folder.glob("checkpoints/script*.py")])
     return next((path for path in copies if checksum(path.read_bytes()) == settings.get("script_checksum")), None)
 
 
@@ -63,7 +72,7 @@ def read_checkpoint(file: Path) -> Saved:
     try:
         require(is_intact(file), "its checksums differ")
         saved = torch.load(file, map_location="cpu", weights_only=True)
-        whole = all(isinstance(saved[key], dict) for key in ("settings", "spaces", "agent", "facts"))
+        whole = all(isinstance(saved[key], dict) for key in ("settings", "spaces", "agent"))
         require(whole and isinstance(saved["format_version"], int), "it holds other things")
     except Exception as error:
         raise UsageError(f"{file} is damaged or not a checkpoint; copy it again, or use an earlier one.") from error
@@ -78,7 +87,8 @@ def read_policy_file(file: Path) -> tuple[Saved, dict[str, torch.Tensor]]:
             members = {name.partition("/")[2]: name for name in archive.namelist()}
             saved = json.loads(archive.read(members["extra/policy.json"]))
             check_version(file, saved)
-            saved |= {key: dict(saved[key]) for key in ("settings", "spaces")}
+            notes = {key: value for key, value in saved.items() if key not in NO_NOTES}
+            saved |= {"notes": notes, "settings": dict(saved["settings"]), "spaces": dict(saved["spaces"])}
             index = json.loads(archive.read(members["data/weights/model_weights_config.json"]))
             weights = {
                 name: tensor(archive.read(members[f"data/weights/{entry['path_name']}"]), entry["tensor_meta"])

@@ -7,13 +7,14 @@ earlier release cannot read them. A run that needs no upgrade is left alone.
     plainrl upgrade runs/awac --script awac.py
 """
 
+import io
 import json
 import os
 import shutil
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,13 +26,14 @@ import tyro
 
 from plainrl import scripts
 from plainrl.errors import TrainingError, UsageError, require, say, warn
-from plainrl.files import atomic, write_file
-from plainrl.flags import parse_args
-from plainrl.runs.migrate import migrated, todays_settings
-from plainrl.runs.rebuild import Mismatch, check_settings, is_old, rebuild, trained_by
-from plainrl.runs.stored import FORMAT_VERSION, Saved, checkpoints, is_intact, read_checkpoint
+from plainrl.files import write_file
+from plainrl.flags import command, parse_args
+from plainrl.runs.migrate import migrated, settings_with_notes, todays_settings
+from plainrl.runs.policies import snapshot
+from plainrl.runs.rebuild import is_stock, rebuild
+from plainrl.runs.recorded_actions import acts_as_recorded
+from plainrl.runs.stored import FORMAT_VERSION, Saved, checkpoints, is_intact, read_checkpoint, saved_settings
 
-GONE = ("probes", "loose", "best_loose", "best_policy", "best_return", "other_rngs")  # Read by no script of today.
 SEAL = b"\nPlainRL CRC-32 "  # In format 2, this and a checksum of what came before it ended a buffer's file.
 
 
@@ -65,20 +67,28 @@ def upgrade_run(run: Path, file: Path | None) -> bool:
             return False
         for path in (path for path in found.values() if path not in intact):
             warn(f"{path} is damaged, and is left as it is.")
-        script = resuming_script(run, newest["settings"], file)
+        script = resuming_script(run, todays_settings(newest["settings"]), file)
         aside = run / ".upgrade"
         shutil.rmtree(aside, ignore_errors=True)
         try:
             (aside / "checkpoints").mkdir(parents=True)
-            names = write_beside(run, aside, newest, script) + write_checkpoints(intact, aside, newest, script, file)
+            names = []
+            for name, content in new_files(run, intact, newest, script):
+                write_file(aside / name, content)
+                names.append(name)
             require(checkpoints(run) == found, f"another process is still running {run}; stop it, or wait for its end.")
             for name in names:
                 (aside / name).replace(run / name)
+            for path in run.glob("checkpoints/buffer_*.pt"):
+                path.with_suffix(".npy").unlink(missing_ok=True)
         except OSError as error:
-            raise TrainingError(f"cannot upgrade {run} ({error.strerror}); mend that, and try again.") from error
+            raise TrainingError(f"cannot upgrade {run} ({error.strerror}); fix that, and try again.") from error
         finally:
             shutil.rmtree(aside, ignore_errors=True)
-    say(f"Upgraded {run}, which --resume takes on from step {newest['step']:,}.")
+    tool = "finetune" if "run" in newest["settings"] else script.ALGORITHM.replace("_", "-")
+    start = ["train", file] if file and tool != "finetune" else [tool]
+    resume = command(*start, "--resume", "--run-dir", run)
+    say(f"Upgraded {run}, which is at step {newest['step']:,}. To go on: {resume}")
     return True
 
 
@@ -112,81 +122,90 @@ def holds_old_lock(descriptor: int) -> bool:
 
 
 def resuming_script(run: Path, settings: dict[str, Any], file: Path | None) -> ModuleType:
-    """Recorded outputs vouch for the networks alone. So no script takes an edited one's place unless it is named."""
+    """No script takes an edited one's place unless it is named."""
     remedy = "make the same edits in a copy of today's script and name it with --script, or resume with the run's own"
     if file is None:
-        stock = settings.get("algorithm") in scripts.NAMES and scripts.load(settings["algorithm"])
-        if not (stock and trained_by(stock, settings)):
-            raise UsageError(f"{run} was made by an edited script, whose update may differ from today's; {remedy}.")
-    script = scripts.load(settings["algorithm"]) if file is None else scripts.load_file(file)
-    require(not is_old(script), f"{file} is a script of an earlier release; {remedy}.")
-    try:
-        check_settings(script, settings)
-    except Mismatch as error:
-        raise UsageError(f"{run} {error}; {remedy}.") from error
+        require(is_stock(settings), f"{run} was made by an edited script; {remedy}.")
+        return scripts.load(settings["algorithm"])
+    script = scripts.load_file(file)
+    require(script.FORMAT_VERSION == FORMAT_VERSION, f"{file} is a script of an earlier release; {remedy}.")
     return script
 
 
 def handed_over(settings: dict[str, Any], script: ModuleType) -> dict[str, Any]:
     """A run belongs from now on to a script that was named for it."""
-    named = {"algorithm": script.ALGORITHM, "script_checksum": scripts.checksum_of(script)}
-    return settings | named if scripts.is_named(script) else settings
+    if scripts.is_named(script):
+        return settings | {"algorithm": script.ALGORITHM, "script_checksum": script.CHECKSUM}
+    return settings
 
 
-def write_beside(run: Path, aside: Path, newest: Saved, script: ModuleType) -> list[str]:
-    """What lies beside the checkpoints: args.json, and a named script. Returns the names."""
-    settings, files = newest["settings"], {}
-    with suppress(OSError, ValueError, TypeError):  # It may plan for more steps than the checkpoint did.
-        settings = settings | json.loads((run / "args.json").read_text())
-    settings = handed_over(todays_settings(settings), script)
+def new_files(run: Path, paths: list[Path], newest: Saved, script: ModuleType) -> Iterator[tuple[str, bytes]]:
+    """Each file's name and content, with the newest checkpoint last."""
+    notes = migrated(newest)["notes"]
+    settings = newest["settings"] | saved_settings(run)  # That may plan for more steps than the checkpoint did.
+    settings = handed_over(settings_with_notes(settings, notes), script)
     if "onednn" in newest:  # The launcher keeps to it, since the two libraries of matrix products round differently.
         settings["script_libraries"] = settings["script_libraries"] | {"onednn": newest["onednn"]}
-    files["args.json"] = json.dumps(settings, indent=2).encode()
+    yield "args.json", json.dumps(settings, indent=2).encode()
     if scripts.is_named(script):
-        if (run / "script.py").exists() and not (run / (until := f"script_until_{newest['step']}.py")).exists():
-            files[until] = (run / "script.py").read_bytes()
-        files["script.py"] = Path(str(script.__file__)).read_bytes()
-    for name, content in files.items():
-        write_file(aside / name, content)
-    return list(files)
+        if (run / "script.py").exists():  # The run's policies still need it.
+            earlier = (run / "script.py").read_bytes()
+            yield f"checkpoints/script_{scripts.checksum(earlier)}.py", earlier
+        yield "script.py", script.SOURCE
 
-
-def write_checkpoints(
-    paths: list[Path], aside: Path, newest: Saved, script: ModuleType, file: Path | None
-) -> list[str]:
-    """Oldest first. Those from before the run changed to its last script stay as they are, for the tools to open."""
-    names = []
     for path in paths:
         stored = read_checkpoint(path)
-        checksums = {each["settings"].get("script_checksum") for each in (stored, newest)}
-        if stored["format_version"] < FORMAT_VERSION and (
-            len(checksums) == 1 or trained_by(script, stored["settings"])
-        ):
-            names.append(f"checkpoints/{path.name}")
-            with atomic(aside / names[-1]) as out:
-                torch.save(todays_checkpoint(path, stored, file), out)
-    return names
+        settings = todays_settings(stored["settings"])
+        same_script = settings.get("script_checksum") == newest["settings"].get("script_checksum")
+        # Those from before the run changed to its last script stay as they are, for the tools to open.
+        fits = same_script or (is_stock(settings) and not scripts.is_named(script))
+        if fits and stored["format_version"] < FORMAT_VERSION:
+            yield from todays_files(path, stored, script)
 
 
-def todays_checkpoint(path: Path, stored: Saved, file: Path | None) -> Saved:
-    script, agent = rebuild(path, stored, stored["agent"], file)
-    saved = {key: value for key, value in migrated(stored).items() if key not in GONE}
-    if buffer := saved["parts"].get("buffer"):
-        buffer["checksum"] = buffer_checksum(path.with_name(f"buffer_{saved['step']}.npy"))
+def todays_files(path: Path, stored: Saved, script: ModuleType) -> Iterator[tuple[str, bytes]]:
+    """The checkpoint, after any replay buffer of its own."""
+    saved = migrated(stored)
+    agent = rebuild(path, script, stored, stored["agent"])
+    if scripts.is_named(script):
+        problem = f"{path} recorded other actions than {scripts.label(script)} gives with its weights"
+        require(acts_as_recorded(snapshot(agent.policy), stored), f"{problem}; make the same edits in it.")
+    parts = saved["parts"]
+    if "memory" in parts.get("envs", {}):  # The recurrent PPO's agent now keeps this.
+        agent.memory.copy_(torch.tensor(parts["envs"].pop("memory")))
+    if "buffer" in parts:
+        rows = read_rows(path.with_name(f"buffer_{saved['step']}.npy"), parts["buffer"].get("checksum"))
+        if "episodes" in parts:  # Fine-tuning keeps its file as it is.
+            parts["buffer"]["checksum"] = None if rows is None else zlib.crc32(rows.data)
+        else:
+            added = parts.pop("buffer")["added"]
+            if rows is not None:
+                buffer = torch.from_numpy(rows)
+                buffer[:, -1] = agent.args.gamma * (1 - buffer[:, -1])  # From `terminated` to `discount`.
+                yield f"checkpoints/buffer_{saved['step']}.pt", as_bytes({"rows": buffer, "added": added})
     saved["settings"] = handed_over(saved["settings"], script)
-    return saved | {"agent": dict(agent.state_dict()), "probe": script.probe(agent)}
+    saved |= {"agent": dict(agent.state_dict()), "spaces": asdict(agent.spaces), "layers": str(agent)}
+    yield f"checkpoints/{path.name}", as_bytes(saved)
 
 
-def buffer_checksum(path: Path) -> int | None:
-    """Of its rows. With None, for a buffer that is gone or damaged, a script goes back to the checkpoint before."""
+def as_bytes(state: Saved) -> bytes:
+    content = io.BytesIO()
+    torch.save(state, content)
+    return content.getvalue()
+
+
+def read_rows(path: Path, checksum: int | None) -> np.ndarray | None:
+    """Of a replay buffer, or None if it is gone or damaged. Format 3 kept the checksum in the checkpoint."""
     if not path.exists():
         return None
     with suppress(ValueError, EOFError):
-        content, rows = np.memmap(path, mode="r"), np.load(path, mmap_mode="r")
-        body, end = content[: -len(SEAL) - 8], content[-len(SEAL) - 8 :].tobytes()
-        if not end.startswith(SEAL) or end == SEAL + b"%08x" % zlib.crc32(body.data):
-            return zlib.crc32(rows.data)
-    warn(f"{path} is damaged, so the run cannot be resumed from that step.")
+        rows = np.load(path)
+        content = np.memmap(path, mode="r")
+        end = content[-len(SEAL) - 8 :].tobytes()
+        is_sealed = end == SEAL + b"%08x" % zlib.crc32(content[: -len(end)].data) or not end.startswith(SEAL)
+        if is_sealed and checksum in (None, zlib.crc32(rows.data)):
+            return rows
+    warn(f"{path} is damaged, and is left as it is.")
     return None
 
 

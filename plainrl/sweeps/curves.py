@@ -6,7 +6,6 @@ import io
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,8 @@ from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from scipy import stats
+
+from plainrl.intervals import bootstrap_interval
 
 FEW = 5  # A legend of more lines goes below its plot.
 BAND_POINTS = 200  # A band is worked out at up to this many places.
@@ -49,17 +50,9 @@ def interquartile_mean(values: Any, axis: int = 0) -> Any:
     return stats.trim_mean(values, 0.25, axis=axis)
 
 
-@lru_cache(maxsize=4)
-def resamples(count: int) -> np.ndarray:
-    return np.random.default_rng(0).choice(count, (10_000, count))
-
-
 def interval(scores: Any) -> tuple[float, float] | None:
-    """A 95% percentile bootstrap interval of the interquartile mean. One seed says nothing about the spread."""
-    if len(scores) < 2:
-        return None
-    low, high = np.percentile(interquartile_mean(np.array(scores)[resamples(len(scores))], axis=1), [2.5, 97.5])
-    return float(low), float(high)
+    """Of the interquartile mean."""
+    return bootstrap_interval(scores, interquartile_mean)
 
 
 def smoothed(curve: Curve, width: int) -> Curve:

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from plainrl.errors import UsageError, flag, require
-from plainrl.flags import find_config
-from plainrl.sweeps.jobs import config_settings
+from plainrl.flags import find_config, read_config, setting_words
 
 OWN_FLAGS = {
     "--seed": "use --seeds before the --",
@@ -46,6 +45,16 @@ def meaning(values: Sequence[str] | None) -> object:
     with suppress(ValueError, RecursionError):
         return json.loads(" ".join(values))
     return [os.path.expanduser(value) for value in values]
+
+
+def meanings(words: Sequence[str], aliases: Mapping[str, str] | None = None) -> dict[str, object]:
+    return {name: meaning(values) for name, values in by_flag(words, aliases or {}).items()}
+
+
+def config_settings(path: str) -> tuple[str, ...]:
+    """A --config file's settings as flags, whatever their order and comments."""
+    settings = sorted(read_config(path).items())
+    return tuple(word for name, value in settings for word in setting_words(name, value))
 
 
 def is_open(value: str) -> bool:
@@ -85,10 +94,10 @@ def read_grid(entries: Sequence[str], fixed: Sequence[str], aliases: Mapping[str
 
 def flag_words(key: str, value: str) -> list[str]:
     if value.lower() in ("true", "false"):
-        return [flag(key if value.lower() == "true" else f"no-{key}")]
+        return setting_words(key, value.lower() == "true")
     if re.fullmatch(r"[-+\d.e\s]+|[\[(][-+\d.e\s,]*[\])]", value):  # Several numbers are one flag's list.
-        return [flag(key), *re.findall(r"[-+\d.e]+", value)]
-    return [flag(key), value]
+        return setting_words(key, re.findall(r"[-+\d.e]+", value))
+    return setting_words(key, [value])
 
 
 def name_part(key: str, value: str) -> str:

@@ -12,22 +12,23 @@ from typing import Any
 import filelock
 
 from plainrl.errors import UsageError
-from plainrl.flags import read_config
+from plainrl.sweeps.grid import config_settings, meanings
 
 SAVED = "summary.json", "policy*.pt2", "checkpoints/*step_*.pt", "checkpoints/*.damaged"
 
 
-def config_settings(path: str) -> tuple[str, ...]:
-    """A --config file's settings as flags, whatever their order and comments."""
-    words = []
-    for key, value in sorted(read_config(path).items()):
-        if isinstance(value, bool):
-            words.append(f"--{key}" if value else f"--no-{key}")
-        elif isinstance(value, list):
-            words += [f"--{key}", *map(str, value)]
-        else:
-            words.append(f"--{key}={json.dumps(value, default=str) if isinstance(value, dict) else value}")
-    return tuple(words)
+def has_flock(path: Path) -> bool:
+    """Whether this file system has locks that end with their process."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_UN)
+    except OSError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Job:
     flags: tuple[str, ...]
     threads: int
     configs: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Each --config file's path, and its settings at the outset.
+    data: str = ""  # The checksum of its dataset's files.
 
     @property
     def folder(self) -> Path:
@@ -74,8 +76,8 @@ class Job:
 
     def locked(self) -> bool:
         """Whether a script holds the run folder: one that outlived an earlier sweep, or that was resumed by hand."""
-        if not (self.folder / ".lock").exists():
-            return False
+        if not (self.folder / ".lock").exists() or not has_flock(self.folder / ".lock"):
+            return False  # Without flock, nothing says that the holder lives. The script then names the file to delete.
         try:
             with filelock.FileLock(self.folder / ".lock", timeout=0):
                 return False
@@ -99,9 +101,11 @@ class Job:
         """Start or resume the run. None if it is going in another process."""
         if self.locked():
             return None
-        if self.read("done") != self.command:
+        if not self.is_done():
             self.file("done").unlink(missing_ok=True)
         self.file("command").write_text(self.command)
+        if self.data:
+            self.file("data").write_text(self.data)
         words = [*self.starter, *self.flags, "--threads", str(self.threads)]
         words += ["--run-dir", str(self.folder), *(["--resume"] if self.resumes() else [])]
         self.note(f"$ {shlex.join(words)}")
@@ -118,7 +122,12 @@ class Job:
             self.note(f"Killed by signal {-code}.")
 
     def finished(self) -> bool:
-        return self.read("done") == self.command and (self.folder / "summary.json").exists()
+        return self.is_done() and (self.folder / "summary.json").exists()
+
+    def is_done(self) -> bool:
+        """Whether this command has ended well. Earlier releases spelt a config's settings otherwise."""
+        done = shlex.split(self.read("done") or "")
+        return bool(done) and meanings(done[1:]) == meanings(self.words)
 
     def progress(self) -> float:
         """The share of its steps that the run has logged."""

@@ -1,12 +1,15 @@
 """A sweep's runs on this machine."""
 
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Collection, Generator, Sequence
+from contextlib import suppress
 
 from plainrl.errors import say
 from plainrl.sweeps.jobs import Event, Job
+from plainrl.training.signals import on_signals
 
 
 def gpu_count() -> int:
@@ -51,7 +54,23 @@ def run(jobs: Sequence[Job], environments: list[dict[str, str]]) -> Generator[Ev
                 (waiting if lost_the_folder else ended).append(job)
             yield [job for job, _ in going.values()], ended
     finally:
-        for _, process in going.values():
+        stop(list(going.values()))
+
+
+def stop(going: Sequence[tuple[Job, subprocess.Popen]]) -> None:
+    """Let each run finish its step and save. If the sweep is stopped again meanwhile, so are they, and none is left."""
+    try:
+        for _, process in going:
             process.terminate()
-        for job, process in going.values():
+        for job, process in going:
             job.record_exit(process.wait())
+    except BaseException:
+        with on_signals(lambda *_: None, signal.SIGINT, signal.SIGTERM):
+            time.sleep(0.3)  # A script takes two signals that come together for one.
+            for _, process in going:
+                process.terminate()  # A run whose environment hangs now saves its last whole step.
+            for _, process in going:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(10)
+                process.kill()
+        raise

@@ -1,5 +1,6 @@
 """Which runs a sweep has, and the mistakes in them that can be found before any starts."""
 
+import hashlib
 import itertools
 import math
 import os
@@ -7,36 +8,39 @@ import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from plainrl import scripts
+from plainrl.data.minari import find_minari
 from plainrl.errors import UsageError, flag, require, warn
 from plainrl.flags import program
+from plainrl.runs.stored import FORMAT_VERSION
 from plainrl.sweeps.grid import by_flag, configs, flag_words, meaning, name_part, read_grid
 from plainrl.sweeps.jobs import Job
-from plainrl.training import arguments
+from plainrl.training import arguments, resuming
 
 MAX_RUNS = 10_000  # Also as many jobs as Slurm holds by default.
 
 
 def find_script(word: str) -> Path:
-    """A file, or the name of one of the six scripts wherever they are installed."""
+    """A file, or the name of a stock script or recipe."""
     if (path := Path(os.path.expanduser(word))).is_file():
         return path.resolve()
-    name, names = word.removesuffix(".py").replace("-", "_"), ", ".join(scripts.NAMES)
-    require(name in scripts.NAMES, f"{word} is not a script; after the -- give a file, or one of {names}.")
+    name, names = word.removesuffix(".py").replace("-", "_"), ", ".join(scripts.STOCK)
+    require(name in scripts.STOCK, f"{word} is not a script; after the -- give a file, or one of {names}.")
     return scripts.path(name)
 
 
 def is_stock(script: Path) -> bool:
-    return script.stem in scripts.NAMES and script == scripts.path(script.stem)
+    return script.stem in scripts.STOCK and script == scripts.path(script.stem)
 
 
 def starter(script: Path) -> tuple[str, ...]:
-    """The six scripts and their copies start through the package. Any other program starts by itself."""
+    """The stock scripts and their copies start through the package. Any other program starts by itself."""
     if is_stock(script):
         return *program(), script.stem.replace("_", "-")
-    if re.search(rb"^def probe\(", script.read_bytes(), re.MULTILINE):
+    if re.search(rb"^FORMAT_VERSION = %d\b" % FORMAT_VERSION, script.read_bytes(), re.MULTILINE):
         return *program(), "train", str(script)
     return sys.executable, str(script)
 
@@ -45,18 +49,35 @@ def aliases_of(script: Path) -> Mapping[str, str]:
     return arguments.aliases(scripts.load(script.stem)) if is_stock(script) else {}
 
 
+def checksum_of_data(source: str) -> str:
+    """Of a dataset's file, or of all the files of a Minari dataset. It is empty if there are none."""
+    path = Path(os.path.expanduser(source))
+    folder = find_minari(path) if source else None
+    files = sorted(folder.rglob("*")) if folder else [path]
+    checksums = []
+    for file in filter(Path.is_file, files):
+        with file.open("rb") as content:
+            checksums.append(hashlib.file_digest(content, "sha256").digest())
+    return scripts.checksum(b"".join(checksums)) if checksums else ""
+
+
 def plan(out: Path, seeds: Sequence[int], varied: Sequence[str], threads: int, command: Sequence[str]) -> list[Job]:
     """Every run, one seed after another, so that a sweep that is cut short has seen each setting."""
     script, fixed = find_script(command[0]), command[1:]
     grid, start, jobs = read_grid(varied, fixed, aliases_of(script)), starter(script), []
     count = len(seeds) * math.prod(map(len, grid.values()))
     require(count <= MAX_RUNS, f"these are {count:,} runs, and a sweep takes {MAX_RUNS:,}; vary less, or split it.")
+    checksums: dict[str, str] = {}
     for seed, *values in itertools.product(seeds, *grid.values()):
         choice = dict(zip(grid, values, strict=True)) | {"seed": str(seed)}
         name = "_".join([script.stem, *itertools.starmap(name_part, choice.items())])
         require(len(name) < 240, f"the folder name {name} is too long; vary fewer flags.")
         flags = (*fixed, *itertools.chain(*itertools.starmap(flag_words, choice.items())))
-        jobs.append(Job(out.resolve(), name, script, start, flags, threads, tuple(configs(flags))))
+        job = Job(out.resolve(), name, script, start, flags, threads, tuple(configs(flags)))
+        dataset = "".join(by_flag(job.words, {}).get("dataset", []))
+        if dataset not in checksums:
+            checksums[dataset] = checksum_of_data(dataset)
+        jobs.append(replace(job, data=checksums[dataset]))
     require(len({job.name for job in jobs}) == len(jobs), "two values in --grid give one folder name; drop one.")
     return jobs
 
@@ -67,7 +88,7 @@ def first_fault(job: Job) -> str | None:
         return None
     script = scripts.load(job.script.stem)
     try:
-        arguments.check(script, args := arguments.parse(script, job.flags))
+        _, args = arguments.parse(script, job.flags)
     except UsageError as error:
         return " ".join(str(error).split())
     dataset = Path(getattr(args, "dataset", None) or "")
@@ -78,10 +99,12 @@ def first_fault(job: Job) -> str | None:
 def check_unchanged(job: Job, aliases: Mapping[str, str]) -> None:
     if not (job.resumes() and (before := job.read("command"))):
         return
+    same_data = not job.data or job.read("data") in (None, job.data)
+    require(same_data, f"{job.folder} was trained on other data; restore the dataset, or choose another --out.")
     old, new = (by_flag(words, aliases) for words in (shlex.split(before)[1:], job.words))
     for name in sorted(old.keys() | new.keys()):
         moves = name == "dataset" or (name == "config" and job.configs)  # It is what these hold that counts.
-        free = moves or name.replace("-", "_") in arguments.MAY_CHANGE_ON_RESUME
+        free = moves or name.replace("-", "_") in resuming.may_change()
         where = " in the flags or the --config file" if "config" in old | new else ""
         problem = f"{job.folder} was started with another {flag(name)}{where}"
         same = old.get(name) == new.get(name) or meaning(old.get(name)) == meaning(new.get(name))
@@ -99,7 +122,9 @@ def check_flags(jobs: Sequence[Job]) -> None:
     require(len(faults) < len(jobs), next(iter(faults.values()), ""))
     for name, fault in faults.items():
         warn(f"{name} will fail: {fault}")
-    now = scripts.checksum(script.read_bytes())
-    if stale := sum(job.resumes() and job.script_checksum() not in (None, now) for job in jobs):
+    files = [script, scripts.path(scripts.FOR_PIXELS.get(script.stem, ""))]
+    current = [scripts.checksum(file.read_bytes()) for file in files if file.is_file()]
+    stale = sum(job.resumes() and job.script_checksum() not in (None, *current) for job in jobs)
+    if stale:
         problem = f"{script.name} has changed since {stale} of the runs were made, and these are kept"
         warn(f"{problem}. To run them with the new script, choose another --out.")

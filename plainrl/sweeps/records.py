@@ -14,7 +14,7 @@ import numpy as np
 
 from plainrl import scripts
 from plainrl.runs.migrate import todays_settings
-from plainrl.training.arguments import MAY_CHANGE_ON_RESUME
+from plainrl.training.resuming import may_change
 
 # Runs that differ in these are still seeds of one experiment, unless one seed was run with several values.
 INCIDENTAL = ("device", "threads", "compile", "workers", "eval_episodes", "run")
@@ -42,7 +42,7 @@ class Record:
         left_out = {"seed", "data_seed", "env_id", "env_kwargs", "dataset", *INCIDENTAL}
         if not self.settings.get("dataset"):
             left_out.add("data_checksum")  # Random data comes from the seed.
-        left_out |= MAY_CHANGE_ON_RESUME - {"steps", "script", "eval_epsilon"}
+        left_out |= may_change() - {"steps", "script", "eval_epsilon"}
         recipe = {name: value for name, value in self.settings.items() if name in also or name not in left_out}
         if "script_checksum" in also:
             recipe.setdefault("script_checksum", "unknown")
@@ -65,7 +65,7 @@ def read_json(path: Path) -> Any:
 
 def defaults(algorithm: str) -> dict[str, Any]:
     """As args.json would hold them. A run from before a flag existed counts as having its default."""
-    flags = fields(scripts.load(algorithm).Args) if algorithm in scripts.NAMES else ()
+    flags = fields(scripts.load(algorithm).Args) if algorithm in scripts.STOCK else ()
     found = {each.name: each.default if each.default_factory is MISSING else each.default_factory() for each in flags}
     return json.loads(json.dumps(found, default=str))
 
@@ -142,6 +142,11 @@ def given_data(records: list[Record]) -> bool:
     return any(len(each) > 1 for each in seeds.values())
 
 
+def was_edited(folder: Path) -> bool:
+    """Whether a run was resumed with another script. Earlier formats kept the first as script_until_N.py."""
+    return len(list(folder.glob("checkpoints/script_*.py"))) > 1 or any(folder.glob("script_until_*.py"))
+
+
 def script_versions(records: list[Record]) -> tuple[set[Path], list[str]]:
     """The runs whose script's name stands for several versions of it, and notes on those whose version is unclear."""
     by_script: dict[tuple[str, str], list[Record]] = {}
@@ -159,7 +164,7 @@ def script_versions(records: list[Record]) -> tuple[set[Path], list[str]]:
             notes.append(
                 f"{len(runs) - len(versions)} of the runs of {name} record no checksum of it, and count as unedited."
             )
-    edited = [run.folder for run in records if any(run.folder.glob("script_until_*.py"))]
+    edited = [run.folder for run in records if was_edited(run.folder)]
     return several, notes + [
         f"{folder} was resumed with an edited script, and counts as a run of that." for folder in edited
     ]

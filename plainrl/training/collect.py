@@ -26,12 +26,12 @@ from plainrl.data.npz import write_npz
 from plainrl.envs.chunks import ChunkedEnv
 from plainrl.envs.flat import FlatEnv
 from plainrl.envs.spaces import leaves
-from plainrl.envs.views import has_view, is_picture, seen_by
+from plainrl.envs.views import has_view, is_picture
 from plainrl.errors import check_memory, check_range, require, say, warn
 from plainrl.files import at_home, check_output
 from plainrl.flags import parse_args
 from plainrl.randomness import own_randomness
-from plainrl.runs.fitting import acting, choose_env, env_for
+from plainrl.runs.environments import acting, choose_env, env_for, view_of
 from plainrl.runs.memory import step
 from plainrl.runs.policies import SavedPolicy, load_policies
 from plainrl.runs.threads import use_threads
@@ -64,6 +64,8 @@ def collect(args: Args) -> Dataset:
     use_threads(args)
     names = [name for name in args.policies if name != "random"]
     policies = load_policies([Path(name) for name in names], args.script)
+    alike = len({policy.wrap is None for policy in policies}) < 2
+    require(alike, "an edited script may wrap the environment; collect from its runs apart from the others.")
     env_id, options = choose_env(args.env_id, args.env_kwargs, policies)
     with own_randomness(args.seed), closing(env_for(env_id, policies, args.time_limit, options)) as env:
         check_env(args, env)
@@ -91,10 +93,10 @@ def play(args: Args, saved: Mapping[str, SavedPolicy], env: FlatEnv, masked: boo
         for index, name in enumerate(args.policies):
             act: Callable[..., Any]
             if policy := saved.get(name):
-                relative = getattr(policy.spaces, "relative", None) if args.epsilon or args.noise else None
-                bounds = partial(reach, relative, env, recorder) if relative else None
+                is_limited = (args.epsilon or args.noise) and has_targets(policy)
+                bounds = partial(reach, policy, view_of(policy, env), recorder) if is_limited else None
                 noisy = FlatEnv(Explorer(recorder, args.epsilon, args.noise, rng, bounds))
-                loop: Any = seen_by(noisy, policy.spaces.obs_parts, policy.settings, policy.name)
+                loop: Any = view_of(policy, noisy)
                 loop = ChunkedEnv(loop, policy.obs_shape) if hasattr(policy.module, "obs_shape") else loop
                 act = acting(policy, env.spaces)
             else:  # The Explorer replaces every action.
@@ -117,12 +119,19 @@ def play_episode(act: Callable[..., Any], env: FlatEnv | ChunkedEnv, seed: int, 
     return env.episode_return
 
 
-def reach(relative: dict[str, Any], env: FlatEnv, recorder: Recorder) -> np.ndarray:
-    """The lowest and highest targets that a policy with --relative-to may set from the present position."""
+def reach(policy: SavedPolicy, env: FlatEnv, recorder: Recorder) -> np.ndarray:
+    """The lowest and highest action that a policy with position targets may give from the present position."""
     obs = env.flatten(recorder.observations[-1])
-    position = np.where(np.less(relative["to"], 0), 0.0, obs[relative["to"]])
-    bounds = (position + np.array([relative["low"][0], relative["high"][0]])).clip(env.spaces.low, env.spaces.high)
-    return bounds.reshape(2, *env.action_space.shape or ())
+    history = torch.from_numpy(obs).expand(2, *[1] * hasattr(policy.module, "obs_shape"), -1)
+    ends = torch.tensor([-1.0, 1.0]).view(2, *[1] * (history.ndim - 1))
+    bounds: Any = policy.module.bounds
+    actions = bounds.from_unit(ends, history).reshape(2, -1, env.spaces.act_dim)[:, 0].numpy()
+    return actions.clip(env.spaces.low, env.spaces.high).reshape(2, *env.action_space.shape or ())
+
+
+def has_targets(policy: SavedPolicy) -> bool:
+    columns = getattr(getattr(policy.module, "bounds", None), "columns", None)
+    return columns is not None and bool((columns >= 0).any())
 
 
 def shows_pictures(env: FlatEnv) -> bool:

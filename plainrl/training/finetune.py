@@ -1,6 +1,7 @@
 """Go on training an IQL or DQL run online, on a mix of its dataset and new experience.
 
-    plainrl finetune runs/iql_robot --steps 20000
+    plainrl finetune runs/iql_robot --steps 20000 --run-dir runs/online
+    plainrl finetune --resume --run-dir runs/online
 
 The result is a new run folder; the offline run is left as it is.
 """
@@ -9,11 +10,12 @@ import inspect
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 import tyro
@@ -24,17 +26,20 @@ from plainrl.files import at_home
 from plainrl.flags import parse_args
 from plainrl.randomness import own_randomness
 from plainrl.runs.rebuild import Opened, open_agent
+from plainrl.runs.stored import checkpoints, saved_settings
 from plainrl.runs.threads import use_threads
-from plainrl.training import offline
+from plainrl.training import offline, resuming
 from plainrl.training.experience import Experience, set_aside_damaged
+from plainrl.training.launch import showing_how_to_resume, with_score
+from plainrl.training.libraries import chosen_libraries
+from plainrl.training.offline_run import check_env, check_script, load_offline, new_settings
+from plainrl.training.playing import Player
 from plainrl.training.rates import Rates
-from plainrl.training.sources import check_env, check_script, load_offline, new_settings
-from plainrl.training.starting import started
 
 
 @dataclass
 class Args:
-    run: tyro.conf.Positional[str]  # The run folder of iql.py or dql.py, or one of its checkpoints.
+    run: tyro.conf.Positional[str] = ""  # A run folder of iql.py or dql.py, or a checkpoint. --resume needs none.
     steps: int = 20_000  # Environment steps.
     critic_warmup: int = 1_000  # Steps during which the critics learn and the policy stays as it is.
     updates_per_step: float = 1.0  # The update-to-data ratio; 0.25 is one update on every fourth step.
@@ -54,7 +59,7 @@ class Args:
     wandb_project_name: str = "plainrl"  # The project there.
     wandb_entity: str | None = None  # The team there; by default your own.
     log_freq: int = 1_000  # Steps between log rows; 0 logs only the last.
-    save_freq: int = 10_000  # Steps between checkpoints; 0 saves only the last.
+    save_freq: int = 5_000  # Steps between checkpoints; 0 saves only the last.
     eval_freq: int = 5_000  # Steps between evaluations; 0 evaluates only the last.
     eval_episodes: int = 20  # Episodes per evaluation.
     keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
@@ -66,17 +71,32 @@ class Args:
 def finetune(args: Args) -> dict[str, Any]:
     """Train, write the new run folder and return its summary."""
     check_range(args, "[0, inf)", "critic_warmup", "exploration_std")
-    check_range(args, "(0, 1e18)", "steps")
+    check_range(args, "(0, 1e12]", "steps")
     check_range(args, "(0, 10000]", "updates_per_step")
     check_range(args, "(0, inf)", "lr")
     check_range(args, "(0, 1]", "online_share")
     use_threads(args)
-    source = open_agent(args.run, args.script)
+    args = at_home(args, "dataset", "run_dir")
+    if args.resume and args.run_dir:
+        resuming.check_format(Path(args.run_dir))
+        set_aside_damaged(Path(args.run_dir))
+    source = open_agent(args.run or own_source(args), args.script)
     check_script(source)
-    settings = new_settings(at_home(args, "dataset", "run_dir"), source)
-    with scripts.own_errors(), own_randomness(args.seed), ExitStack() as stack:
-        settings = source.script.set_up(stack.enter_context(started(source.script, settings)))
-        return train(stack, source, settings, args.lr)
+    with scripts.own_errors(source.script), own_randomness(args.seed), ExitStack() as stack:
+        settings = new_settings(args, source)
+        if args.resume and not args.run_dir:
+            return finetune(replace(args, run_dir=resuming.find_run(source.script, settings)))
+        settings = source.script.set_up(stack.enter_context(chosen_libraries(source.script, settings)))
+        return with_score(train(stack, source, settings, args.lr))
+
+
+def own_source(args: Args) -> str:
+    """A run that has saved has all its settings itself. One that has not starts from its offline run again."""
+    require(args.resume and args.run_dir, "name the offline run, or give --resume and the --run-dir to go on with.")
+    folder = Path(str(args.run_dir))
+    settings = saved_settings(folder)
+    require("run" in settings, f"{folder} holds no run of plainrl finetune; check --run-dir.")
+    return str(folder) if checkpoints(folder) else settings["run"]
 
 
 @torch.no_grad()
@@ -91,78 +111,99 @@ def explore(agent: Any, experience: Experience, obs: np.ndarray, floor: float | 
     return action.reshape(-1, len(agent.spaces.low)).tolist()
 
 
-def second_env(stack: ExitStack, script: ModuleType, first: offline.Opened, args: Any) -> Any:
+def training_env(stack: ExitStack, script: ModuleType, first: offline.Opened, args: Any) -> gym.Env:
     try:
-        return script.make_env(args, offline.Opened(stack, first.maker.env_id, asdict(args)).lend())
+        return script.open_env(args, offline.Opened(stack, first.maker.env_id, script, args).lend)
     except UsageError as error:
         raise UsageError(f"{error} If it opens only once, add --single-env.") from error
 
 
+def on_device(source: Opened, device: str) -> Any:
+    """The agent, ready to learn there."""
+    agent = source.agent
+    agent.args.device = device
+    agent.to(device).train()
+    for name, state in source.checkpoint["parts"].items():  # An edited copy's optimisers of torch.optim.
+        if hasattr(vars(agent).get(name), "load_state_dict"):
+            vars(agent)[name].load_state_dict(state)
+    return agent
+
+
 def train(stack: ExitStack, source: Opened, args: Any, lr: float | None) -> dict[str, Any]:
-    script, agent, device, td3 = source.script, source.agent, args.device, scripts.load("td3")
-    new = Experience(args.steps, agent.spaces.obs_dim, len(agent.spaces.low), device, Path(args.run_dir or ""))
-    old, facts, opened = load_offline(stack, source, args)
+    script = source.script
+    device = args.device
+    spaces = source.agent.spaces
+    new = Experience(args.steps, spaces.obs_dim, len(spaces.low), device, Path(args.run_dir or ""))
+    old, notes, opened = load_offline(stack, source, args)
     check_env(source, opened)
-    eval_env = script.make_env(args, opened.lend())
-    env = td3.ResumableEnv(eval_env if args.single_env else second_env(stack, script, opened, args), args)
+    eval_env = script.open_env(args, opened.lend)
+    env = eval_env if args.single_env else training_env(stack, script, opened, args)
+    player = Player(env, args.seed, args.single_env)
 
     # Old and new rewards share one scale, or the critics would learn to tell the two apart.
-    scale, shift = source.checkpoint["facts"].get("reward_multiplier", 1.0), args.reward_shift or 0.0
+    scale = notes["reward_multiplier"]
+    shift = args.reward_shift or 0.0
     old = old._replace(reward=(old.reward.double() * scale + shift).float())
-    old, online = old._make(column.to(device) for column in old), script.Log(*new.columns)
+    old = old._make(column.to(device) for column in old)
+    online = script.Log(*new.columns)
     online_rows = math.ceil(args.online_share * args.batch_size)
 
     def mixed_batch() -> Any:
-        draws = (old, len(old.obs), args.batch_size - online_rows), (online, new.added, online_rows)
-        parts = [script.batches(log, torch.randint(rows, (count,), device=device), args) for log, rows, count in draws]
-        return parts[0]._make(map(torch.cat, zip(*parts, strict=True)))
+        logged = script.batches(old, torch.randint(len(old.obs), (args.batch_size - online_rows,), device=device), args)
+        played = script.batches(online, torch.randint(new.added, (online_rows,), device=device), args)
+        return logged._make(map(torch.cat, zip(logged, played, strict=True)))
 
-    agent.args.device = device
-    agent.to(device).train()
-    for name, state in source.checkpoint.get("parts", {}).items():  # An edited copy's torch.optim optimisers.
-        if hasattr(vars(agent).get(name), "load_state_dict"):
-            vars(agent)[name].load_state_dict(state)
+    agent = on_device(source, device)
     rates = Rates(script, agent, args, lr)
     problem = "one optimiser trains both the policy and the critics, so the policy cannot wait for them"
     require(not (rates.joint and args.critic_warmup), f"{problem}; give --critic-warmup 0.")
-    update = script.compiled(agent.update, args)
-    delay = getattr(args, "policy_frequency", 0) if "update_actor" in inspect.signature(agent.update).parameters else 0
+    has_delay = "update_actor" in inspect.signature(agent.update).parameters
+    delay = getattr(args, "policy_frequency", 0) if has_delay else 0
 
-    if args.resume:
-        set_aside_damaged(new.folder)
-    facts |= {"reward_multiplier": scale}
-    with script.Run(args, agent, eval_env, facts, env=env, episodes=new.episodes, buffer=new) as run:
-        new.folder, owed = run.folder, False  # Whether an evaluation is.
+    with script.Run(args, agent, eval_env, notes, env=player, episodes=new.episodes, buffer=new) as run:
+        new.folder = run.folder
+        update = script.compiled(agent.update, run)
+        metrics = {}
+        is_evaluation_due = False
         if run.step == 0:  # The offline policy, on the episodes that will judge the later ones.
-            run.evaluate()
-            say(f"The return to beat, that of the offline policy: {run.best():.2f}")
+            run.evaluate(0)
+            say(f"The return to beat, that of the offline policy: {run.best_return():.2f}")
         rates.set(policy_waits=run.step < args.critic_warmup)
         for step in run.steps():
             with run.saving_on_failure(step - 1):
-                if env.ended:
+                if player.ended:
                     new.episodes.begin(new.added)
-                obs = env.observe()
-                plan = new.episodes.plan = new.episodes.plan or explore(agent, new, obs, args.exploration_std)
-                next_obs, reward, terminated, _, _ = env.step(np.array(plan[0]))
-            new.add(obs, np.array(plan.pop(0)), reward * scale + shift, next_obs, terminated)
+                obs = player.observe()
+                if not new.episodes.plan:
+                    new.episodes.plan = explore(agent, new, obs, args.exploration_std)
+                next_obs, reward, terminated = player.step(new.episodes.plan[0])
+            action = np.array(new.episodes.plan.pop(0))
+            new.add(obs, action, reward * scale + shift, next_obs, terminated)
 
             if step == args.critic_warmup + 1:
                 rates.set(policy_waits=False)
             for done in range(int((step - 1) * args.updates_per_step), int(step * args.updates_per_step)):
                 batch = mixed_batch()
-                run.metrics |= update(batch, (done + 1) % delay == 0) if delay else update(batch)
+                metrics = update(batch, (done + 1) % delay == 0) if delay else update(batch)
 
             if run.due(args.log_freq, args.eval_freq):
-                run.log(run.metrics | td3.episode_means(env.pop_episodes()))
+                run.log(step, metrics | player.pop_means())
                 largest = max(old.reward.abs().max(), online.reward[:step].abs().max())
-                if abs(run.metrics.get("q_mean", 0)) * (1 - args.gamma) > 1.1 * largest + 1:
+                if abs(run.rows[step].get("q_mean", 0)) * (1 - args.gamma) > 1.1 * largest + 1:
                     warn_once("the critic has diverged, beyond what the rewards allow. Lower --lr.")
-            owed |= run.due(args.eval_freq)
-            if owed and (env.ended or not args.single_env):  # A single environment first ends its episode.
-                run.evaluate()
-                owed = False
+            is_evaluation_due |= run.due(args.eval_freq)
+            if is_evaluation_due and (player.ended or not args.single_env):  # A single one first ends its episode.
+                run.evaluate(step)
+                is_evaluation_due = False
+            if run.due(args.save_freq):
+                run.save(step)
         return run.finish()
 
 
 def main(words: Sequence[str]) -> None:
-    finetune(parse_args(Args, __doc__, words))
+    args = parse_args(Args, __doc__, words)
+    if args.resume and args.run_dir:  # The run's own settings are the defaults.
+        saved = resuming.flags_of_run(Path(args.run_dir), args, but=("run", "script", "lr"))
+        args = parse_args(Args, __doc__, [*saved, *words])
+    with showing_how_to_resume("finetune", *(["--script", str(args.script)] if args.script else [])):
+        finetune(args)

@@ -1,56 +1,78 @@
 """`plainrl iql FLAGS` and its siblings: a script, with the package's loader and adapters in front of it."""
 
+import json
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import gymnasium as gym
+
 from plainrl import scripts
 from plainrl.envs.batches import make_batch
 from plainrl.envs.making import Maker, find_spec
 from plainrl.envs.native import NativeEnvs
-from plainrl.errors import UsageError, check_range, exit_with, flag, require, say
+from plainrl.envs.spaces import choices_of, leaves
+from plainrl.envs.views import parts_seen
+from plainrl.errors import Interrupted, UsageError, exit_with, flag, require, say
+from plainrl.files import write_file
 from plainrl.flags import command
+from plainrl.runs.rebuild import is_stock
+from plainrl.runs.stored import FORMAT_VERSION
 from plainrl.runs.threads import use_threads
-from plainrl.training import arguments, offline
-from plainrl.training.starting import started
+from plainrl.training import arguments, offline, resuming
+from plainrl.training.libraries import chosen_libraries
 
 Inputs = dict[str, Any]  # What a script's train takes beside its Args.
 USAGE = "name an edited copy of a script, and then its flags: plainrl train FILE.py --steps 1000"
 
 
-def offline_inputs(stack: ExitStack, args: Any) -> tuple[Any, Inputs]:
-    settings = asdict(args)
-    if not args.dataset:
-        if settings.get("frame_stack", 1) == 1 and not settings.get("action_mask"):
-            return args, {"env": Maker(args.env_id)} if args.env_id else {}
-        args = replace(args, env_id=args.env_id or "CartPole-v1", steps=args.steps or 10_000)
-        opened = offline.Opened(stack, args.env_id, settings)
-        data = offline.load(offline.random_members(opened.flat, args.seed), settings, opened)
-        return args, {"data": data, "env": opened.lend()}
-    env = offline.evaluation_env(stack, settings)
-    return args, {"data": offline.load(args.dataset, settings, env), "env": env.lend() if env else None}
+def noting(maker: Maker, notes: dict[str, Any]) -> Any:
+    """The same maker, which also notes the members of the observation. No further environment is opened for that."""
+
+    def make(**options: Any) -> gym.Env:
+        env = maker(**options)
+        if not isinstance(env.observation_space, gym.spaces.Box):
+            with suppress(UsageError, AttributeError):  # The script says what is wrong with it.
+                choices = sum(choices_of(env.action_space))
+                notes["observations"] = parts_seen(leaves(env.observation_space), maker.settings, choices)
+        return env
+
+    return make
 
 
-def online_inputs(args: Any) -> tuple[Any, Inputs]:
+def env_inputs(script: ModuleType, args: Any) -> Inputs:
+    """For a script that plays, or that makes its own random log."""
     settings = asdict(args)
-    masked = bool(settings.get("action_mask"))
-    if settings.get("vector") != "native":
-        return args, {"env": Maker(args.env_id, masked=masked)} if args.env_id else {}
+    if not args.env_id and settings.keys() & {"action_low", "action_high"} and "dataset" not in settings:
+        raise UsageError("--action-low and --action-high need an --env-id.")
+    if not args.env_id:
+        return {}
+    maker = Maker(args.env_id, settings)
+    notes: dict[str, Any] = {}
+    return {"env": maker if scripts.is_named(script) else noting(maker, notes), "notes": notes}
+
+
+def native_envs(script: ModuleType, args: Any) -> NativeEnvs:
+    settings = asdict(args)
     for name in "workers", "single_env":
         require(not settings[name], f"--vector native makes --env-id as one batch; drop {flag(name)}.")
-    check_range(args, "[1, 100000]", "num_envs", "frame_stack")
-    args = replace(args, env_id=args.env_id or "CartPole-v1")
     with ExitStack() as on_failure:  # From then on the script closes it.
-        batch = on_failure.enter_context(closing(make_batch(find_spec(args.env_id), args.num_envs, args.env_kwargs)))
+        if scripts.is_named(script):
+            bare = on_failure.enter_context(Maker(args.env_id, settings)(**args.env_kwargs))
+            problem = "the wrappers of make_env cannot reach a native batch"
+            require(script.make_env(args, lambda **_: bare) is bare, f"{problem}; drop --vector native.")
+            bare.close()
+        batch = make_batch(find_spec(args.env_id), args.num_envs, args.env_kwargs)
+        on_failure.enter_context(closing(batch))
         envs = NativeEnvs(batch, settings)
         on_failure.pop_all()
-    return args, {"env": Maker(args.env_id, native=True, masked=masked), "envs": envs}
+    return envs
 
 
 @contextmanager
@@ -59,44 +81,85 @@ def importable(script: ModuleType) -> Iterator[None]:
     file = Path(str(script.__file__))
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(file, Path(folder, f"{script.__name__}.py"))
-        sys.path += [str(file.parent), folder]
+        sys.path += [str(file.parent), folder] if scripts.is_named(script) else [folder]
         try:
             yield
         finally:
             sys.path.remove(folder)
 
 
-def launch(script: ModuleType, args: Any) -> dict[str, Any]:
-    """Train as the script's own train(args) does, and return the summary."""
+def resumed(script: ModuleType, args: Any) -> tuple[Any, dict[str, Any]]:
+    """The Args for going on with a run, and that run's notes."""
+    folder = Path(args.run_dir or resuming.find_run(script, args)).expanduser()
+    resuming.check_format(folder)
+    saved = resuming.newest_checkpoint(folder)
+    settings = saved.get("settings", {})
+    if settings and not scripts.is_named(script) and settings["algorithm"] == script.ALGORITHM:
+        remedy = f"resume it with: {command('train', folder / 'script.py', '--resume', '--run-dir', folder)}"
+        require(is_stock(settings), f"{folder} was made by an edited script; {remedy}")
+    kept = {"sorted_members": True} if settings.get("sorted_members") else {}
+    return arguments.extended(args, {"run_dir": str(folder), **kept}), saved.get("notes", {})
+
+
+def launch(script: ModuleType, args: Any, **more: Any) -> dict[str, Any]:
+    """Train as the script's own train(args) does, and return the summary. `more` are the package's own flags."""
+    if more:
+        script, args = arguments.choose(script, vars(args) | more)
+    use_threads(args)
     with ExitStack() as stack:
-        if scripts.is_named(script):
-            stack.enter_context(importable(script))
+        stack.enter_context(scripts.own_errors(script))
+        stack.enter_context(importable(script))
+        notes: dict[str, Any] = {}
+        if args.resume:
+            args, notes = resumed(script, args)
+        args = stack.enter_context(chosen_libraries(script, args))
+        is_native = getattr(args, "vector", None) == "native"
+        if is_native:
+            args = replace(args, env_id=args.env_id or "CartPole-v1")
+        if arguments.takes(script, "data") and offline.needs_package(args):
+            args, inputs = offline.inputs(stack, script, args, notes)
         else:
-            arguments.check(script, args)
-        use_threads(args)
-        args = stack.enter_context(started(script, args))
-        args, inputs = offline_inputs(stack, args) if arguments.takes(script, "data") else online_inputs(args)
-        with scripts.own_errors():
-            return script.train(args, **inputs)
+            inputs = env_inputs(script, args)
+        if is_native:
+            inputs["envs"] = native_envs(script, args)
+        return with_score(script.train(args, **inputs))
+
+
+def with_score(summary: dict[str, Any]) -> dict[str, Any]:
+    """Add eval_score, from 0 for a random policy to 100 for an expert, if the dataset gave their returns."""
+    if summary.get("reference_returns") and "eval_return" in summary:
+        worst, expert = summary["reference_returns"]
+        summary["eval_score"] = 100 * (summary["eval_return"] - worst) / (expert - worst)
+        write_file(Path(summary["run_dir"], "summary.json"), json.dumps(summary, indent=2))
+    return summary
 
 
 def load_copy(file: str) -> ModuleType:
     script = scripts.load_file(file)
-    if not all(hasattr(script, name) for name in ("train", "parse_args", "probe", "Interrupted")):
-        raise UsageError(f"{file} is no copy of one of today's scripts; start it with python, or edit a new copy.")
+    is_current = getattr(script, "FORMAT_VERSION", 0) == FORMAT_VERSION and hasattr(script, "train")
+    require(is_current, f"{file} is no copy of one of today's scripts; start it with python, or edit a new copy.")
     return script
 
 
+@contextmanager
+def showing_how_to_resume(*start: str) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as stop:
+        number, folder = stop.args
+        exit_with(128 + number, f"Stopped. To go on: {command(*start, '--resume', '--run-dir', folder)}")
+
+
 def main(name: str, words: Sequence[str]) -> None:
+    start = [name]
     if name != "train":
-        start, script = [name], scripts.load(name.replace("-", "_"))
+        script = scripts.load(name.replace("-", "_"))
     elif words and words[0] in ("-h", "--help"):
         return say(f"usage: {USAGE}\nplainrl train FILE.py --help lists that file's flags.")
     else:
         require(words and not words[0].startswith("--"), f"{USAGE}.")
-        start, script, words = [name, words[0]], load_copy(words[0]), words[1:]
-    try:
-        launch(script, arguments.parse(script, words))
-    except script.Interrupted as stop:
-        number, folder = stop.args
-        exit_with(128 + number, f"Stopped. To go on: {command(*start, '--resume', '--run-dir', folder)}")
+        start.append(words[0])
+        script = load_copy(words[0])
+        words = words[1:]
+    with showing_how_to_resume(*start):
+        launch(*arguments.parse(script, words))

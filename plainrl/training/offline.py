@@ -1,24 +1,29 @@
-"""The data and the environment of an offline script, through the package's wide loader."""
+"""The data and the environment of an offline script, through the package's loader."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from tqdm import tqdm
 
-from plainrl.data.dataset import Arrays, as_mapping
+from plainrl import scripts
+from plainrl.data.cameras.feature_scales import set_scales
+from plainrl.data.dataset import Arrays, Dataset, named_arrays
 from plainrl.data.loader import load_dataset
 from plainrl.envs.flat import FlatEnv
 from plainrl.envs.making import Maker, open_env
-from plainrl.envs.masks import MaskInInfo, checked_masks, find_mask
+from plainrl.envs.masks import checked_masks, find_mask
 from plainrl.envs.recorded import check_entry_points, spec_in
-from plainrl.envs.spaces import leaves, space_parts
-from plainrl.envs.views import Settings, parts_seen
+from plainrl.envs.spaces import action_limits, leaves
+from plainrl.envs.views import has_view, parts_seen
 from plainrl.errors import UsageError, check_memory, require, say, warn
-
-Factory = Callable[..., gym.Env]
+from plainrl.runs.migrate import by_index, earlier_checksum
 
 
 class Lent(gym.Wrapper):
@@ -31,40 +36,95 @@ class Lent(gym.Wrapper):
 class Opened:
     """An environment that is open for the loader, and that a script then gets: a real machine opens only once."""
 
-    def __init__(self, stack: ExitStack, env_id: Any, settings: Settings) -> None:
-        self.maker = Maker(env_id, masked=bool(settings.get("action_mask")))
-        self.flat: FlatEnv = stack.enter_context(open_env(env_id, settings["env_kwargs"]))
-        space, choices = self.flat.env.observation_space, sum(self.flat.spaces.choices)
-        seen = parts_seen(leaves(space), settings, choices) if "obs_keys" in settings else space_parts(space)
-        self.flat.spaces.obs_parts = seen
+    def __init__(self, stack: ExitStack, env_id: str | EnvSpec, script: ModuleType, args: Any) -> None:
+        settings = asdict(args)
+        self.maker = Maker(env_id, settings)
+        self.flat = stack.enter_context(open_env(self.maker, args.env_kwargs))
+        self.bare = Lent(self.flat.env)
+        if scripts.is_named(script):  # The log is of what its wrappers show.
+            self.flat = FlatEnv(script.make_env(args, self.lend))
+        members = leaves(self.flat.env.observation_space)
+        self.flat.spaces.obs_parts = parts_seen(members, settings, sum(self.flat.spaces.choices))
 
-    def lend(self) -> Factory:
-        """For env=. Its first call gives the open environment, and any later one another."""
-        unused = [Lent(MaskInInfo(self.flat.env) if self.maker.masked else self.flat.env)]
-        return lambda **options: unused.pop() if unused else self.maker(**options)
+    def lend(self, **options: Any) -> gym.Env:
+        """For env=."""
+        return self.bare
 
 
-def evaluation_env(stack: ExitStack, settings: Settings) -> Opened | None:
-    """The one that the settings name, else the one that their Minari dataset records, if that can be made."""
-    if settings["env_id"]:
-        return Opened(stack, settings["env_id"], settings)
-    if settings["dataset"] and (spec := spec_in(settings["dataset"])):
+def evaluation_env(stack: ExitStack, script: ModuleType, args: Any, *runs: Path) -> Opened | None:
+    """The one that the flags name, else the one that their Minari dataset records, if that can be made."""
+    if args.env_id:
+        return Opened(stack, args.env_id, script, args)
+    spec = spec_in(args.dataset) if args.dataset else None
+    if spec:
         try:
-            check_entry_points(spec)
-            return Opened(stack, spec, settings)
+            check_entry_points(spec, args.dataset, *runs)
+            return Opened(stack, spec, script, args)
         except UsageError as error:
             warn(f"going on without the dataset's environment, for which you may give an --env-id: {error}")
-    require(not settings["env_kwargs"], "--env-kwargs needs an environment; give an --env-id, or drop the flag.")
+    require(not args.env_kwargs, "--env-kwargs needs an environment; give an --env-id, or drop the flag.")
     return None
 
 
-def load(source: str | Mapping[str, Any], settings: Settings, env: Opened | None) -> Arrays:
-    """For data=."""
-    return as_mapping(load_dataset(source, settings, env.flat if env else None), settings)
+def needs_package(args: Any) -> bool:
+    """A script makes its own random log, unless that needs stacks, chosen members or masks."""
+    return bool(args.dataset) or has_view(asdict(args) | {"cnn": False})
+
+
+def load(source: str | Mapping[str, Any], args: Any, env: Opened | None, notes: Mapping[str, Any]) -> Dataset:
+    """`notes` are those of a run that has trained on this data before."""
+    data = load_dataset(source, asdict(args), env.flat if env else None)
+    earlier = notes.get("earlier_data_checksum")
+    if earlier and isinstance(source, str):
+        problem = f"{source} is not the data that the run was trained on"
+        require(earlier_checksum(data, source) == earlier, f"{problem}; give that with --dataset.")
+    set_scales(data)  # For a file that an earlier release converted.
+    return data
+
+
+def with_facts(args: Any, data: Dataset, has_env: bool) -> Any:
+    """Fill in the settings that the package knows from the data, and a script would not."""
+    if getattr(args, "relative_to", ()):
+        names = data.about.get("obs_names", [])
+        args = replace(args, relative_to=tuple(by_index(args.relative_to, names)))
+        unknown = [word for word in args.relative_to if word != "none" and not word.isdecimal()]
+        known = ", ".join(names) or "the log has no names, so give indices"
+        require(not unknown, f"--relative-to has {unknown}, which is not among the observations: {known:.300}.")
+    if data.returns is None:
+        require(not getattr(args, "normalize_returns", False), "--normalize-returns needs rows in time order.")
+        if getattr(args, "n_step", 1) == 10:
+            say("Shuffled rows allow no n-step returns: --n-step 1")
+            args = replace(args, n_step=1)
+    if data.action_space is None or has_env or args.resume:
+        return args
+    low, high = action_limits(data.action_space)  # A Minari dataset records them.
+    if hasattr(args, "num_actions"):
+        return replace(args, num_actions=args.num_actions or int(high[0] - min(0, low[0])) + 1)
+    if np.isfinite([low, high]).all():
+        return replace(args, action_low=args.action_low or tuple(low), action_high=args.action_high or tuple(high))
+    return args
+
+
+def inputs(stack: ExitStack, script: ModuleType, args: Any, notes: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The Args, and what else the script's train takes."""
+    source: str | Arrays = args.dataset
+    if args.dataset:
+        env = evaluation_env(stack, script, args, *[Path(args.run_dir)] * args.resume)
+    else:
+        args = replace(args, env_id=args.env_id or "CartPole-v1", steps=args.steps or 10_000)
+        env = Opened(stack, args.env_id, script, args)
+        source = random_members(env.flat, args.seed)
+    data = load(source, args, env, notes)
+    ours: dict[str, Any] = {"observations": data.obs_parts}
+    ours["episodes"] = None if data.returns is None else len(data.returns)
+    if data.reference_returns:
+        ours["reference_returns"] = [float(each) for each in data.reference_returns]
+    given = {"data": named_arrays(data), "env": env and env.lend, "notes": ours}
+    return with_facts(args, data, env is not None), given
 
 
 def random_members(env: FlatEnv, seed: int, steps: int = 100_000) -> Arrays:
-    """Random legal actions, and the members as the environment gives them. A script's own random log has no view."""
+    """Random legal actions, and the members as the environment gives them."""
     say(f"No --dataset: collecting {steps:,} steps of a random policy.")
     require(len(env.spaces.choices) == 1, "the actions are not Discrete; choose another --env-id.")
     keys, rng = [part["key"] for part in env.spaces.obs_parts], np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""Copy one script's plumbing into the other five, which lie beside it.
+"""Copy one script's plumbing into the other scripts and the recipes.
 
     make sync FROM=iql.py
 
@@ -12,18 +12,32 @@ from pathlib import Path
 
 SCRIPTS = ("iql", "dql", "bcq_discrete", "td3", "ddpg", "ppo")
 # These belong to each algorithm, methods and all.
-OWN = {"ALGORITHM", "CLEANRL_TAGS", "WIDER", "Args", "Batch", "batches", "mlp", "Critics", "Policy", "Agent", "train"}
+OWN = {"ALGORITHM", "CLEANRL_TAGS", "USE_THE_PACKAGE", "Args", "Batch", "batches", "linear", "mlp", "MLP", "train"}
+OWN |= {"Critic", "Critics", "Policy", "Agent"}
 # What a family of scripts has a version of its own of. The scripts outside the family share the other.
 FAMILIES = {
-    ("iql", "dql", "bcq_discrete"): {"Spaces", "make_env", "Run.evaluate"},
-    ("dql",): {"ActionScale", "box_spaces", "try_step", "evaluate", "examples"},  # Chunks and histories.
-    ("bcq_discrete",): {"Spaces", "NAMES", "load_data", "random_steps", "read_minari", "read_arrays", "make_log"}
-    | {"scale_rewards", "describe", "FlatEnv.step", "try_step", "evaluate", "Run.export"},  # Action ids.
-    ("bcq_discrete", "ppo"): {"Spaces", "set_up", "FlatEnv", "make_env", "examples", "Run.export"},  # Pictures, masks.
-    ("td3", "ddpg"): {"FlatEnv.__init__", "read_checkpoint", "Run.save"},  # Either kind of action; a replay buffer.
-    ("td3",): {"Run.log"},
-    ("ppo",): {"ResumableEnv.load_state_dict", "probe", "Run.evaluate"},
+    "iql dql bcq_discrete rebrac fql bcq_pixels": "set_up Standardizer.__init__ Standardizer.fit Standardizer.forward"
+    " Spaces find_spaces open_env",
+    "dql fql": "Spaces ActionScale.__init__ ActionScale.position ActionScale.from_unit find_spaces evaluate Run.export",
+    "bcq_discrete bcq_pixels": "Log Spaces Standardizer.fit find_spaces find_reward_scale read_log random_steps"
+    " open_env evaluate Run.export",
+    "td3 ddpg sac": "Run.__init__ Run.save Run.read_newest Run.restore",
+    "td3 sac": "Run.log",
+    "sac": "BoxActions Spaces find_spaces",
+    "dql ppo ppo_gru ppo_distributed ppo_pixels": "Adam.__init__ Adam.minimize",
+    "ppo ppo_gru ppo_distributed ppo_pixels": "find_spaces open_env training_env ResumableEnv.load_state_dict"
+    " Run.steps Run.due",
+    "ppo ppo_distributed": "Standardizer.forward Masked",
+    "ppo_gru": "Rollout Samples minibatches evaluate Run.export",
+    "ppo_distributed": "say set_up Adam.minimize RunningMoments RewardScaler.forward Envs main"
+    " Run.__init__ Run.steps Run.saving_on_failure Run.log Run.save",
+    "ppo_pixels bcq_pixels": "set_up Spaces find_spaces open_env FlatEnv.observation Run.export",
+    "bcq_pixels": "Encoder.__init__ read_array read_log describe_members",
 }
+
+
+def paths(root: Path) -> list[Path]:
+    return [*(root / f"{name}.py" for name in SCRIPTS), *sorted(root.glob("recipes/*.py"))]
 
 
 def definitions(source: str) -> dict[str, slice]:
@@ -49,9 +63,11 @@ def definitions(source: str) -> dict[str, slice]:
 
 
 def is_shared(name: str, one: str, other: str) -> bool:
-    names = {name, name.partition(".")[0]}
-    apart = (differing for family, differing in FAMILIES.items() if (one in family) != (other in family))
-    return not any(names & each for each in (OWN, *apart))
+    own = set(OWN)
+    for family, differing in FAMILIES.items():
+        if (one in family.split()) != (other in family.split()):
+            own.update(differing.split())
+    return own.isdisjoint([name, name.partition(".")[0]])
 
 
 def synced(source: Path, target: Path) -> str:
@@ -66,7 +82,8 @@ def synced(source: Path, target: Path) -> str:
 
 def sync(source: Path) -> list[Path]:
     """Returns the scripts that changed. None is written unless all could be read."""
-    results = {(path := source.with_name(f"{name}.py")): synced(source, path) for name in SCRIPTS}
+    root = source.parent.parent if source.parent.name == "recipes" else source.parent
+    results = {path: synced(source, path) for path in paths(root)}
     changed = [path for path, text in results.items() if text != path.read_text("utf-8")]
     for path in changed:
         path.write_text(results[path], "utf-8")
@@ -75,7 +92,7 @@ def sync(source: Path) -> list[Path]:
 
 def main() -> None:
     """Imports no script, so that it works while they are half edited."""
-    if len(sys.argv) != 2 or Path(sys.argv[1]).stem not in SCRIPTS:
+    if len(sys.argv) != 2 or Path(sys.argv[1]) not in paths(Path()):
         sys.exit("Error: name the script whose plumbing you changed, as in: make sync FROM=iql.py")
     print("Changed:", ", ".join(path.name for path in sync(Path(sys.argv[1]))) or "nothing")
 

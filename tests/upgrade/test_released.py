@@ -49,7 +49,7 @@ def test_it_opens_as_it_is_and_acts_as_it_did(case, capsys):
     assert actions.shape == agent.act(recorded["obs"]).shape
     assert np.isfinite(agent.state_value(recorded["obs"], steps_left=1)).all()
     env = ["--env-id", recorded["env_id"]] if case.endswith("joined") else []
-    (row,) = results("run", "--episodes", 2, *env, *words)["policies"]
+    (row,) = results("run", "--episodes", 2, "--seed", 0, *env, *words)["policies"]
     assert row["returns"] == pytest.approx(recorded.get("returns", row["returns"]), abs=1e-3)
     assert plainrl("collect", "run", "--steps", 5, "--out", "log.npz", *env, *words) == 0
     assert files("run") == before and "another version" not in capsys.readouterr().err

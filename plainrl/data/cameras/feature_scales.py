@@ -1,4 +1,4 @@
-"""How the scripts are to standardise an image encoder's features."""
+"""Making an image encoder's features safe to standardise."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,21 +20,22 @@ def require_one_encoder(sources: Sequence[tuple[str, Dataset]]) -> None:
 
 
 def set_scales(data: Dataset) -> None:
-    """Give each feature at least its camera's typical deviation.
+    """Hold still each feature that moves far less than its camera's others, so that the scripts ignore it.
 
     A feature behind a ReLU may barely stir in the recording. Divided by its own deviation, it would swamp the policy
     on the first frame that wakes it.
     """
     if "image_encoder" not in data.about:
         return
-    data.statistics = None
     mean, std = obs_statistics(data)
     for camera in data.about["image_encoder"]["cameras"]:
-        own, centre = (values[slice(*camera["columns"])] for values in (std, mean))
-        if not own.any():
+        columns = np.arange(*camera["columns"])
+        typical = max(np.mean(std[columns] ** 2), 1e-4 * np.mean(mean[columns] ** 2)) ** 0.5
+        camera["least_std"] = float(typical)
+        faint = columns[std[columns] <= 0.1 * typical]
+        if len(faint) == len(columns):
             warn(f"the features of {camera['name']} never change. Check that camera, or leave it out with --obs.")
-        elif dead := int((own == 0).sum()):
-            say(f"{dead:,} of the {len(own):,} features of {camera['name']} never change, and are ignored.")
-        camera["least_std"] = float(max(np.mean(own**2), 1e-4 * np.mean(centre**2)) ** 0.5)
-        np.maximum(own, camera["least_std"], out=own)
-    data.statistics = np.stack([mean, std])
+        elif len(faint) > 0:
+            say(f"{len(faint):,} of the {len(columns):,} features of {camera['name']} hardly change, and are ignored.")
+        data.obs[:, faint] = mean[faint]
+        data.next_obs[:, faint] = mean[faint]

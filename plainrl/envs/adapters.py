@@ -1,7 +1,7 @@
-"""Games and simulators as Gymnasium environments. Each module has spec(name), and none registers anything.
+"""What the adapters share. Each of those modules has spec(name), which is how the package finds its environments.
 
 Several packages have a Breakout-v0 or a CartPole-v1, and Gymnasium's registry holds one environment for each name. So
-the package asks the adapter that an id names. Only a plain gymnasium.make needs the registry: see register().
+only a plain gymnasium.make goes through the registry: see register().
 """
 
 import importlib
@@ -15,23 +15,15 @@ from typing import Any, NoReturn
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-MODULES = {f"plainrl.envs.{name}": f"{__name__}.{name}" for name in ("atari", "minatar", "envpool", "football")}
-STORED = r"^(?:plainrl_)?tools\.(atari|minatar|envpool|football):"  # As runs and datasets of formats 1 and 2 have them.
+MODULES = [f"plainrl.envs.{name}" for name in ("atari", "minatar", "envpool", "football")]
+# As runs and datasets of earlier formats have them.
+STORED = r"^(?:tools|plainrl_tools|plainrl\.envs\.adapters)\.(atari|minatar|envpool|football):_?"
 REGISTERED: set[str] = set()
 
 
 def todays_id(env_id: str) -> str:
-    """An id as a stored run may have it, under the adapter's present name."""
+    """An id or an entry point that was stored, under the adapter's present name."""
     return re.sub(STORED, r"plainrl.envs.\1:", env_id)
-
-
-def todays_entry_point(entry_point: Any) -> Any:
-    """Likewise for the class that a Minari dataset records."""
-    return re.sub(STORED + "_?", rf"{__name__}.\1:", entry_point) if isinstance(entry_point, str) else entry_point
-
-
-def spec(module: str, name: str) -> EnvSpec:
-    return importlib.import_module(MODULES[module]).spec(name)
 
 
 def look_up(specs: Mapping[str, EnvSpec], name: str) -> EnvSpec:

@@ -10,12 +10,14 @@ from gymnasium.envs.registration import EnvSpec
 from torch import nn
 
 from plainrl.envs.flat import FlatEnv
-from plainrl.envs.making import open_env
-from plainrl.envs.recorded import check_entry_points, recorded_spec, warn_of_other_options
+from plainrl.envs.imports import check_import
+from plainrl.envs.making import Maker, open_env
+from plainrl.envs.recorded import check_entry_points, recorded_dataset, recorded_spec, warn_of_other_options
 from plainrl.envs.spaces import Part, Spaces
 from plainrl.envs.views import seen_by
 from plainrl.errors import require, say, warn_once
 from plainrl.runs.policies import Columns, SavedPolicy
+from plainrl.runs.stored import run_folder
 
 Options = dict[str, Any]
 
@@ -28,12 +30,17 @@ def choose_env(
     ids = [given] if given else sorted({settings["env_id"] for settings in runs if settings.get("env_id")})
     if ids:
         require(len(ids) == 1, f"the policies were trained for {' and '.join(ids)}; choose one with --env-id.")
+        for policy in [] if given else policies:
+            check_import(ids[0], run_folder(policy.file))
         return ids[0], choose_env_kwargs(options, ids[0], runs)
     specs = [spec for policy in policies if (spec := recorded_spec(policy.file, policy.settings))]
     require(specs, "no environment is known; name one with --env-id, as module:Name-v0 if it is your own.")
     problem = "the policies' datasets record different environments"
     require(all(spec == specs[0] for spec in specs), f"{problem}; choose one with --env-id and --env-kwargs.")
-    check_entry_points(specs[0])
+    for policy in policies:
+        source = recorded_dataset(policy.file, policy.settings)
+        if source:
+            check_entry_points(specs[0], source, run_folder(policy.file))
     return specs[0], choose_env_kwargs(options, specs[0].id, runs)
 
 
@@ -64,12 +71,13 @@ def env_for(
     time_limit: int | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> FlatEnv:
-    """An open environment that each of the policies can act in."""
+    """An open environment that each of the policies can act in. It has the first one's wrappers, if any."""
     options = {**(options or {}), **({"max_episode_steps": time_limit} if time_limit else {})}
     name = env_name(env_id)
     native = any((each.settings.get("vector"), each.settings.get("env_id")) == ("native", name) for each in policies)
+    maker = Maker(env_id, {"vector": "native"} if native else {})
     with ExitStack() as on_failure:
-        env = on_failure.enter_context(open_env(env_id, options, native))
+        env = on_failure.enter_context(open_env(maker, options, policies[0].wrap if policies else None))
         for policy in policies:
             check_actions(policy, view_of(policy, env).spaces, name)
             warn_of_other_options(env.env.spec, recorded_spec(policy.file, policy.settings), options)
