@@ -30,7 +30,7 @@ import argparse
 import copy
 import csv
 import hashlib
-import importlib
+import importlib.util
 import io
 import json
 import math
@@ -43,6 +43,7 @@ import threading
 import time
 import tomllib
 import traceback
+import weakref
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -579,6 +580,11 @@ def require(condition: object, message: str) -> None:
         raise UsageError(message)
 
 
+def require_package(name: str) -> None:
+    found = importlib.util.find_spec(name)  # A mere folder of that name has no origin.
+    require(found and found.origin, f"{name} is not installed; run: pip install {name}")
+
+
 def check_range(args: Args, low: float, high: float, *names: str) -> None:
     """Each of these settings, where it is given, must lie from low to high. NaN does not."""
     for name in names:
@@ -827,7 +833,10 @@ def open_env(args: Args, env: Callable | None) -> gym.Env:
     require(actions.shape is not None, f"the actions are {actions}; make them one Box in make_env.")
     is_integer_box = isinstance(actions, gym.spaces.Box) and actions.dtype.kind != "f"
     require(not is_integer_box, f"the actions are {actions}; declare them as Discrete or floats.")
-    return FlatEnv(JoinMembers(made, args))
+    made = JoinMembers(made, args)
+    flat: Any = FlatEnv(made)
+    flat.close = weakref.finalize(flat, made.close)  # It closes once, even if the run is refused.
+    return flat
 
 
 def action_counts(space: Any) -> np.ndarray:
@@ -1270,10 +1279,13 @@ class Run(ExitStack):
         if self.checkpoints():
             require(self.args.resume, f"{self.folder} holds a run; add --resume to go on.")
         else:
-            precious = self.folder / ("policy.pt2" if has_begun else "script.py")
-            require(not precious.exists(), f"{precious} would be lost; choose another --run-dir.")
+            for name in ["policy.pt2"] if has_begun else ["policy.pt2", "script.py"]:
+                path = self.folder / name
+                require(not path.exists(), f"{path} would be lost; choose another --run-dir.")
 
     def open_folder(self) -> None:
+        if self.args.track:
+            require_package("wandb")
         (self.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
         lock = self.folder / ".lock"
         try:
@@ -1347,18 +1359,19 @@ class Run(ExitStack):
             if whole_step > 0:
                 self.save(whole_step)
             self.stop_if_signalled()
-            message = f"acting in the environment failed ({error!r}); fix that, then --resume."
+            message = f"the environment or the policy failed ({error!r}); fix that, then --resume."
             raise TrainingError(message) from error
 
     def evaluate(self, step: int) -> None:
         """Score the weights of this step, with random numbers of its own. Keep the best policy."""
         if self.eval_env is None:
             return
-        with self.saving_on_failure(step), torch.random.fork_rng([]), torch.inference_mode():
-            torch.default_generator.manual_seed(0)
-            scores = evaluate(self.agent, self.eval_env, self.args.eval_episodes)
-        if scores["eval_return"] > self.best_return():
-            self.export("policy_best.pt2")
+        with self.saving_on_failure(step):
+            with torch.random.fork_rng([]), torch.inference_mode():
+                torch.default_generator.manual_seed(0)
+                scores = evaluate(self.agent, self.eval_env, self.args.eval_episodes)
+            if scores["eval_return"] > self.best_return():
+                self.export("policy_best.pt2")
         self.log(step, scores)
 
     def best_return(self) -> float:
@@ -1456,6 +1469,8 @@ class Run(ExitStack):
         require(has_layers, f"the run's agent had other layers. {AS_BEGUN}.")
         self.step = checkpoint["step"]
         require(self.step <= self.args.steps, f"the run is at step {self.step}; raise --steps.")
+        if checkpoint["settings"].get("script_checksum") != CHECKSUM:
+            say("Warning: the run goes on with another script. Its earlier one is in checkpoints/.")
         self.agent.load_state_dict(checkpoint["agent"])
         for name, part in self.parts.items():
             part.load_state_dict(checkpoint["parts"][name])
@@ -1489,6 +1504,7 @@ class Run(ExitStack):
         if "eval_return" not in self.rows.get(self.step, {}):
             self.evaluate(self.step)
         self.export("policy.pt2")
+        self.write_whole_log()  # A resumed run may end before rows that an earlier try wrote.
         summary = {"steps": self.step, "run_dir": str(self.folder), "compiled": self.args.compile}
         if self.eval_env:
             summary["best_eval_return"] = self.best_return()
@@ -1529,6 +1545,14 @@ def as_flags(settings: Mapping) -> list[str]:
     return words
 
 
+def check_import(env_id: str, folder: Path) -> None:
+    """Someone else's run must not make us import a module from its own folder."""
+    module = env_id.rpartition(":")[0].replace(".", "/")
+    for root in {".", *sys.path} - {str(folder)}:  # Whoever starts RUN/script.py trusts RUN.
+        is_inside = module and Path(root, module).resolve().is_relative_to(folder)
+        require(not is_inside, f"{env_id} may lie in the run; if you trust it, give that --env-id.")
+
+
 def parse_args(words: list[str]) -> Args:
     """Flags override each --config FILE.toml, and those a resumed run's own settings."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -1544,12 +1568,11 @@ def parse_args(words: list[str]) -> Args:
     if args.resume and args.run_dir:
         with suppress(OSError, ValueError):  # Then the checkpoint names any setting that differs.
             saved = json.loads(Path(args.run_dir, "args.json").read_text())
-            # Someone else's run must not make us import a module from its own folder.
-            module = Path(str(saved.get("env_id")).rpartition(":")[0].replace(".", "/") or "/")
-            is_inside = module.resolve().is_relative_to(Path(args.run_dir).resolve())
-            require(args.env_id or not is_inside, f"to import {module}, give --env-id yourself.")
             own = {name: saved[name] for name in asdict(args) if name in saved}
-            args = tyro.cli(Args, args=as_flags(own) + words)
+            resumed = tyro.cli(Args, args=as_flags(own) + words)
+            if not args.env_id:
+                check_import(str(resumed.env_id), Path(args.run_dir).resolve())
+            return resumed
     return args
 
 
