@@ -1,7 +1,7 @@
 """The operations that a step dispatches outside its graphs. On a GPU each is a launch; a CPU can count them.
 
-What a GPU would replay runs eager here, uncounted. Views cost no launch. A replay copies its input tensors in and its
-outputs out, and those copies are counted apart. Transfers between host and device are not counted.
+What a GPU would replay runs eager here, uncounted. Views cost no launch. A replay copies its input tensors in, and
+those copies are counted apart. Its outputs are read where they lie. Transfers to and from the host are not counted.
 """
 
 from __future__ import annotations
@@ -49,12 +49,12 @@ def count(name: str) -> dict[str, float]:
     def replay(function: Callable[..., dict[Any, torch.Tensor]], *inputs: object) -> dict[Any, torch.Tensor]:
         with _disable_current_modes():
             result = function(*inputs)
-        mode.seen.update(replays=1, copies=sum(map(torch.is_tensor, tree_leaves(inputs))) + 1)  # Outputs are stacked.
+        mode.seen.update(replays=1, copies=sum(map(torch.is_tensor, tree_leaves(inputs))))
         mode.seen["updates"] += any(str(key).endswith("loss") for key in result)
         return result
 
-    def counted_steps(run: Any, stride: int = 1) -> Iterator[int]:
-        for number, step in enumerate(steps(run, stride), 1):
+    def counted_steps(run: Any, **stride: int) -> Iterator[int]:
+        for number, step in enumerate(steps(run, **stride), 1):
             if number == FIRST:
                 mode.seen.clear()
             if number > LAST:
@@ -75,7 +75,7 @@ def count(name: str) -> dict[str, float]:
 
 
 def main() -> None:
-    print("| Script | Replays | Other operations | Copies in and out |\n|---|---|---|---|")
+    print("| Script | Replays | Other operations | Copies in |\n|---|---|---|---|")
     for name in scripts.NAMES:
         print(f"| `{name}.py` | {' | '.join(f'{value:.2g}' for value in count(name).values())} |", flush=True)
 

@@ -3,7 +3,7 @@
     python -m benchmarks.scores.defaults --data FOLDER
 
 The offline scripts get no environment. Each script or recipe has smaller networks and fewer steps than by default, the
-same for all its rows, and FQL its alpha. Prints a row of the tables in docs/results.md for each task and script.
+same for all its rows. Prints a row of the tables in docs/results.md for each task and script.
 """
 
 import io
@@ -19,7 +19,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.studies import arm, choices, grasp
+from benchmarks.studies import arm, choices, franka, grasp
 from plainrl import scripts
 from plainrl.data.loader import load_dataset
 from plainrl.errors import exit_codes, require
@@ -29,12 +29,13 @@ SIZES: dict[str, dict[str, Any]] = {
     "iql": {"hidden_sizes": (64, 64), "steps": 20_000},
     "dql": {"hidden_sizes": (64, 64), "steps": 8_000},
     "bcq_discrete": {"steps": 10_000},
+    "bcq_pixels": {"steps": 10_000},
     "td3": {"hidden_sizes": (64, 64)},
     "ddpg": {"hidden_sizes": (64, 64)},
     "ppo": {},
     "sac": {"hidden_sizes": (128, 128)},
     "rebrac": {"hidden_sizes": (64, 64), "steps": 20_000},
-    "fql": {"hidden_sizes": (64, 64), "steps": 8_000, "alpha": 0.1},  # The method needs its alpha chosen for the log.
+    "fql": {"hidden_sizes": (64, 64), "steps": 8_000},
 }
 SEEDS = dict.fromkeys(SIZES, (11, 12, 13)) | dict.fromkeys(["dql", "rebrac"], (31, 32, 33))
 QUIET = {"threads": 1, "log_freq": 0, "save_freq": 0, "eval_freq": 0, "eval_episodes": 1}  # These change no update.
@@ -92,7 +93,7 @@ def in_ticks(reward_factor: float) -> gym.Env:
 def random_pendulum(_: Path) -> dict[str, np.ndarray]:
     """The log of `python iql.py`."""
     iql = scripts.load("iql")
-    return iql.random_steps(iql.make_env(iql.Args(env_id="Pendulum-v1"), None), seed=0)
+    return iql.random_steps(iql.open_env(iql.Args(env_id="Pendulum-v1"), None), seed=0)
 
 
 def replay(name: str, folder: Path) -> dict[str, np.ndarray]:
@@ -110,6 +111,10 @@ def rungs_right(policy: Policy) -> float:
     return float((policy(rungs[:, None].float()) == rungs).sum())
 
 
+def lifting(policy: Policy) -> float:
+    return franka.success_rate(lambda obs: policy(torch.tensor(obs, dtype=torch.float32)).numpy())
+
+
 def spots_right(policy: Policy) -> float:
     log, sides = choices.spots(2000, seed=1)
     return float(np.mean(policy(torch.from_numpy(log["observations"])).numpy() == sides))
@@ -123,15 +128,16 @@ TASKS = {
     "pendulum-random": Task({"iql": -185, "dql": -200}, pendulum, random_pendulum),
     "pendulum-random-1000": Task({"iql": -185, "dql": -200}, pendulum, random_pendulum, 1000),
     "pendulum-replay": Task(
-        {"iql": -175, "dql": -175, "rebrac": -170, "fql": -170}, pendulum, partial(replay, "pendulum")
+        {"iql": -175, "dql": -175, "rebrac": -170, "fql": -185}, pendulum, partial(replay, "pendulum")
     ),
     "pendulum-chunks": Task({"dql": -175}, pendulum, partial(replay, "pendulum"), settings={"horizon_steps": 4}),
-    "arm": Task({"iql": 0.9, "dql": 0.9}, reaching, lambda _: arm.record(300)),
+    "arm": Task({"iql": 0.9, "dql": 0.9, "fql": 0.8}, reaching, lambda _: arm.record(300)),
+    "franka": Task({"iql": 0.6}, lifting, lambda _: franka.record()),
     "grasp": Task({"iql": 0.9, "dql": 0.8}, grasping, lambda _: grasp.record(300)),
     "cartpole-replay": Task({"bcq_discrete": 190}, cartpole, partial(replay, "cartpole")),
     "cartpole-replay-1000": Task({"bcq_discrete": 190}, cartpole, partial(replay, "cartpole"), 1000),
     "ladder": Task({"bcq_discrete": 5}, rungs_right, lambda _: choices.ladder()),
-    "spots": Task({"bcq_discrete": 0.95}, spots_right, lambda _: choices.spots()[0], settings={"cnn": True}),
+    "spots": Task({"bcq_pixels": 0.95}, spots_right, lambda _: choices.spots()[0]),
     "pendulum-ticks": Task(
         dict.fromkeys(["td3", "ddpg", "ppo"], -200),
         partial(play, partial(in_ticks, 1), 100),
@@ -144,12 +150,11 @@ TASKS = {
 
 def measure(task: Task, name: str, seed: int, args: Args) -> float:
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        script = scripts.load_file(scripts.path(name))
+        script = scripts.load(name)
         settings = script.Args(**SIZES[name] | QUIET | task.settings | args.settings, seed=seed, run_dir=folder)
         if task.log:
             log = task.log(args.data)
-            rewards = "reward" if "reward" in log else "rewards"
-            script.train(settings, data=log | {rewards: log[rewards] * task.reward_factor})
+            script.train(settings, data=log | {"rewards": log["rewards"] * task.reward_factor})
         else:
             script.train(settings, env=task.env)
         policy = torch.export.load(Path(folder, "policy.pt2")).module()

@@ -7,7 +7,17 @@ OTHER_SEEDS: dict[str, tuple[int, ...]] = {  # By task.
     "football": (1, 2, 3, 4, 5),
     "halfcheetah-1m": (1,),
     "hopper-peer": (1, 2, 3, 4, 5),
-    "pen-expert-rebrac": (1,),
+    "pusht": (1,),
+    "pusht-90": (1,),
+    **dict.fromkeys(["halfcheetah-ppo", "hopper-ppo", "walker-ppo"], (1, 2, 3, 4, 5)),
+}
+# The commits whose scripts made a task's curves, where those are not today's. A long test shows that today's scripts
+# make the same updates with the task's flags.
+MEASURED_AT = {
+    **dict.fromkeys(["halfcheetah", "halfcheetah-1m", "hopper", "pendulum", "cartpole", "football"], ("1edd826",)),
+    **dict.fromkeys(["hopper-medium", "hopper-medium-replay", "cartpole-random"], ("1edd826",)),
+    "hopper-peer": ("1edd826", "c12abd7"),
+    "pen-expert": ("c12abd7",),
 }
 
 # The papers' own algorithms, without the departures that the scripts have by default.
@@ -17,7 +27,7 @@ PLAIN_BCQ = "--lr 3e-4 --reward-scale 1 --n-step 3 --no-anneal-lr --no-calibrate
 PPO_MUJOCO = (
     "--config configs/ppo_cleanrl_mujoco.toml --log-freq 50000 --eval-freq 50000 --eval-episodes 10 --save-freq 0"
 )
-TD3 = "td3.py --config configs/td3_paper_2018.toml"
+TD3 = "td3 --config configs/td3_paper_2018.toml"
 CHEETAH = "--env-id HalfCheetah-v5 --log-freq 10000 --eval-freq 10000 --eval-episodes 10"
 HOPPER = "--env-id Hopper-v5 --steps 300000 --log-freq 5000"
 HOPPER_IQL = (
@@ -31,12 +41,10 @@ PENDULUM = "--eval-freq 2500 --eval-episodes 100"
 CARTPOLE = "--config configs/td3_ddpg_cartpole.toml"
 FOOTBALL = "--config configs/td3_ddpg_football.toml"  # Needs the game: see docs/environments.md.
 BREAKOUT = "--env-id plainrl.envs.minatar:Breakout-v0"
-PUSHT = "dql.py --config configs/dql_pusht.toml --env-id benchmarks.scores.pusht:PushT-v0 --dataset {out}/pusht"
+PUSHT = "dql --config configs/dql_pusht.toml --env-id benchmarks.scores.pusht:PushT-v0 --dataset {out}/pusht"
 CLONING = "--eta 0 --candidates 1"
 PEN = "--env-id benchmarks.scores.pen:Pen-v0 --dataset {out}/pen-expert.npz --eval-freq 0 --eval-episodes 300"
-PEN_IQL = f"iql.py --config configs/iql_paper_adroit.toml --tau 0.8 --beta 3 {PEN} --log-freq 10000"
-PEN_REBRAC = f"{{out}}/rebrac.py {PEN} --log-freq 10000 --steps 50000"
-LOOSE_REBRAC = "--actor-bc 0.01 --critic-bc 0.01 --lr 3e-4 --no-anneal-lr --reward-scale 1 --relative-to none"
+PEN_IQL = f"iql --config configs/iql_paper_adroit.toml --tau 0.8 --beta 3 {PEN} --log-freq 10000"
 PEER = "benchmarks.scores.sb3_td3"  # A command that starts with this runs in Stable-Baselines3's environment.
 
 COLLECTED = {  # For a task on collected data: the file, and the module that makes it.
@@ -48,12 +56,10 @@ FROM_PUBLIC = {  # The same, for data that is made from a file in the folder of 
     "pusht": ("pusht.npz", "benchmarks.scores.pusht_data"),
     "pusht-90": ("pusht-90.npz", "benchmarks.scores.pusht_data"),
     "pen-expert": ("pen-expert.npz", "benchmarks.scores.pen_data"),
-    "pen-expert-rebrac": ("pen-expert.npz", "benchmarks.scores.pen_data"),
 }
 ON_REQUEST = ("football",)  # It needs its game.
 
-# By task, then by the label of a curve. {data} is the folder of real datasets, and {out} that of the runs,
-# where a recipe is written out.
+# By task, then by the label of a curve. {out} is the folder of the runs.
 TASKS = {
     "pusht": {"DQL": f"{PUSHT}.npz", "DQL cloning": f"{PUSHT}.npz {CLONING}"},
     "pusht-90": {"DQL": f"{PUSHT}-90.npz"},
@@ -62,48 +68,42 @@ TASKS = {
         "IQL short": f"{PEN_IQL} --steps 100000",
         "IQL cloning": f"{PEN_IQL} --steps 100000 --beta 0",
     },
-    "pen-expert-rebrac": {"ReBRAC": f"{PEN_REBRAC} {LOOSE_REBRAC}", "ReBRAC defaults": PEN_REBRAC},
-    "halfcheetah-ppo": {"PPO": f"ppo.py --env-id HalfCheetah-v5 {PPO_MUJOCO}"},
-    "hopper-ppo": {"PPO": f"ppo.py --env-id Hopper-v5 {PPO_MUJOCO}"},
-    "walker-ppo": {"PPO": f"ppo.py --env-id Walker2d-v5 {PPO_MUJOCO}"},
+    "halfcheetah-ppo": {"PPO": f"ppo --env-id HalfCheetah-v5 {PPO_MUJOCO}"},
+    "hopper-ppo": {"PPO": f"ppo --env-id Hopper-v5 {PPO_MUJOCO}"},
+    "walker-ppo": {"PPO": f"ppo --env-id Walker2d-v5 {PPO_MUJOCO}"},
     "hopper": {"TD3": f"{TD3} {HOPPER} --save-freq 5000"},
     "hopper-peer": {
-        "TD3": f"td3.py --config configs/td3_paper.toml {HOPPER}",
+        "TD3": f"td3 --config configs/td3_paper.toml {HOPPER}",
         "SB3": f"{PEER} --config configs/td3_paper.toml --env-id Hopper-v5 --steps 300000",
     },
     "hopper-medium": {
-        "IQL": f"iql.py {HOPPER_IQL} {MEDIUM}",
-        "IQL cloning": f"iql.py {HOPPER_IQL} {MEDIUM} --beta 0",
+        "IQL": f"iql {HOPPER_IQL} {MEDIUM}",
+        "IQL cloning": f"iql {HOPPER_IQL} {MEDIUM} --beta 0",
     },
     "hopper-medium-replay": {
-        "IQL": f"iql.py {HOPPER_IQL} {MEDIUM_REPLAY}",
-        "IQL cloning": f"iql.py {HOPPER_IQL} {MEDIUM_REPLAY} --beta 0",
-        "DQL": f"dql.py {HOPPER_DQL} {MEDIUM_REPLAY}",
-        "DQL cloning": f"dql.py {HOPPER_DQL} {MEDIUM_REPLAY} {CLONING}",
+        "IQL": f"iql {HOPPER_IQL} {MEDIUM_REPLAY}",
+        "IQL cloning": f"iql {HOPPER_IQL} {MEDIUM_REPLAY} --beta 0",
+        "DQL": f"dql {HOPPER_DQL} {MEDIUM_REPLAY}",
     },
     "halfcheetah": {
         "TD3": f"{TD3} {CHEETAH} --learning-starts 10000 --steps 300000",
-        "DDPG": f"ddpg.py --config configs/ddpg_paper.toml {CHEETAH} --steps 300000",
+        "DDPG": f"ddpg --config configs/ddpg_paper.toml {CHEETAH} --steps 300000",
     },
     "halfcheetah-1m": {"TD3": f"{TD3} {CHEETAH} --learning-starts 10000"},
-    "door-human": {
-        "IQL": "iql.py --config configs/iql_paper_adroit.toml --dataset {data}/minari-door-human/D4RL/door/human-v2"
-        " --steps 10000 --eval-freq 2500 --eval-episodes 20"
-    },
-    "cartpole-random": {"BCQ": f"bcq_discrete.py {PLAIN_BCQ} --eval-freq 2000"},
-    "pendulum": {"TD3": f"td3.py {UNSCALED} {PENDULUM}", "DDPG": f"ddpg.py {UNSCALED} {PENDULUM}"},
-    "cartpole": {"TD3": f"td3.py {CARTPOLE}", "DDPG": f"ddpg.py {CARTPOLE}"},
-    "football": {"TD3": f"td3.py {FOOTBALL}", "DDPG": f"ddpg.py {FOOTBALL}"},
-    "cartpole-ppo": {"PPO": "ppo.py --eval-freq 20000 --eval-episodes 100"},
-    "pendulum-ppo": {"PPO": "ppo.py --env-id Pendulum-v1 --steps 200000 --eval-episodes 100"},
-    "acrobot-ppo": {"PPO": "ppo.py --env-id Acrobot-v1 --steps 300000 --eval-freq 50000 --eval-episodes 100"},
+    "cartpole-random": {"BCQ": f"bcq_discrete {PLAIN_BCQ} --eval-freq 2000"},
+    "pendulum": {"TD3": f"td3 {UNSCALED} {PENDULUM}", "DDPG": f"ddpg {UNSCALED} {PENDULUM}"},
+    "cartpole": {"TD3": f"td3 {CARTPOLE}", "DDPG": f"ddpg {CARTPOLE}"},
+    "football": {"TD3": f"td3 {FOOTBALL}", "DDPG": f"ddpg {FOOTBALL}"},
+    "cartpole-ppo": {"PPO": "ppo --eval-freq 20000 --eval-episodes 100"},
+    "pendulum-ppo": {"PPO": "ppo --env-id Pendulum-v1 --steps 200000 --eval-episodes 100"},
+    "acrobot-ppo": {"PPO": "ppo --env-id Acrobot-v1 --steps 300000 --eval-freq 50000 --eval-episodes 100"},
     "cartpole-native": {
-        "Gymnasium": "ppo.py --vector native --eval-episodes 100",
-        "envpool": "ppo.py --vector native --env-id plainrl.envs.envpool:CartPole-v1 --eval-episodes 100",
+        "Gymnasium": "ppo --vector native --eval-episodes 100",
+        "envpool": "ppo --vector native --env-id plainrl.envs.envpool:CartPole-v1 --eval-episodes 100",
     },
-    "taxi-ppo": {"PPO": "ppo.py --config configs/ppo_taxi.toml"},
-    "breakout-ppo": {"PPO": f"ppo.py --config configs/ppo_minatar.toml {BREAKOUT}"},
+    "taxi-ppo": {"PPO": "ppo --config configs/ppo_taxi.toml"},
+    "breakout-ppo": {"PPO": f"ppo --config configs/ppo_minatar.toml {BREAKOUT}"},
     "breakout-noisy": {
-        "BCQ": f"bcq_discrete.py --config configs/bcq_discrete_minatar.toml --dataset {{out}}/breakout.npz {BREAKOUT}"
+        "BCQ": f"bcq_discrete --config configs/bcq_discrete_minatar.toml --dataset {{out}}/breakout.npz {BREAKOUT}"
     },
 }

@@ -28,7 +28,6 @@ PLOTS = {  # By file: each task's title.
         "hopper-medium-replay": "Hopper-v5, from medium-replay data",
     },
     "others": {
-        "door-human": "AdroitHandDoor-v1, from human data",
         "cartpole-random": "CartPole-v1, from random data",
         "pendulum": "Pendulum-v1",
         "cartpole": "CartPole-v1",

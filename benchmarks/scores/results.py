@@ -19,13 +19,13 @@ from plainrl.errors import TrainingError, exit_codes, require, say
 from plainrl.flags import parse_args
 from plainrl.sweeps import sweep
 from plainrl.sweeps.records import find_runs
-from plainrl.training import collect, new
+from plainrl.training import collect
 
 from ..speed.training import python_for
 from .experiments import COLLECTED, FROM_PUBLIC, ON_REQUEST, OTHER_SEEDS, PEER, SEEDS, TASKS
 
 CURVES = Path(__file__).resolve().parent / "curves"
-METRICS = ("seconds", "eval_return", "eval_score", "episodic_return")
+METRICS = ("seconds", "eval_return", "episodic_return")
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Args:
 
 
 def words(command: str, args: Args) -> list[str]:
-    return [word.format(data=args.data, out=args.out) for word in command.split()]
+    return [word.format(out=args.out) for word in command.split()]
 
 
 def folder_of(task: str, label: str, out: Path) -> Path:
@@ -88,8 +88,6 @@ def run_peer(command: list[str], folder: Path, seeds: tuple[int, ...]) -> None:
 
 def run_label(task: str, label: str, args: Args) -> None:
     command, seeds = words(TASKS[task][label], args), args.seeds or OTHER_SEEDS.get(task, SEEDS)
-    if (script := Path(command[0])).stem in new.recipes() and not script.exists():
-        script.write_text(new.source(script.stem), "utf-8")
     (run_peer if command[0] == PEER else run_seeds)(command, folder_of(task, label, args.out), seeds)
 
 
@@ -114,7 +112,7 @@ def main() -> None:
     with exit_codes():
         args = parse_args(Args, __doc__)
         require(set(args.tasks) <= set(TASKS), f"unknown --tasks; choose among {', '.join(TASKS)}.")
-        public = [task for task in args.tasks if task in FROM_PUBLIC or "{data}" in str(TASKS[task])]
+        public = [task for task in args.tasks if task in FROM_PUBLIC]
         require(args.data or not public, f"{', '.join(public)} need public datasets; give --data, or other --tasks.")
         for task in args.tasks:
             run_task(task, args)

@@ -23,11 +23,10 @@ class Case:
     num_steps: int = 1
     epochs: int = 1
     config: str | None = None  # A file in configs/ with the other settings.
-    options: dict[str, Any] = field(default_factory=dict)  # Further settings, for today's script and an earlier one.
+    options: dict[str, Any] = field(default_factory=dict)  # Further settings.
     by_default: bool = True
-    # The rows of the script, and of --commit's: what each adds to its name, and to its Args.
+    # The rows of the script: what each adds to its name, and to its Args.
     ours: dict[str, dict[str, Any]] = field(default_factory=lambda: {"": {}})
-    earlier: dict[str, dict[str, Any]] = field(default_factory=lambda: {"": {}})
 
     def settings(self) -> dict[str, Any]:
         return (tomllib.loads((ROOT / "configs" / self.config).read_text()) if self.config else {}) | self.options
@@ -57,7 +56,6 @@ CASES = {
         config="ppo_cleanrl_atari.toml",
         by_default=False,
         ours=WITH_WORKERS,
-        earlier=WITH_WORKERS,
     ),
     "ppo-envpool": Case(
         "ppo",
@@ -70,7 +68,6 @@ CASES = {
         epochs=4,
         by_default=False,
         ours=NATIVE,
-        earlier={"": {}, "-gymnasium": {"vector": "native"}},
     ),
 }
 CASES["ppo-envpool-256"] = replace(CASES["ppo-envpool"], num_envs=256)

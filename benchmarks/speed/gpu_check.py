@@ -1,4 +1,4 @@
-"""Test and time the scripts on a GPU, within ten minutes and with no network, and write one report to send us."""
+"""Test and time the scripts on a GPU, with no network, and write one report to send us."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 
-import iql
 from benchmarks import USER_ENVIRONMENT
 from plainrl.errors import check_range, exit_codes, require, say
 from plainrl.files import write_file
@@ -26,8 +25,9 @@ from .training import cores, machine
 @dataclass
 class Args:
     device: str = "cuda"  # cuda or cuda:N; cpu rehearses the check.
+    stages: tuple[str, ...] = ("Tests", "Speed")  # Which of them to run.
     report: Path = Path("gpu-check.md")  # The file to write. An earlier one is replaced.
-    minutes: float = 10.0  # Whatever is still running then is stopped, and fails.
+    minutes: float = 30.0  # Whatever is still running then is stopped, and fails.
 
 
 def stages(device: str) -> dict[str, str]:
@@ -36,7 +36,8 @@ def stages(device: str) -> dict[str, str]:
     return {
         "Tests": f"pytest tests/scripts/test_devices.py --override-ini=addopts= -n {workers} --dist worksteal -v"
         " --tb=short --no-header",
-        "Speed": f"benchmarks.speed --device {device} --cases iql td3 --no-peers --threads 1 --turns 3 --seconds 1",
+        "Speed": f"benchmarks.speed --device {device} --cases iql td3 bcq ppo-cheetah dql --no-peers --eager"
+        " --no-mixed --threads 1 --turns 3 --seconds 1",
     }
 
 
@@ -70,11 +71,13 @@ def main() -> None:
             "torch finds no GPU; install a CUDA build of torch in .venv, or rehearse with: make gpu-check DEVICE=cpu"
         )
         require(args.device == "cpu" or torch.cuda.is_available(), no_gpu)
-        device = iql.set_up(iql.Args(device=args.device, steps=1)).device
+        device = args.device
         versions = f"CUDA {torch.version.cuda or 'none'}; Python {platform.python_version()}; {platform.platform()}"
         report, outcomes = f"# PlainRL on {device}\n\n{machine(device)}; {versions}\n", []
         require(args.report.parent.is_dir(), f"there is no folder {args.report.parent}; give another --report.")
-        for title, words in stages(device).items():
+        require(set(args.stages) <= set(stages(device)), "give --stages Tests, Speed or both.")
+        for title in args.stages:
+            words = stages(device)[title]
             say(f"{title}: python -m {words}")
             started = time.monotonic()
             outcome, output = run(words, device, deadline - started)

@@ -17,14 +17,13 @@ import torch
 
 from plainrl import scripts
 from plainrl.export.export import main as export
-from plainrl.training.new import source
+from plainrl.runs.policies import load_policy
 
 from .cases import CASES, write_data
 
 
 def one_call(name: str, folder: Path, **options: Any) -> Callable[[], object]:
-    (file := folder / f"{name}.py").write_text(source(name), "utf-8")
-    script = scripts.load_file(file)
+    script = scripts.load(name)
     if hasattr(script.Args, "dataset"):
         write_data(CASES["bcq" if name == "bcq_discrete" else "iql"], folder / "data.npz", rows=2000)
         options["dataset"] = str(folder / "data.npz")
@@ -32,15 +31,16 @@ def one_call(name: str, folder: Path, **options: Any) -> Callable[[], object]:
         options["env_id"] = "HalfCheetah-v5"
     args = script.Args(**options, steps=4, eval_episodes=1, threads=1, compile=False, run_dir=str(folder / "run"))
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        obs = torch.zeros(1, script.train(args)["observations"][0]["size"])
+        script.train(args)
+    obs = torch.zeros(1, load_policy(folder / "run").spaces.obs_dim)
     policy = torch.export.load(folder / "run" / "policy.pt2").module()
     return lambda: policy(obs)
 
 
-def onnx_call(name: str, folder: Path) -> Callable[[], object]:
+def onnx_call(folder: Path) -> Callable[[], object]:
     """Of the run that one_call has left in the folder."""
     with redirect_stdout(io.StringIO()):
-        export([str(folder / "run"), "--script", str(folder / f"{name}.py")])
+        export([str(folder / "run")])
     runtime = importlib.import_module("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -56,8 +56,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             flags = "".join(f" --{key} {value}" for key, value in options.items())
             calls[f"{name}.py{flags}"] = one_call(name, Path(folder), **options)
-            if name in ("dql", "fql") and not options:
-                calls[f"{name}.py in ONNX"] = onnx_call(name, Path(folder))
+            if not options:
+                calls[f"{name}.py in ONNX"] = onnx_call(Path(folder))
     times: dict[str, list[float]] = {label: [] for label in calls}
     for _ in range(30):  # In turns, since a machine's speed drifts.
         for label, call in calls.items():

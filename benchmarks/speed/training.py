@@ -42,8 +42,9 @@ class Args:
     turns: int = 5  # Timed turns per contender, after one to warm up.
     seconds: float = 1.5  # Length of a turn.
     device: str = "cpu"  # cpu or cuda.
-    commit: str | None = None  # Time the scripts beside those of this git commit, in place of the peers.
+    commit: str | None = None  # Time the scripts beside those of this commit, from c12abd7 on, and not the peers.
     peers: bool = True  # Time the peers, which are installed on first use. --no-peers needs no network.
+    eager: bool = False  # Time the same update as plain eager torch too, and count it as a peer.
     only_peers: tuple[str, ...] = tuple(PEERS)  # Which of them.
     mixed: bool = "bf16" in CPU_INFO  # Time mixed precision too. On by default with CUDA, or a CPU that has bfloat16.
 
@@ -141,8 +142,10 @@ def rows_of(name: str, args: Args) -> dict[str, dict[str, Any]]:
     rows = {f"plainrl{suffix}": options for suffix, options in case.ours.items()}
     if args.mixed:
         rows["plainrl-mixed"] = rows["plainrl"] | {"precision": "mixed"}
+    if args.eager:
+        rows["eager"] = rows["plainrl"]
     if args.commit:
-        return rows | {f"commit{suffix}": options for suffix, options in case.earlier.items()}
+        return rows | {f"commit{suffix}": options for suffix, options in case.ours.items()}
     rows |= {p: VARIANTS.get(p, {}) for p in case.peers if args.peers and p.partition("-")[0] in args.only_peers}
     return rows if case.env_id == PONG else rows | {"products": {}}  # They would leave out the convolutions.
 

@@ -13,7 +13,6 @@ from plainrl import scripts
 from plainrl.errors import TrainingError, UsageError
 from plainrl.sweeps.records import Record, read_run
 from plainrl.training import arguments, collect
-from tests.helpers.editing import written
 from tests.helpers.support import ROOT, small_run
 
 
@@ -60,8 +59,6 @@ def test_a_stopped_collection_does_not_pass_for_the_dataset(monkeypatch):
 def test_a_fault_in_making_a_tasks_data_is_one_line(task, monkeypatch, capsys):
     Path("file").touch()
     monkeypatch.setattr(sys, "argv", ["results.py", "--tasks", task, "--out", "file"])
-    Path("td3.py").symlink_to(ROOT / "td3.py")
-    Path("ppo.py").symlink_to(ROOT / "ppo.py")
     Path("configs").symlink_to(ROOT / "configs")
     with pytest.raises(SystemExit) as stop:
         results.main()
@@ -81,20 +78,20 @@ def test_a_missing_public_file_is_one_line(task, flags, cause, monkeypatch, caps
 
 def test_a_peers_curve_is_kept_beside_the_curves_that_were_not_run_again(monkeypatch):
     monkeypatch.setattr(results, "CURVES", Path())
-    header = "label,seed,step,seconds,eval_return,eval_score,episodic_return"
-    Path("hopper-peer.csv").write_text(f"{header}\nTD3,2,5,1.00,7.00,,\nSB3,1,5,1.00,9.00,,\n")
+    header = "label,seed,step,seconds,eval_return,episodic_return"
+    Path("hopper-peer.csv").write_text(f"{header}\nTD3,2,5,1.00,7.00,\nSB3,1,5,1.00,9.00,\n")
     Path("out/hopper-peer/sb3").mkdir(parents=True)
     Path("out/hopper-peer/sb3/seed=1.json").write_text(json.dumps([{"step": 10, "seconds": 2, "eval_return": 3.5}]))
     results.keep_curves("hopper-peer", Path("out"))
-    assert Path("hopper-peer.csv").read_text().split() == [header, "TD3,2,5,1.00,7.00,,", "SB3,1,10,2.00,3.50,,"]
+    assert Path("hopper-peer.csv").read_text().split() == [header, "TD3,2,5,1.00,7.00,", "SB3,1,10,2.00,3.50,"]
 
 
 def test_every_experiment_is_accepted_by_its_script():
     Path("configs").symlink_to(ROOT / "configs")
     commands = [command.split() for runs in TASKS.values() for command in runs.values()]
-    for file, *words in (command for command in commands if command[0] != PEER):
-        script = scripts.load(Path(file).stem) if (ROOT / file).is_file() else written(Path(file).stem)
-        arguments.check(script, script.parse_args(words))
+    for name, *words in (command for command in commands if command[0] != PEER):
+        script, args = arguments.parse(scripts.load(name), words)
+        assert isinstance(args, script.Args)
 
 
 def test_every_curve_has_its_command_and_every_plot_its_task():

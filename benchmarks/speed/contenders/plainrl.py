@@ -1,11 +1,13 @@
-"""A script as `plainrl iql` runs it, logging and checkpoints included. It must also run those of earlier commits."""
+"""A script as `plainrl iql` runs it, logging and checkpoints included. It must also run the last release's."""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
+
+from plainrl.training import arguments
+from plainrl.training.launch import launch
 
 from ..cases import LEARNING_STARTS
 from .turns import Turns
@@ -19,29 +21,29 @@ def script_and_args(turns: Turns) -> tuple[Any, Any]:
     elif case.env_id:
         options |= {"learning_starts": LEARNING_STARTS}
     options |= {"hidden_sizes": case.hidden_sizes, "batch_size": case.batch_size, "steps": 10**8, "eval_freq": 0}
-    options |= turns.options
+    options |= turns.options | {"threads": turns.threads, "device": turns.device}
     script = importlib.import_module(case.script)
-    if missing := [name for name in options if name not in script.Args.__dataclass_fields__]:
-        turns.skip(f"{case.script}.py has no --{missing[0].replace('_', '-')}")
-    return script, script.Args(**options, threads=turns.threads, device=turns.device)
+    if options.keys() <= script.Args.__dataclass_fields__.keys():
+        return script, script.Args(**options)
+    return arguments.choose(script, options)  # Some are the package's own flags.
+
+
+def train_in_turns(turns: Turns, script: Any, args: Any) -> None:
+    steps = script.Run.steps
+
+    def timed_steps(run: Any, **stride: int) -> Iterator[int]:
+        for step in steps(run, **stride):
+            yield step
+            if step > getattr(args, "learning_starts", -1) + 1:  # TD3 has two graphs to compile.
+                turns.tick(*stride.values())
+
+    script.Run.steps = timed_steps
+    launch(script, args)
 
 
 def main() -> None:
     turns = Turns()
-    script, args = script_and_args(turns)
-    steps = script.Run.steps
-
-    def timed_steps(run: Any, stride: int = 1) -> Iterator[int]:
-        for step in steps(run, stride):
-            yield step
-            if step > getattr(args, "learning_starts", -1) + 1:  # TD3 has two graphs to compile.
-                turns.tick(stride)
-
-    script.Run.steps = timed_steps
-    if Path(script.__file__).with_name("plainrl").is_dir():
-        importlib.import_module("plainrl.training.launch").launch(script, args)
-    else:  # A commit from before the package.
-        script.train(args)
+    train_in_turns(turns, *script_and_args(turns))
 
 
 if __name__ == "__main__":
