@@ -909,13 +909,13 @@ def write_state(path: Path, state: dict) -> None:
     write_whole(path, content.getvalue())
 
 
-def is_intact(path: Path) -> bool:
-    """By the checksums that torch.save writes, and torch.load does not look at."""
+def read_state(path: Path) -> dict:
+    """Empty if the file is damaged. torch.save writes checksums, but torch.load ignores them."""
     with suppress(Exception), zipfile.ZipFile(path) as archive:
         if archive.testzip() is None:
-            return True
+            return torch.load(path, map_location="cpu", weights_only=True)
     say(f"Warning: {path} is damaged or missing.")
-    return False
+    return {}
 
 
 class Run(ExitStack):
@@ -1143,8 +1143,9 @@ class Run(ExitStack):
 
     def read_newest(self) -> dict:
         """The newest checkpoint that is intact."""
-        for path in filter(is_intact, self.checkpoints().values()):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        for checkpoint in map(read_state, self.checkpoints().values()):
+            if checkpoint:
+                return checkpoint
         raise UsageError(f"every checkpoint in {self.folder} is damaged; start a new run.")
 
     def restore(self, checkpoint: dict) -> None:

@@ -822,13 +822,13 @@ def write_state(path: Path, state: dict) -> None:
     write_whole(path, content.getvalue())
 
 
-def is_intact(path: Path) -> bool:
-    """By the checksums that torch.save writes, and torch.load does not look at."""
+def read_state(path: Path) -> dict:
+    """Empty if the file is damaged. torch.save writes checksums, but torch.load ignores them."""
     with suppress(Exception), zipfile.ZipFile(path) as archive:
         if archive.testzip() is None:
-            return True
+            return torch.load(path, map_location="cpu", weights_only=True)
     say(f"Warning: {path} is damaged or missing.")
-    return False
+    return {}
 
 
 class Run(ExitStack):
@@ -1067,13 +1067,13 @@ class Run(ExitStack):
 
     def read_newest(self) -> dict:
         """The newest checkpoint that is intact. One that still has its buffer comes first."""
-        paths = self.checkpoints()
-        buffered = [step for step in list(paths)[:2] if is_intact(self.buffer_path(step))]
-        for step in [*buffered, *paths]:
-            if is_intact(paths[step]):
-                checkpoint = torch.load(paths[step], map_location="cpu", weights_only=True)
-                if step in buffered:
-                    checkpoint["buffer"] = torch.load(self.buffer_path(step), weights_only=True)
+        for step, path in list(self.checkpoints().items())[:2]:
+            checkpoint = read_state(path)
+            buffer = read_state(self.buffer_path(step))
+            if checkpoint and buffer:
+                return checkpoint | {"buffer": buffer}
+        for checkpoint in map(read_state, self.checkpoints().values()):
+            if checkpoint:
                 return checkpoint
         raise UsageError(f"every checkpoint in {self.folder} is damaged; start a new run.")
 
