@@ -12,7 +12,7 @@ import numpy as np
 
 from plainrl import scripts
 from plainrl.envs.spaces import Part
-from plainrl.errors import UsageError, warn
+from plainrl.errors import UsageError, require, warn
 
 Arrays = dict[str, np.ndarray]
 

@@ -59,7 +59,8 @@ def test_todays_script_ends_on_that_commits_policy(task, label, commit):
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout lacks that commit")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tree:
+        tree.extractall(filter="data")
     write_hopper_log()
     name, *words = TASKS[task][label].replace("configs/", f"{ROOT}/configs/").split()
     short = f"{SHORT} {OTHER_FLAGS.get(name, '')} {'--env-id CartPole-v1' * (task == 'football')}".split()

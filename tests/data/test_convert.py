@@ -69,14 +69,12 @@ def test_bad_arguments_change_nothing(source, monkeypatch, capsys, words, cause)
     assert list(source.parent.iterdir()) == [source] and source.read_bytes() == before
 
 
-def test_statistics_and_discreteness_reach_the_scripts(source):
+def test_discreteness_reaches_the_scripts(source):
     truth = random_episodes(1, discrete=True)
-    size = truth["observations"].shape[1]
-    np.savez(source, **truth, state_mean=np.arange(size), state_std=2.0)
+    np.savez(source, **truth)
     assert run(source)["actions"].dtype == np.int64
     data = load_dataset(source.with_name("converted.npz"))
     assert data.discrete
-    np.testing.assert_array_equal(data.statistics, [np.arange(size), np.full(size, 2)])
     np.testing.assert_array_equal(data.reward, truth["rewards"])
     assert "discrete_action" not in run(source, action_type="continuous")
 

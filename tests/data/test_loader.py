@@ -1,6 +1,5 @@
 """The wide loader: every layout gives the true transitions, or an error that says why not."""
 
-import json
 import shutil
 import sys
 import zipfile
@@ -14,7 +13,7 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from plainrl import UsageError
-from plainrl.data.dataset import as_mapping
+from plainrl.data.dataset import named_arrays
 from plainrl.data.loader import load_dataset
 from tests.helpers.logs import column, load, log, save
 from tests.helpers.support import random_arrays
@@ -168,7 +167,6 @@ def test_a_bad_number_is_named_with_its_row(key, bad):
         ({"next_observations": np.zeros((120, 2))}, "2 values where 3"),
         ({"terminations": np.arange(120)}, "neither 0 nor 1 in row 2"),
         ({"actions": np.array([{}] * 120)}, "object values"),
-        ({"state_mean": np.zeros(2), "state_std": np.ones(2)}, "each need 3 values"),
         ({key: array[:0] for key, array in random_arrays().items()}, "0 rows"),
     ],
 )
@@ -261,12 +259,9 @@ def test_minari_by_id_and_by_folder(minari_folder):
 
 
 def test_what_a_script_is_handed_loads_as_the_same_data():
-    names = {"obs_names": ["a", "b", "c"], "state_mean": np.zeros(3), "state_std": np.ones(3)}
+    names = {"obs_names": ["a", "b", "c"]}
     data = load(random_arrays() | names | {"plainrl": '{"no_rewards": true}'})
-    assert load_dataset(handed := as_mapping(data)).facts() == data.facts()
-    assert json.loads(str(handed["plainrl"]))["spaces"]["obs_parts"] == [
-        {"key": "obs", "size": 3, "one_hot_start": None}
-    ]
+    assert load_dataset(named_arrays(data)).facts() == data.facts()
 
 
 @pytest.mark.parametrize(

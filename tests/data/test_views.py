@@ -6,7 +6,8 @@ import pytest
 import bcq_discrete
 import iql
 from plainrl import UsageError
-from plainrl.data.dataset import as_mapping
+from plainrl.data.dataset import named_arrays
+from plainrl.training.launch import launch
 from tests.helpers.logs import load, log
 from tests.helpers.support import TINY, checkpoint
 
@@ -49,7 +50,7 @@ def test_chosen_members_follow_the_pictures(angle):
 def test_masks_are_handed_over_beside_the_observations():
     masks = np.column_stack([np.ones(7), np.arange(7) % 2]) == 1
     arrays = log([4, 3], terminations=[1], truncations=[0]) | {"action_mask": masks}
-    handed = as_mapping(load(arrays, action_mask=True))
+    handed = named_arrays(load(arrays, action_mask=True))
     assert handed["observations"].ravel().tolist() == [0, 1, 2, 4, 5, 6]
     np.testing.assert_array_equal(handed["action_mask"], masks[[0, 1, 2, 4, 5, 6]])
     np.testing.assert_array_equal(handed["next_action_mask"][:-1], masks[[1, 2, 3, 5, 6]])
@@ -64,13 +65,14 @@ def test_bcq_trains_on_what_it_is_handed(view, without_export):
         "action_mask": np.ones((12, 3)),
     }
     arrays |= {"observations/top": arrays.pop("observations"), "observations/angle": np.linspace(0, 1, 12)}
-    args = bcq_discrete.Args(**TINY, **view, steps=2, run_dir="run")
-    summary = bcq_discrete.train(args, as_mapping(data := load(arrays, **view), vars(args)))
-    assert (summary["transitions"], summary["episodes"], summary["observations"]) == (11, 3, data.obs_parts)
+    np.savez("log.npz", **arrays)
+    summary = launch(bcq_discrete, bcq_discrete.Args(**TINY, steps=2, run_dir="run", dataset="log.npz"), **view)
+    assert (summary["transitions"], summary["episodes"]) == (11, 3)
+    assert summary["observations"] == load(arrays, **view).obs_parts
     assert checkpoint()["spaces"]["high"] == [2 if "action_mask" in view else 1]
 
 
 def test_iql_gets_the_same_data_as_the_loader_has(without_export):
     data = load(log([4, 3, 5], dones_float=[0, 1, 2]) | {"masks": np.arange(12) != 3, "rewards": np.arange(12)})
-    summary = iql.train(iql.Args(**TINY, steps=2, run_dir="run"), as_mapping(data))
-    assert summary.items() >= data.facts().items()
+    summary = iql.train(iql.Args(**TINY, steps=2, run_dir="run"), named_arrays(data))
+    assert (summary["transitions"], summary["data_checksum"]) == (len(data.obs), data.facts()["data_checksum"])

@@ -27,7 +27,7 @@ NAMES = {role: USUAL[role] for role in (*KEYS, "success")} | {"end": (*USUAL["en
 NAMES |= {"action": (*USUAL["action"], "acts"), "reward": (*USUAL["reward"], "rews"), "episode": ()}
 NAMES |= {"lengths": ("lengths", "episode_lengths", "ep_lengths", "ep_lens", "episode_len", "seq_lens")}
 NAMES["success"] += ("infos_success", "infos_is_success")
-NOTES = ("state_mean", "state_std", "discrete_action", "obs_names", "action_names", "plainrl")
+NOTES = ("discrete_action", "obs_names", "action_names", "plainrl")
 
 
 def find_roles(source: object, shelf: Shelf, options: Options) -> Roles:

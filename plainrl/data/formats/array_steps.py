@@ -97,7 +97,6 @@ def read_notes(shelf: Shelf) -> Arrays:
     for name, item in notes.items():
         check_text(name, item.shape, item.dtype.itemsize)
     arrays = {name: item.load() for name, item in notes.items() if item.dtype.kind != "O" or item.dtype.metadata}
-    arrays |= {name: as_float32(name, arrays[name]) for name in ("state_mean", "state_std") if name in arrays}
     return arrays | late_rewards(shelf)
 
 
