@@ -5,16 +5,16 @@ import sys
 import uuid
 from pathlib import Path
 
-from plainrl import scripts
 from tests.helpers.stopping import crash_in
-from tests.helpers.support import ROOT, small_options
+from tests.helpers.support import same_weights, script_path, small_options
 
 BASES = {"sac": "td3", "rebrac": "iql", "fql": "dql", "ppo_gru": "ppo", "ppo_distributed": "ppo"}
+BASES |= {"ppo_pixels": "ppo", "bcq_pixels": "bcq_discrete"}
 
 
 def edited(name, *changes, file="mine.py"):
     """Write a copy in which each (old, new) is replaced above the divider, and import it."""
-    above, divider, below = (ROOT / f"{name}.py").read_text().partition("\n# =====")
+    above, divider, below = script_path(name).read_text().partition("\n# =====")
     for old, new in changes:
         assert above.count(old) == 1, f"{old!r} stands {above.count(old)} times above the divider of {name}.py"
         above = above.replace(old, new)
@@ -33,8 +33,8 @@ def imported(file, stock):
 
 def written(name, file=None):
     """A script or a recipe, written to NAME.py as plainrl new does it, and imported."""
-    Path(file := file or f"{name}.py").write_text(scripts.path(name).read_text())
-    return imported(file, BASES.get(name, name))
+    Path(file := file or f"{name}.py").write_text(script_path(name).read_text())
+    return imported(file, name)
 
 
 def fitting_options(script, **changes):
@@ -49,3 +49,13 @@ def run(script, **changes):
 
 def crash(script, stop, monkeypatch, **changes):
     crash_in(script, stop, monkeypatch, fitting_options(script, **changes))
+
+
+def resumes_exactly(script, monkeypatch, **options):
+    """Checks that a run that crashed ends on the weights of one that did not, and returns its summary."""
+    options |= {"eval_freq": 0}
+    run(script, run_dir="whole", **options)
+    crash(script, 30, monkeypatch, **options)
+    summary = run(script, resume=True, **options)
+    assert same_weights("run", "whole")
+    return summary

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -39,6 +40,8 @@ class Faulty(gym.Env):
         if self.steps == int(self.at) and self.take_the_plan():
             if self.fault == "raise":
                 raise OSError("the cable came loose")
+            if self.fault == "exit":
+                sys.exit(0)
             time.sleep(3600 * (self.fault == "hang"))
             reward = np.nan
         return obs, reward, False, False, {}

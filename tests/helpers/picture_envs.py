@@ -124,3 +124,19 @@ gym.register(
         "Doors-v0", num_envs, "sync", {"autoreset_mode": AutoresetMode.SAME_STEP}
     ),
 )
+
+
+def record(rows, **options):
+    """A log of random play in Dot. Members are joined as a policy takes them, the picture first."""
+
+    def flat(obs):
+        return np.append(obs["camera"], obs["angle"]) if isinstance(obs, dict) else obs
+
+    env, log = gym.make("Dot-v0", **options), []
+    obs, _ = env.reset(seed=0)
+    for action in np.random.default_rng(0).integers(2, size=rows):
+        following, reward, terminated, truncated, _ = env.step(action)
+        log.append((flat(obs), action, reward, flat(following), terminated, truncated))
+        obs = env.reset()[0] if truncated else following
+    names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
+    return dict(zip(names, map(np.array, zip(*log, strict=True)), strict=True))

@@ -15,6 +15,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 OFFLINE, ONLINE = ["iql", "dql", "bcq_discrete"], ["td3", "ddpg", "ppo"]
 SCRIPTS = OFFLINE + ONLINE
+RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.py"))
 SMALL = {
     "iql": {"dataset": "data.npz", "env_id": "Pendulum-v1", "dropout": 0.1},
     "dql": {"dataset": "data.npz", "env_id": "Pendulum-v1", "denoising_steps": 2, "candidates": 3, "ema_start": 15},
@@ -23,11 +24,24 @@ SMALL = {
     "ddpg": {"learning_starts": 10, "buffer_size": 25},
     "ppo": {"num_envs": 2, "num_steps": 5, "update_epochs": 2},
 }
+SMALL |= {
+    "sac": SMALL["td3"],
+    "rebrac": {"dataset": "data.npz", "env_id": "Pendulum-v1"},
+    "fql": {"dataset": "data.npz", "env_id": "Pendulum-v1", "flow_steps": 2},
+    "ppo_gru": SMALL["ppo"] | {"state_size": 8, "sequence_length": 4},
+    "ppo_distributed": SMALL["ppo"],
+    "ppo_pixels": SMALL["ppo"],
+    "bcq_pixels": SMALL["bcq_discrete"],
+}
 TINY = {"hidden_sizes": (16,), "batch_size": 8, "compile": False, "threads": 1, "device": "cpu", "eval_episodes": 1}
 
 
+def script_path(name):
+    return ROOT / ("recipes" if name in RECIPES else "") / f"{name}.py"
+
+
 def module(name):
-    return importlib.import_module(name)
+    return importlib.import_module(f"recipes.{name}" if name in RECIPES else name)
 
 
 def unscaled(name):
@@ -50,13 +64,19 @@ def random_arrays(obs_dim=3, discrete=False, rows=120, episode=20, seed=0):
 
 
 def arrays_for(name, **options):
-    return random_arrays(4, True, **options) if name == "bcq_discrete" else random_arrays(**options)
+    return random_arrays(4, True, **options) if "bcq" in name else random_arrays(**options)
 
 
 def bandit(actions, rewards, obs=None):
     """Every row is a whole episode."""
     obs = np.zeros((len(actions), 1)) if obs is None else obs
-    return {"obs": obs, "actions": actions, "rewards": rewards, "next_obs": obs, "terminated": np.ones(len(obs))}
+    arrays = {"observations": obs, "actions": actions, "rewards": rewards, "next_observations": obs}
+    return arrays | {"terminations": np.ones(len(obs))}
+
+
+def two_modes(size, rows=200):
+    """Actions near -size and size in turn. If they were exactly those two, they would count as a switch."""
+    return np.resize([-size, size], rows) + np.linspace(-1e-3, 1e-3, rows)
 
 
 def small_options(name, **changes):
@@ -93,18 +113,19 @@ def flags(options):
 
 
 def run_main(name, words, monkeypatch, capsys):
-    """The exit code of main(), and the last line of its standard error."""
+    """The exit code of main(), and the last line of its standard error or, if that is empty, of its output."""
     monkeypatch.setattr(sys, "argv", [f"{name}.py", *words])
     try:
         code = module(name).main() or 0
     except SystemExit as stop:
         code = stop.code
-    return code, (capsys.readouterr().err.splitlines() or [""])[-1]
+    printed = capsys.readouterr()
+    return code, ((printed.err or printed.out).splitlines() or [""])[-1]
 
 
 def launch(name, options, env=(), **popen):
     """In a process of its own, which can find the toy environments."""
-    command = [sys.executable, str(ROOT / f"{name}.py"), *flags(options)]
+    command = [sys.executable, str(script_path(name)), *flags(options)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests" / "helpers"), str(ROOT)])} | dict(env)
     return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, **popen)
 
@@ -112,6 +133,11 @@ def launch(name, options, env=(), **popen):
 def checkpoint(folder="run"):
     newest = max(Path(folder).glob("checkpoints/step_*.pt"), key=lambda path: int(path.stem[5:]))
     return torch.load(newest, weights_only=True)
+
+
+def buffer_rows(step, folder="run"):
+    """Of a saved replay buffer: the observation, action, reward, next observation and discount, side by side."""
+    return torch.load(Path(folder, "checkpoints", f"buffer_{step}.pt"), weights_only=True)["rows"].numpy()
 
 
 def same_weights(one, other):
@@ -147,7 +173,16 @@ def files(folder="."):
 
 
 def box_spaces(script, obs_dim=1, act_dim=1):
-    return script.Spaces([{"key": "obs", "size": obs_dim, "one_hot_start": None}], [-1.0] * act_dim, [1.0] * act_dim)
+    """Actions from -1 to 1, none of which is a switch or a target."""
+    low, high = [-1.0] * act_dim, [1.0] * act_dim
+    fields = script.Spaces.__dataclass_fields__
+    if "relative_to" not in fields:
+        return script.Spaces(obs_dim, low, high)
+    plain = {"is_switch": [False] * act_dim, "relative_to": [-1] * act_dim, "slope": [0.0] * act_dim}
+    learnt = {"learnt_low": low, "learnt_high": high}
+    if "max_change" in fields:  # For chunks, here of one step.
+        learnt = {"learnt_low": [low], "learnt_high": [high], "max_change": [1e30] * act_dim}
+    return script.Spaces(obs_dim, low, high, stated=[low, high], **plain, **learnt)
 
 
 def set_output(layer, *values):

@@ -8,6 +8,7 @@ added by hand: make lint names what is missing.
 
 import ast
 import sys
+from functools import cache
 from pathlib import Path
 
 SCRIPTS = ("iql", "dql", "bcq_discrete", "td3", "ddpg", "ppo")
@@ -40,6 +41,7 @@ def paths(root: Path) -> list[Path]:
     return [*(root / f"{name}.py" for name in SCRIPTS), *sorted(root.glob("recipes/*.py"))]
 
 
+@cache
 def definitions(source: str) -> dict[str, slice]:
     """The lines of each function, constant and method. A class's own are those before its first method."""
     found: dict[str, slice] = {}

@@ -50,6 +50,14 @@ class Target(gym.Env):
         return self.observe(), reward, False, False, {}
 
 
+class Costly(Toy):
+    """Pays its action, and reports in info that this costs as much."""
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = super().step(action)
+        return obs, float(action[0]), terminated, truncated, {"cost": float(action[0])}
+
+
 def register(name, limit=None, cls=Toy, **options):
     gym.register(f"{name}-v0", entry_point=lambda: cls(**options), max_episode_steps=limit)
 
@@ -89,3 +97,4 @@ ARM = Dict([("speed", UNIT), ("mode", Discrete(2)), ("angle", Box(-9, 9, (2,)))]
 register("Keys", 5, space=ARM, observe=lambda t: {"speed": [0.5], "mode": 1, "angle": [t, -t]})
 register("OtherOrder", 5, space=ARM, observe=lambda t: {"angle": [t, -t], "mode": 1, "speed": [0.5]})
 register("LostKey", 5, space=ARM, observe=lambda t: {"angle": [t, -t], "mode": 1})
+register("Costly", 5, Costly)

@@ -48,7 +48,11 @@ class Trace:
 
     def check(self, metrics, **factors):
         for name, expected in self.under("loss/").items():
-            agree([row[name].item() * factors.get(name, 1) for row in metrics if name in row], expected, name)
+            agree(
+                [row[name].float().mean().item() * factors.get(name, 1) for row in metrics if name in row],
+                expected,
+                name,
+            )
         for name, weight in self.weights.items():
             agree(weight.detach(), self.arrays[f"final/{name}"], name)
 

@@ -41,7 +41,7 @@ def missing_flags(text):
     """Those that a message, a comment or a range check names, and Args lacks."""
     args = next(node for node in ast.parse(text).body if getattr(node, "name", "") == "Args")
     named = re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)", re.sub("torchrun.*", "", text))
-    named += re.findall(r'"(\w+)"', " ".join(re.findall(r"check_range\(args, (.*)", text)))
+    named += re.findall(r'"(\w+)"', " ".join(re.findall(r"check_range\(self, (.*)", text)))
     return {word.replace("-", "_") for word in named} - set(re.findall(r"\w+", ast.unparse(args).replace("-", "_")))
 
 
@@ -49,31 +49,31 @@ def missing_flags(text):
 def test_nothing_is_left_over(name):
     text, base = source(name), BASES[name]
     for_the_tools = set().union(*(unused(source(script)) for script in scripts.NAMES))
-    assert unused(text) <= for_the_tools and missing_flags(text) <= missing_flags(source(base))
+    for_torch = {"deterministic"}
+    assert unused(text) <= for_the_tools | for_torch and missing_flags(text) <= missing_flags(source(base))
     docstring = ast.get_docstring(ast.parse(text))
     assert f"{name}.py" in docstring and f" {base}.py --" not in docstring
     assert f'\nALGORITHM = "{name}"' in text
 
 
 @every_recipe
-def test_its_runs_work_with_every_tool(name, capsys):
-    script, named = written(name), ["--script", f"{name}.py"]
+def test_its_runs_work_with_every_tool_without_naming_its_file(name, capsys, real_export):
+    script = written(name)
     options = fitting_options(script, run_dir=None, threads=None, eval_freq=0, steps=20)
     (job,) = plan(Path("sweep"), [1], [], 1, [f"{name}.py", *flags(options)])
     run = job.folder
     assert not command(*job.starter[job.starter.index("train") :], *job.words, "--run-dir", run)
 
-    assert command("evaluate", run) == 2 and "--script" in capsys.readouterr().err
-    played = plainrl.evaluate.evaluate(plainrl.evaluate.Args((run,), episodes=1, script=Path(f"{name}.py")))
+    played = plainrl.evaluate.evaluate(plainrl.evaluate.Args((run,), episodes=1, seed=0))
     if not hasattr(script.Policy, "draw_noise"):
         assert played["policies"][0]["return"] == pytest.approx(float(log_rows(run)[-1]["eval_return"]), rel=1e-3)
-    assert not command("collect", run, *named, "--steps", 30, "--out", "played.npz")
-    assert not command("export", run, *named) and (run / "policy.onnx").exists()
+    assert not command("collect", run, "--steps", 30, "--out", "played.npz")
+    assert not command("export", run) and (run / "policy.onnx").exists()
 
-    agent, data = plainrl.load(run, f"{name}.py"), np.load("played.npz")
+    agent, data = plainrl.load(run), np.load("played.npz")
     chosen = agent.act(data["observations"])
     assert len(chosen[0] if agent.state_size else chosen) == 30
     capsys.readouterr()
     few = "--steps", 4, "--critic-warmup", 2, "--no-compile", "--threads", 1, "--eval-episodes", 1
-    code = command("finetune", run, *named, *few, "--run-dir", "tuned")
+    code = command("finetune", run, *few, "--run-dir", "tuned")
     assert capsys.readouterr().err.startswith("Error: ") and code == 2 if code else Path("tuned/policy.pt2").exists()

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.helpers.editing import written
-from tests.helpers.support import TINY, bandit, box_spaces, policy, set_output
+from tests.helpers.support import TINY, bandit, box_spaces, policy, set_output, two_modes
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def fql():
 
 def linear_agent(fql, **options):
     """Its velocity is x + t, and its actor gives 1.5, which is beyond the bound."""
-    agent = fql.Agent(fql.Args(hidden_sizes=(), lr=0.0, flow_steps=2, **options), box_spaces(fql))
+    agent = fql.Agent(fql.Args(hidden_sizes=(), lr=1e-12, flow_steps=2, **options), box_spaces(fql))
     set_output(agent.flow.velocity.output, 0.0)
     agent.flow.velocity.output.weight.data[0, 1:] = 1.0
     set_output(agent.policy.actor.output, 1.5)
@@ -38,7 +38,7 @@ def test_one_update_by_hand(fql, monkeypatch, options, target, q_term):
     agent.critics.nets[0].output.weight.data[0, 1] = 2.0  # So it says -0.4 of the logged action, and 3 of the bound.
     obs, action = torch.zeros(1, 1, 1), torch.full((1, 1, 1), -0.7)
     metrics = agent.update(fql.Batch(obs, action, action < 0, torch.ones(1), obs, torch.full((1,), 0.5)))
-    assert {name: value.item() for name, value in metrics.items()} == pytest.approx(
+    assert {name: value.mean().item() for name, value in metrics.items()} == pytest.approx(
         {
             "q_loss": ((target + 0.4) ** 2 + (target - 5) ** 2) / 2,
             "flow_loss": (-0.1 + 0.25 + 0.8) ** 2,  # A quarter of the way from 0.1 to -0.7 is -0.1.
@@ -54,7 +54,7 @@ def test_one_update_by_hand(fql, monkeypatch, options, target, q_term):
 
 def test_padding_is_left_out_of_the_flows_loss(fql, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", torch.zeros_like)
-    flow = fql.Flow(fql.Args(hidden_sizes=()), 1, 2)
+    flow = fql.Flow(fql.Args(hidden_sizes=()), box_spaces(fql, act_dim=2))
     set_output(flow.velocity.output, 0.0, 0.0)
     assert flow.loss(torch.zeros(1, 1), torch.tensor([[0.5, 1.0]]), torch.tensor([[True, False]])) == 0.25
 
@@ -63,7 +63,7 @@ def test_padding_is_left_out_of_the_flows_loss(fql, monkeypatch):
 @pytest.mark.parametrize("alpha, low, high", [(100.0, 0.35, 0.65), (0.1, 0.9, 1.0)])
 def test_a_large_alpha_keeps_both_modes_and_a_small_one_the_better(fql, alpha, low, high):
     settings = TINY | {"hidden_sizes": (32, 32), "lr": 5e-3, "batch_size": 128, "steps": 1500}
-    log = bandit(np.resize([-0.8, 0.8], 200), np.resize([1.0, 2.0], 200))
+    log = bandit(two_modes(0.8), np.resize([1.0, 2.0], 200))
     fql.train(fql.Args(**settings, alpha=alpha, action_low=(-1,), action_high=(1,), run_dir="run"), data=log)
     actions = policy()(np.zeros((1000, 1)))
     assert low <= np.mean(actions > 0.4) <= high and np.mean(np.abs(actions) < 0.4) < 0.2

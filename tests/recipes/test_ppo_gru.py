@@ -16,7 +16,7 @@ from tests.helpers.support import ROOT, box_spaces, checkpoint, same_weights
 
 
 @pytest.fixture
-def script(without_export):
+def script():
     return written("ppo_gru")
 
 
@@ -33,6 +33,19 @@ def halving(script, **options):
 
 def column(*values):
     return torch.tensor(values, dtype=torch.float32)[:, None]
+
+
+def test_the_written_out_cell_is_torchs(script):
+    ours, theirs = script.GRU(3, 5), torch.nn.GRUCell(3, 5)
+    theirs.load_state_dict(ours.state_dict())
+    inputs = [torch.randn(7, width, requires_grad=True) for width in (3, 5)]
+    results = [cell(*inputs) for cell in (ours, theirs)]
+    torch.testing.assert_close(*results)
+    gradients = [
+        torch.autograd.grad(result.square().sum(), [*inputs, *cell.parameters()])
+        for result, cell in zip(results, (ours, theirs), strict=True)
+    ]
+    torch.testing.assert_close(*gradients)
 
 
 def test_one_update_by_hand(script):
@@ -73,7 +86,7 @@ def test_the_memory_lasts_an_episode_and_the_update_finds_it_as_it_was(script, w
     run(script, env_id="toy_envs:Counter-v0", num_steps=7, steps=56, sequence_length=4, batch_size=16, workers=workers)
     steps = script.Rollout(*map(np.concatenate, zip(*rollouts[1:], strict=True)))  # The first ignores what it sees.
     assert (steps.state.any(-1) == (steps.obs[..., 0] > 0)).all()
-    assert len(updates) == 8 and all(abs(metrics["old_approx_kl"]) < 1e-6 for metrics in updates[2::2])
+    assert len(updates) == 8 and all(metrics["old_approx_kl"].abs().max() < 1e-6 for metrics in updates[2::2])
 
 
 def test_an_epoch_visits_every_step_in_sequences(script):
@@ -84,21 +97,22 @@ def test_an_epoch_visits_every_step_in_sequences(script):
 def test_an_episode_that_cannot_be_replayed_starts_without_a_memory(script, monkeypatch):
     options = {"env_id": "toy_envs:Target-v0", "num_steps": 3, "save_freq": 18, "eval_freq": 0}
     run(script, run_dir="whole", **options), crash(script, 30, monkeypatch, **options)
-    assert np.any(checkpoint()["parts"]["envs"]["memory"])
+    assert checkpoint()["agent"]["memory"].any()
     run(script, resume=True, **options)
     assert same_weights("run", "whole")
 
     options |= {"env_id": "toy_envs:Unrepeatable-v0", "run_dir": "other"}
     crash(script, 30, monkeypatch, **options)
+    saved = checkpoint("other")["agent"]["memory"]
     rollouts, assess = [], script.Agent.assess
     monkeypatch.setattr(script.Agent, "assess", lambda agent, steps: rollouts.append(steps) or assess(agent, steps))
     run(script, resume=True, **options)
-    assert np.any(checkpoint("other")["parts"]["envs"]["memory"]) and not rollouts[0].state[0].any()
+    assert saved.any() and not rollouts[0].state[0].any()
 
 
 def test_a_loaded_agent_samples_and_values_with_its_memory(script):
     run(script, env_id="Pendulum-v1", eval_freq=0)
-    agent, obs = plainrl.load("run", "ppo_gru.py"), [0.6, 0.8, 1.0]
+    agent, obs = plainrl.load("run"), [0.6, 0.8, 1.0]
     (action, state), (drawn, same_state) = agent.act(obs), agent.sample(obs, np.zeros(agent.state_size), seed=0)
     assert action.shape == drawn.shape == (1,) and action != drawn and (state == same_state).all()
     assert agent.state_value(obs, state) != agent.state_value(obs, 0 * state)
@@ -107,21 +121,19 @@ def test_a_loaded_agent_samples_and_values_with_its_memory(script):
 
 
 @pytest.mark.long
-def test_pictures_and_a_memory_go_into_both_files():
-    members = {"env_kwargs": {"members": True}, "obs_keys": ("camera", "angle")}
-    run(written("ppo_gru"), env_id="picture_envs:Dot-v0", cnn=True, eval_freq=0, **members)
-    file = plainrl.export.export(plainrl.export.Args(Path("run"), script=Path("ppo_gru.py")))
-    obs = {"camera": torch.randint(256, (3, 8, 10, 3), dtype=torch.uint8), "angle": 1000 + torch.rand(3, 1)}
-    given, state = {name: each.numpy() for name, each in obs.items()}, torch.rand(3, 64)
+def test_the_memory_goes_into_both_files(script, real_export):
+    run(script, env_id="Pendulum-v1", eval_freq=0)
+    file = plainrl.export.export(plainrl.export.Args(Path("run")))
+    obs, state = torch.randn(3, 3), torch.rand(3, 8)
     wanted = torch.export.load("run/policy.pt2").module()(obs, state)
-    from_onnx = onnxruntime.InferenceSession(file).run(None, given | {"state": state.numpy()})
-    for found in from_onnx, plainrl.load("run", "ppo_gru.py").act(given, state):
+    from_onnx = onnxruntime.InferenceSession(file).run(None, {"obs": obs.numpy(), "state": state.numpy()})
+    for found in from_onnx, plainrl.load("run").act(obs, state):
         torch.testing.assert_close(tuple(map(torch.from_numpy, found)), wanted)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("seed", [1, 2, 3])
-def test_it_balances_the_pole_without_seeing_any_speed_as_the_page_shows(seed):
+def test_it_balances_the_pole_without_seeing_any_speed_as_the_page_shows(seed, real_export):
     env, commands, loop = (code for _, code in blocks(page("recipes.md").partition("## A policy with memory")[2])[:3])
     Path("blind.py").write_text(env), Path("loop.py").write_text(loop)
     commands = commands.replace("--run-dir", f"--seed {seed} --run-dir").replace("python ", f"{sys.executable} ")

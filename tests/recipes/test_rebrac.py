@@ -17,7 +17,9 @@ def rebrac():
 
 def by_hand(rebrac, args):
     """Both actors give (0.5, 0.5). The log has (0, 0), then (0, -0.5), and its rows go on, are cut off, and end."""
-    agent = rebrac.Agent(replace(args, hidden_sizes=(), lr=0.0, gamma=0.9, policy_noise=0.0), box_spaces(rebrac, 1, 2))
+    agent = rebrac.Agent(
+        replace(args, hidden_sizes=(), lr=1e-12, gamma=0.9, policy_noise=0.0), box_spaces(rebrac, 1, 2)
+    )
     for actor in agent.policy.actor, agent.target_actor:
         set_output(actor[0], math.atanh(0.5), math.atanh(0.5))
     for net, q in zip([*agent.target_critics.nets, *agent.critics.nets], [20.0, 10.0, 4.0, -2.0], strict=True):
@@ -33,7 +35,7 @@ def test_one_update_by_hand(rebrac):
     assert set(agent.update(batch, update_actor=False)) == {"q_loss", "q_mean"}
     assert agent.target_critics.nets[0][-1].bias == 20
     q_loss = (3.75**2 + 6**2 + 3**2 + 9.75**2 + 12**2 + 3**2) / 3
-    assert {name: value.item() for name, value in agent.update(batch).items()} == pytest.approx(
+    assert {name: value.mean().item() for name, value in agent.update(batch).items()} == pytest.approx(
         {"q_loss": q_loss, "q_mean": 4, "bc_loss": 0.5, "actor_loss": 3 * 0.5 + 2 / 2}
     )
     assert agent.target_critics.nets[0][-1].bias.item() == pytest.approx(18.4)
@@ -57,7 +59,7 @@ def test_the_next_action_never_comes_from_another_episode(rebrac):
     assert batch.next_action[batch.has_next, 0].tolist() == [1, 3, 4]
 
 
-def test_shuffled_rows_need_the_second_penalty_off(rebrac, without_export):
+def test_shuffled_rows_need_the_second_penalty_off(rebrac):
     order = np.random.default_rng(0).permutation(120)
     np.savez("data.npz", **{name: column[order] for name, column in random_arrays().items()})
     with pytest.raises(rebrac.UsageError, match="--critic-bc 0"):
@@ -73,8 +75,8 @@ def test_the_actor_climbs_q_as_far_as_the_penalty_lets_it(rebrac):
     assert policy()([[0]]).item() == pytest.approx(0.225, abs=0.06)
 
 
-def test_fine_tuning_keeps_the_actors_delay(rebrac, without_export):
+def test_fine_tuning_keeps_the_actors_delay(rebrac):
     run(rebrac, steps=10)
     few = "--steps 20 --critic-warmup 0 --no-compile --threads 1 --eval-episodes 1 --run-dir tuned"
-    assert not plainrl("finetune", "run", "--script", "rebrac.py", *few.split())
+    assert not plainrl("finetune", "run", *few.split())
     assert [checkpoint("tuned")["agent"][f"{name}_optimizer.count"] for name in ("policy", "critic")] == [15, 30]

@@ -20,9 +20,9 @@ def test_one_update_by_hand(sac, monkeypatch):
     set_output(agent.policy.actor[-1], 0.0, 0.0)
     for critic, q in zip([*agent.target_critics, *agent.critics], [20.0, 10.0, 3.0, 1.0], strict=True):
         set_output(critic.net[-1], q)
-    metrics = agent.update(sac.Batch(zeros, zeros, torch.ones(2), zeros, torch.tensor([0.0, 1.0])))
+    metrics = agent.update(sac.Batch(zeros, zeros, torch.ones(2), zeros, torch.tensor([0.9, 0.0])))
     target = 1 + 0.9 * (10 + 2 * 0.551377)  # And 1 at the terminal.
-    assert {name: value.item() for name, value in metrics.items()} == pytest.approx(
+    assert {name: value.mean().item() for name, value in metrics.items()} == pytest.approx(
         {
             "q_loss": ((target - 3) ** 2 + (target - 1) ** 2 + 2**2 + 0) / 2,
             "q_mean": 3,
@@ -53,7 +53,7 @@ def test_the_log_probability_is_right_where_tanh_has_reached_one(sac, monkeypatc
 
 
 def test_discrete_actions_are_refused(sac):
-    with pytest.raises(sac.UsageError, match="not a Box of floats"):
+    with pytest.raises(sac.UsageError, match="Discrete.*use ppo.py"):
         run(sac, env_id="CartPole-v1")
 
 

@@ -1,3 +1,5 @@
+import sys
+
 import gymnasium as gym
 import pytest
 import torch
@@ -16,6 +18,7 @@ def quick_runs(request, monkeypatch):
         keep_in_memory(monkeypatch)
     if not {"long", "smoke"} & {mark.name for mark in request.node.iter_markers()}:  # These start other processes.
         monkeypatch.setattr(gym.spec("Pendulum-v1"), "max_episode_steps", 25)  # Or evaluating would take the most time.
+    monkeypatch.setattr(sys, "path", list(sys.path))  # A run adds its working folder.
     yield
-    torch.set_float32_matmul_precision("highest")  # A run sets these for the whole process.
+    torch.backends.cuda.matmul.allow_tf32 = False  # A run sets these for the whole process.
     torch.set_num_threads(1)

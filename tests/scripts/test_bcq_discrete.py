@@ -10,7 +10,7 @@ from tests.helpers.support import ROOT, bandit, checkpoint, learn, policy, set_o
 
 
 def spaces(first, last):
-    return bcq.Spaces([{"key": "obs", "size": 1, "one_hot_start": None}], [first], [last], discrete=True)
+    return bcq.Spaces(1, [first], [last])
 
 
 @pytest.mark.parametrize(
@@ -91,17 +91,17 @@ def ids(actions, **options):
 )
 def test_the_number_of_actions(options, last, unseen, capsys):
     assert ids([0, 2, 3], **options) == ([0], [last])
-    assert capsys.readouterr().err.endswith(f"never chosen: [{unseen}]\n")
+    assert f"never chosen: [{unseen}]\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     "actions, options, message",
     [
-        ([0, 0.5], {}, "row 1 is 0.5"),
-        ([[0, 1], [1, 0]], {}, r"\(1, 2\) observations and actions"),
-        ([0, 1, 7], {"num_actions": 5}, "row 2 is 7"),
-        ([0, 1], {"num_actions": 3, "env_id": "toy_envs:Five-v0"}, "has 5 actions"),
-        ([0, 1], {"env_id": "Pendulum-v1"}, "not Discrete.*iql.py"),
+        ([0, 0.5], {}, "one id from 0 to 0.*continuous actions, use iql.py"),
+        ([[0, 1], [1, 0]], {}, "not every action is one id"),
+        ([0, 1, 7], {"num_actions": 5}, "one id from 0 to 4.*--num-actions"),
+        ([0, 1], {"num_actions": 3, "env_id": "toy_envs:Five-v0"}, "there are 5 ids"),
+        ([0, 1], {"env_id": "Pendulum-v1"}, "Box.*one Discrete.*iql.py"),
     ],
 )
 def test_actions_that_are_no_ids_are_refused(actions, options, message):
@@ -110,7 +110,7 @@ def test_actions_that_are_no_ids_are_refused(actions, options, message):
 
 
 def test_stop_return_ends_the_run_for_good():
-    with pytest.raises(bcq.UsageError, match="--stop-return needs evaluations"):
+    with pytest.raises(bcq.UsageError, match="--stop-return needs an --env-id"):
         small_run("bcq_discrete", stop_return=5.0, env_id=None)
     assert small_run("bcq_discrete", stop_return=5.0, save_freq=0)["steps"] == checkpoint()["step"] == 20
     assert small_run("bcq_discrete", stop_return=5.0, resume=True)["steps"] == 20
@@ -122,7 +122,8 @@ def test_an_id_that_never_occurs_is_never_chosen(threshold):
     rng = np.random.default_rng(0)
     actions, obs = rng.choice([0, 1, 2, 99], 300), rng.normal(size=(300, 2))
     learn("bcq_discrete", bandit(actions, -5 - rng.random(300), obs), steps=50, unlikely_action_threshold=threshold)
-    assert set(policy()(100 * rng.normal(size=(500, 2)))) <= {0, 1, 2, 99}
+    broken = [[np.nan, 0], [np.nan, np.nan], [np.inf, -np.inf], [3e38, -3e38]]
+    assert set(policy()([*100 * rng.normal(size=(500, 2)), *broken])) <= {0, 1, 2, 99}
 
 
 def test_the_rate_falls_linearly_unless_that_is_switched_off():
@@ -138,3 +139,9 @@ def test_a_row_that_calibrates_teaches_the_behaviour_model_only_doubt():
     zero = torch.zeros(1, 1)
     agent.update(bcq.Batch(zero, torch.tensor([0]), zero[0], zero, zero[0], torch.tensor([True])))
     assert agent.policy.doubt > 0 and agent.policy.behavior[-1].bias.tolist() == [-3, 3]
+
+
+def test_a_broken_sensor_gives_a_logged_id_where_the_log_lacks_the_first():
+    rng = np.random.default_rng(0)
+    learn("bcq_discrete", bandit(rng.integers(17, 24, 100), rng.random(100), rng.normal(size=(100, 2))), steps=5)
+    assert set(policy()([[np.nan, 0], [np.inf, 0]])) <= set(range(17, 24))

@@ -5,45 +5,18 @@ from pathlib import Path
 import pytest
 
 import iql
-from tests.helpers.support import SCRIPTS, flags, module, run_main, small_options, small_run
+from tests.helpers.support import RECIPES, SCRIPTS, flags, module, run_main, small_options, small_run
 
 # The spellings of the programs that the scripts descend from.
-ALIASES = {
-    "iql": {"expectile": "tau", "discount": "gamma", "num-iterations": "steps"},
-    "dql": {
-        "tau": "target_update_rate",
-        "target-ema-rate": "target_update_rate",
-        "discount": "gamma",
-        "scale-reward-factor": "reward_scale",
-        "min-sampling-denoising-std": "min_sampling_std",
-        "randn-clip-value": "noise_clip",
-    },
-    "bcq_discrete": {
-        "estimation-step": "n_step",
-        "discount-factor": "gamma",
-        "load-buffer-name": "dataset",
-        "task": "env_id",
-        "test-num": "eval_episodes",
-        "eps-test": "eval_epsilon",
-    },
-    "td3": {"update-freq": "policy_frequency", "tau": "target_update_rate", "total-timesteps": "steps"},
-    "ddpg": {"eps": "epsilon", "memory-capacity": "buffer_size", "tau": "target_update_rate"},
-    "ppo": {
-        "clip": "clip_coef",
-        "lamda": "gae_lambda",
-        "loss-coeff-entropy": "ent_coef",
-        "clip-grad-norm": "max_grad_norm",
-        "optim-epoch": "update_epochs",
-        "total-timesteps": "steps",
-    },
-}
+CLEANRL = {"learning-rate": "lr", "tau": "target_update_rate", "total-timesteps": "steps"}
+ALIASES = {"iql": {"discount": "gamma", "num-iterations": "steps"}, "td3": CLEANRL, "ddpg": CLEANRL}
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", ALIASES)
 @pytest.mark.parametrize("dash", ["-", "_"])
 def test_aliases(name, dash):
-    for alias, field in (ALIASES[name] | {"learning-rate": "lr"}).items():
-        assert getattr(module(name).parse_args([f"--{alias.replace('-', dash)}=7"]), field) in ("7", 7)
+    for alias, field in ALIASES[name].items():
+        assert getattr(module(name).parse_args([f"--{alias.replace('-', dash)}=1"]), field) == 1
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -76,7 +49,7 @@ def test_a_config_gives_way_to_flags_and_to_a_later_config():
         encoding="utf-8-sig",
     )
     Path("b.toml").write_text("beta = 5\nnormalize_returns = false")
-    args = iql.parse_args(["--expectile", "0.8", "--config", "a.toml", "--compile", "--config", "b.toml"])
+    args = iql.parse_args(["--tau", "0.8", "--config", "a.toml", "--compile", "--config", "b.toml"])
     wanted = {"tau": 0.8, "beta": 5, "steps": 10**6, "hidden_sizes": (8, 4), "reward_shift": -1, "lr": 1e-5}
     assert args == iql.Args(**wanted, action_low=(-1, -2.5e-7), env_kwargs={"g": 3.0})
 
@@ -109,13 +82,17 @@ def test_a_wrong_config_is_named(text, said, monkeypatch, capsys):
         ("bcq_discrete", "n_step"),
         ("bcq_discrete", "num_actions"),
         ("ppo", "num_envs"),
+        ("ppo", "num_steps"),
     ],
 )
-def test_an_absurd_size_is_refused(name, field, monkeypatch, capsys):
+def test_an_absurd_size_is_refused_before_anything_starts(name, field, monkeypatch, capsys):
+    monkeypatch.setattr(module(name), "train", lambda args: pytest.fail("it began to train"))
     code, line = run_main(name, flags(small_options(name, **{field: 10**9})), monkeypatch, capsys)
-    assert code == 2 and field.replace("_", "-") in line and not Path("run").exists()
+    assert code == 2 and field.replace("_", "-") in line
 
 
-def test_native_batches_name_the_package(monkeypatch, capsys):
-    code, line = run_main("ppo", ["--vector", "native"], monkeypatch, capsys)
-    assert code == 2 and "plainrl ppo" in line
+@pytest.mark.parametrize("name", SCRIPTS + RECIPES)
+def test_by_default_a_run_saves_at_least_as_often_as_it_evaluates(name):
+    args = module(name).Args()
+    assert args.save_freq > 0 and args.eval_freq % args.save_freq == 0
+    assert args.save_freq < (args.steps or 10_000)  # Offline, 0 leaves the number to the script.

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,27 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import iql
+import dql
 from tests.helpers.editing import edited, run
+from tests.helpers.fake_gpu import fake_gpu
 from tests.helpers.stopping import crash_at, finish, kill_and_resume
-from tests.helpers.support import SCRIPTS, checkpoint, launch, module, same_weights, small_options, small_run
+from tests.helpers.support import (
+    RECIPES,
+    SCRIPTS,
+    checkpoint,
+    flags,
+    launch,
+    module,
+    same_weights,
+    small_options,
+    small_run,
+)
 
 long = pytest.mark.long
+
+
+def warnings_in(printed):
+    return [line for line in printed.splitlines() if line.startswith("Warning")]
 
 
 @pytest.mark.parametrize("max_grad_norm", [0.0, 0.05])
@@ -22,7 +38,7 @@ def test_adam_is_torchs_adam(max_grad_norm):
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
     theirs = copy.deepcopy(ours)
-    optimizer = iql.Adam(ours.parameters(), 0.01, max_grad_norm, eps=1e-5)
+    optimizer = dql.Adam(ours.parameters(), 0.01, max_grad_norm, eps=1e-5)
     reference = torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
     for x in torch.randn(30, 5, 3):
         optimizer.minimize(ours(x).square().mean())
@@ -33,9 +49,11 @@ def test_adam_is_torchs_adam(max_grad_norm):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["bcq_discrete", *(pytest.param(x, marks=long) for x in SCRIPTS if "bcq" not in x)])
+@pytest.mark.parametrize(
+    "name", ["bcq_discrete", *(pytest.param(x, marks=long) for x in SCRIPTS + RECIPES if x != "bcq_discrete")]
+)
 def test_the_update_is_one_graph_for_the_whole_run(name, monkeypatch):
-    """Traced as the compiler would, but run as it is. TD3 has a second graph, without the actor."""
+    """Traced as the compiler would, but run as it is. TD3 and ReBRAC have a second graph, without the actor."""
     graphs, compile = [], torch.compile
 
     def backend(graph, _):
@@ -46,14 +64,31 @@ def test_the_update_is_one_graph_for_the_whole_run(name, monkeypatch):
         return compile(*function, **given | {"backend": backend})
 
     monkeypatch.setattr(torch, "compile", without_inductor)
-    assert small_run(name, compile=True, eval_freq=0)["compiled"] and len(graphs) == 1 + (name == "td3")
+    assert small_run(name, compile=True, eval_freq=0)["compiled"] and len(graphs) == 1 + (name in ("td3", "rebrac"))
 
 
 def test_on_a_gpu_the_graph_is_a_cuda_graph(monkeypatch):
     asked = {}
-    monkeypatch.setattr(torch, "compile", lambda **given: asked.update(given) or (lambda function: function))
-    iql.compiled(dict, iql.Args(device="cuda"))
+    monkeypatch.setattr(torch, "compile", lambda function, **given: asked.update(given) or function)
+    with fake_gpu():
+        small_run("iql", device="cuda", compile=True, steps=1, env_id=None)
     assert asked["fullgraph"] and asked["options"]["triton.cudagraphs"]
+
+
+def test_a_ctrl_c_while_compiling_is_no_failure_to_compile(monkeypatch, capsys):
+    """A terminal sends it to the C++ compiler too, which then fails."""
+    compile = torch.compile
+
+    def interrupted(graph, inputs):
+        signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("the C++ compiler died")
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=interrupted, fullgraph=True))
+    monkeypatch.setattr("sys.argv", ["bcq_discrete.py", *flags(small_options("bcq_discrete", compile=True))])
+    with pytest.raises(SystemExit) as stop:
+        module("bcq_discrete").main()
+    printed = capsys.readouterr().out
+    assert stop.value.code == 130 and "--resume" in printed and not warnings_in(printed)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +103,7 @@ def test_what_cannot_be_compiled_costs_one_line_and_runs_eager(statement, monkey
     monkeypatch.setenv("PYTHONBREAKPOINT", "0")
     step = "self.value_optimizer.minimize(v_loss)\n"
     assert not run(edited("iql", (step, f"{step}        {statement}\n")), compile=True)["compiled"]
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = warnings_in(capsys.readouterr().out)
     assert "eager" in line
     small_run("iql", run_dir="stock")
     assert same_weights("run", "stock")
@@ -81,8 +116,10 @@ def test_a_missing_or_failing_compiler_costs_one_line_and_no_update(compiler):
     Path("g++").write_text('#!/bin/sh\ncase "$*" in *.cpp*|*.h*) echo "no C++20" >&2; exit 1;; esac\nexec g++ "$@"')
     Path("g++").chmod(0o755)
     variables = {"CXX": str(Path.cwd() / compiler), "TORCHINDUCTOR_CACHE_DIR": str(Path.cwd() / "cache")}
-    with launch("bcq_discrete", small_options("bcq_discrete", compile=True, eval_freq=0), variables) as process:
-        (line,) = finish(process, 0).splitlines()
+    options = small_options("bcq_discrete", compile=True, eval_freq=0)
+    with open("printed", "w") as printed, launch("bcq_discrete", options, variables, stdout=printed) as process:
+        assert finish(process, 0) == ""
+    (line,) = warnings_in(Path("printed").read_text())
     small_run("bcq_discrete", run_dir="eager", eval_freq=0)
     assert "eager" in line and same_weights("run", "eager")
 
@@ -129,7 +166,7 @@ def test_the_update_never_reads_from_the_device(name, changes, monkeypatch):
     inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), inputs)
     with Watch() as watch:
         metrics = agent.update(*inputs)
-    assert all(value.is_meta and value.shape == () for value in metrics.values())
+    assert all(value.is_meta for value in metrics.values())
     assert {device for device, _ in watch.seen} == {"meta"} and ("meta", torch.float64) not in watch.seen
 
 

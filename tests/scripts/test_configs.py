@@ -1,13 +1,13 @@
 """The files in configs/."""
 
 import re
+import tomllib
 from dataclasses import replace
 
 import pytest
 
-from plainrl.scripts import RECIPES
-from tests.helpers.editing import written
-from tests.helpers.support import ROOT, SCRIPTS, module
+from plainrl.scripts import FOR_PIXELS
+from tests.helpers.support import RECIPES, ROOT, SCRIPTS, module
 
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.toml"))
 UNSCALED = "--no-norm-obs --no-norm-reward"
@@ -43,7 +43,10 @@ class Accepted(BaseException):
 
 
 def scripts_of(config):
-    return [name for name in [*SCRIPTS, *RECIPES] if f"_{name}_" in f"_{config}"]
+    """For pictures, `plainrl` takes a recipe in the script's place."""
+    names = [name for name in [*SCRIPTS, *RECIPES] if f"_{name}_" in f"_{config}"]
+    has_pictures = tomllib.loads((ROOT / "configs" / f"{config}.toml").read_text()).get("cnn")
+    return [FOR_PIXELS.get(name, name) for name in names] if has_pictures else names
 
 
 def parsed(script, config, words=""):
@@ -57,11 +60,11 @@ def test_each_config_is_accepted_by_the_scripts_in_its_name(config, capsys):
 
     assert scripts_of(config) and (ROOT / "configs" / f"{config}.toml").read_text().startswith("# ")
     for name in scripts_of(config):
-        script = module(name) if name in SCRIPTS else written(name)
+        script = module(name)
         assert parsed(script, config) != script.Args()
         with pytest.raises(Accepted):
             script.train(replace(parsed(script, config), device="cpu", threads=1), env=accept)
-    assert not capsys.readouterr().err
+    assert "Warning" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("config", MEASURED)
@@ -78,7 +81,7 @@ def test_a_reference_config_switches_off_the_scripts_own_scaling_and_targets(con
     args = parsed(module(name), config)
     if name in ("td3", "ddpg"):
         assert not args.norm_obs and not args.norm_reward
-    elif name == "bcq_discrete":
+    elif "bcq" in name:
         assert args.reward_scale == 1 and not args.calibrate and not args.anneal_lr
     else:
         assert args.reward_scale or args.reward_shift is not None or args.normalize_returns

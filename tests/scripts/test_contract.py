@@ -1,11 +1,15 @@
 """What all six scripts promise about exits and the run folder."""
 
+import csv
 import io
 import json
 import re
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -23,6 +27,7 @@ from tests.helpers.support import (
     module,
     policy,
     policy_json,
+    random_arrays,
     run_main,
     same_weights,
     small_options,
@@ -45,9 +50,9 @@ def test_the_run_folder(name):
     assert summary["best_eval_return"] == max(float(row["eval_return"]) for row in rows[1::2])
     assert (summary["steps"], summary["compiled"]) == (40, False) and summary["steps_per_second"] > 0
     if name in OFFLINE:
-        assert (summary["transitions"], summary["episodes"]) == (120, 6)
+        assert summary["transitions"] == 120
     assert sorted(path.name for path in Path("run").glob("checkpoints/step_*")) == ["step_20.pt", "step_40.pt"]
-    assert checkpoint()["format_version"] == 3 and Path("run/policy_best.pt2").exists()
+    assert checkpoint()["format_version"] == 4 and Path("run/policy_best.pt2").exists()
 
 
 @every_script
@@ -64,11 +69,9 @@ def test_the_run_folder(name):
         ("--env-id Nowhere-v0", "Nowhere"),
         ("--env-id no_such_module:Arm-v0", "no_such_module"),
         ("--resume", "--run-dir"),
-        ("--run-dir a_file/run", "--run-dir"),
     ],
 )
 def test_bad_input_exits_2_with_one_line_and_writes_nothing(name, words, named, monkeypatch, capsys):
-    Path("a_file").touch()
     command = flags(small_options(name)) + words.split()
     before = set(Path().rglob("*"))
     code, line = run_main(name, command, monkeypatch, capsys)
@@ -128,11 +131,18 @@ def test_a_run_is_never_overwritten(monkeypatch, capsys):
     assert code == 2 and "--resume" in line and files() == before
 
 
-def test_a_users_own_files_are_never_overwritten():
-    Path("script.py").write_text("mine")
+def test_a_run_folder_that_cannot_be_made_is_named_in_one_line(monkeypatch, capsys):
+    Path("a_file").touch()
+    code, line = run_main("td3", flags(small_options("td3", run_dir="a_file/run")), monkeypatch, capsys)
+    assert code == 1 and line.startswith("Error: ") and "a_file/run" in line
+
+
+@pytest.mark.parametrize("file", ["script.py", "policy.pt2"])
+def test_a_users_own_files_are_never_overwritten(file):
+    Path(file).write_text("mine")
     with pytest.raises(module("ppo").UsageError, match="another --run-dir"):
         small_run("ppo", run_dir=".")
-    assert Path("script.py").read_text() == "mine"
+    assert Path(file).read_text() == "mine"
 
 
 def test_an_environment_module_is_found_in_the_working_folder_and_the_runs_name_is_one_word(monkeypatch):
@@ -156,10 +166,10 @@ def test_a_policy_file_needs_only_torch_holds_its_normaliser_and_names_no_folder
     )
     printed = subprocess.run([sys.executable, "-I", "-c", code], capture_output=True, text=True, check=True).stdout
     live = trained_agent("ppo").policy
-    assert live.encoder.standardize.mean.item() == pytest.approx(1000, abs=15)
+    assert live.standardize.mean.item() == pytest.approx(1000, abs=15)
     np.testing.assert_allclose(json.loads(printed), live(torch.cat([obs[:1], obs])), atol=1e-6)
 
-    assert policy_json()["probe"] == checkpoint()["probe"] == module("ppo").probe(trained_agent("ppo"))
+    assert policy_json()["spaces"] == checkpoint()["spaces"] and policy_json()["settings"]["run_dir"] == "run"
     for folder in Path.cwd(), Path(module("ppo").__file__).parent, Path(sys.prefix):
         assert str(folder).encode() not in Path("run/policy.pt2").read_bytes()
 
@@ -220,3 +230,49 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     small_run("ppo")
     assert "40/40" in terminal.getvalue()
+
+
+def test_a_row_of_the_log_costs_the_same_however_many_came_before(monkeypatch):
+    """Only a new column, or an evaluation, makes it write the file anew."""
+    written, write_row = [], csv.DictWriter.writerow
+    monkeypatch.setattr(csv.DictWriter, "writerow", lambda table, row: written.append(row) or write_row(table, row))
+    monkeypatch.setattr(csv.DictWriter, "writerows", lambda table, rows: [table.writerow(row) for row in rows])
+    small_run("td3", steps=100, log_freq=1, eval_freq=0, save_freq=0)
+    assert [row["step"] for row in log_rows()] == [str(step) for step in range(1, 101)]
+    assert len(written) < 500  # Writing them all each time takes 5,050.
+
+
+def test_the_rate_leaves_out_evaluation_and_the_seconds_count_on_after_resuming(monkeypatch):
+    """On a clock that an update moves by 1 second, and an evaluation by 1,000."""
+    script, clock = module("iql"), [1e9]
+    update = script.Agent.update
+
+    def passing(seconds):
+        clock[0] += seconds
+        return 0.0
+
+    def env():
+        return Toy(pay=lambda _: passing(1000), ends_at=1)
+
+    monkeypatch.setattr(script, "time", SimpleNamespace(time=lambda: clock[0], strftime=time.strftime))
+    monkeypatch.setattr(script.Agent, "update", lambda *given: passing(1) or update(*given))
+    for steps in 30, 40:
+        options = small_options("iql", env_id=None, steps=steps, resume=steps == 40)
+        script.train(script.Args(**options), data=random_arrays(obs_dim=1), env=env)
+        passing(50_000)
+    assert [float(row["steps_per_second"]) for row in log_rows()] == pytest.approx([1] * 4)
+    seconds = [float(row["seconds"]) for row in log_rows()]
+    assert seconds[:3] == [10, 20, 1030] and 1040 <= seconds[3] <= 2040
+
+
+@every_script
+def test_notes_stay_with_the_run(name):
+    script, notes = module(name), {"robot": {"arm": "left", "joints": [1, 2]}}
+    script.train(script.Args(**small_options(name, steps=10)), notes=notes)
+    assert small_run(name, steps=20, resume=True)["robot"] == checkpoint()["notes"]["robot"] == notes["robot"]
+
+
+@pytest.mark.parametrize("name", ["iql", "td3", "ppo"])
+def test_it_trains_outside_the_main_thread(name):
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(small_run, name, steps=20).result()["steps"] == 20

@@ -3,13 +3,17 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import iql
+from picture_envs import record
 from tests.helpers.stopping import kill_and_resume
 from tests.helpers.support import (
+    RECIPES,
     ROOT,
     SCRIPTS,
     checkpoint,
@@ -33,25 +37,30 @@ def graphed_agrees_with_eager(name, atol=1e-4, **options):
     torch.testing.assert_close(checkpoint("graphed")["agent"], checkpoint("eager")["agent"], atol=atol, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", SCRIPTS + RECIPES)
 def test_graphed_updates_agree_with_eager_ones(name):
     """Both draw the same batches and noise, so frozen noise or a frozen schedule would part them."""
-    graphed_agrees_with_eager(name)
+    options = {}
+    if "pixels" in name:
+        options["env_id"] = "picture_envs:Dot-v0"
+        np.savez("data.npz", **record(120))
+    graphed_agrees_with_eager(name, **options)
 
 
 def test_graphed_mixed_precision_agrees_with_eager():
     graphed_agrees_with_eager("bcq_discrete", atol=5e-3, precision="mixed")
 
 
-def test_each_replay_draws_fresh_noise_and_keeps_earlier_results():
+def test_each_replay_draws_fresh_noise():
     total = torch.zeros(4, device=DEVICE)
 
     def draw():
         total.add_(noise := torch.randn_like(total))
         return {"noise": noise.sum()}
 
-    replay = iql.compiled(draw, args := iql.Args(device=DEVICE))
-    draws = [replay()["noise"] for _ in range(8)]
+    args = iql.Args(device=DEVICE)
+    replay = iql.compiled(draw, SimpleNamespace(args=args, stop_if_signalled=lambda: None), static=[total])
+    draws = [replay()["noise"].clone() for _ in range(8)]  # The next replay may overwrite its result.
     assert args.compile and len({float(each) for each in draws}) == 8
     torch.testing.assert_close(sum(draws), total.sum())
 
@@ -66,8 +75,8 @@ def test_a_killed_graphed_run_resumes(name):
 
 @pytest.mark.parametrize("name", ["iql", "ppo"])
 def test_a_run_goes_on_where_there_is_no_gpu(name, real_export):
-    summary = small_run(name, **SETTINGS, compile=True)
-    assert len(policy()(torch.zeros(7, summary["observations"][0]["size"]).numpy())) == 7
+    small_run(name, **SETTINGS, compile=True)
+    assert len(policy()(torch.zeros(7, checkpoint()["spaces"]["obs_dim"]).numpy())) == 7
     with launch(name, small_options(name, steps=80, resume=True), env={"CUDA_VISIBLE_DEVICES": ""}) as process:
         errors = process.communicate()[1]
     assert process.returncode == 0, errors

@@ -15,6 +15,7 @@ from tests.helpers.support import (
     random_arrays,
     set_output,
     small_run,
+    two_modes,
 )
 
 
@@ -38,7 +39,7 @@ def test_the_schedules():
 
 
 def test_the_activation_is_mish():
-    net = dql.MLP(1, 1, 1)
+    net = dql.MLP(1, [1], 1)
     for name, weight in net.named_parameters():
         weight.data.fill_("weight" in name)
     x = torch.cat([torch.linspace(-30, 30, 601), torch.tensor([-1e6, 1e6])])[:, None].requires_grad_()
@@ -50,7 +51,8 @@ def test_the_activation_is_mish():
 @pytest.mark.parametrize("qs, losses", [((3.0, -12.0), {-3 / 12, 12 / 3}), ((0.0, 0.0), {0})])
 def test_the_q_term_climbs_the_critic_that_a_coin_picks_and_is_scaled_by_the_other(qs, losses):
     torch.manual_seed(0)
-    agent = dql.Agent(paper(hidden_sizes=(), lr=0.0, eta=2.0), box_spaces(dql))
+    agent = dql.Agent(paper(hidden_sizes=(), eta=2.0), box_spaces(dql))
+    agent.critic_optimizer.lr.zero_()
     for net, q in zip(agent.critics.nets, qs, strict=True):
         set_output(net.output, q)
     seen = [agent.update(two_episodes()) for _ in range(10)]
@@ -59,14 +61,14 @@ def test_the_q_term_climbs_the_critic_that_a_coin_picks_and_is_scaled_by_the_oth
 
 
 def test_the_sampler_clips_its_noise_floors_its_deviation_and_keeps_the_bounds():
-    actor = dql.Actor(paper(predict_epsilon=False, noise_clip=3.0, hidden_sizes=(4,)), 1, 1)
+    actor = dql.Actor(paper(predict_epsilon=False, noise_clip=3.0, hidden_sizes=(4,)), box_spaces(dql))
     obs, noise = torch.zeros(1, 1), torch.full((1, 6, 1), 50.0)
     set_output(actor.net.output, 0.2)
     assert [actor.sample(obs, noise, floor).item() for floor in (0, 0.1, 1)] == pytest.approx([0.2, 0.5, 1])
 
 
 def test_the_network_works_on_magnified_actions_and_the_sampler_shrinks_them_again():
-    actor = dql.Actor(dql.Args(action_gain=4.0, hidden_sizes=(4,)), 1, 1)
+    actor = dql.Actor(dql.Args(action_gain=4.0, hidden_sizes=(4,)), box_spaces(dql))
     obs, noise = torch.zeros(1, 1), torch.ones(1, 6, 1)
     set_output(actor.net.output, 3.0)
     assert actor.denoising_loss(obs, torch.tensor([[0.25]]), torch.tensor([[True]])) == (3 - 4 * 0.25) ** 2
@@ -77,7 +79,7 @@ def test_the_network_works_on_magnified_actions_and_the_sampler_shrinks_them_aga
 
 def test_dropout_acts_in_the_cloning_loss_and_never_in_a_sample():
     torch.manual_seed(0)
-    actor, obs = dql.Actor(dql.Args(dropout=0.5, hidden_sizes=(1,)), 1, 1), torch.zeros(10_000, 1)
+    actor, obs = dql.Actor(dql.Args(dropout=0.5, hidden_sizes=(1,)), box_spaces(dql)), torch.zeros(10_000, 1)
     set_output(actor.net.hidden[0], 30.0)  # Mish leaves a large input as it is.
     set_output(actor.net.output, 0.0)
     actor.net.output.weight.data.fill_(1 / 60)  # So the guess is 0.5, or with dropout 0 or 1.
@@ -93,7 +95,7 @@ def test_only_the_actors_rate_is_annealed(anneal, share):
 
 
 def test_padding_is_left_out_of_the_cloning_loss():
-    actor = dql.Actor(dql.Args(predict_epsilon=False, hidden_sizes=(4,)), 1, 2)
+    actor = dql.Actor(dql.Args(predict_epsilon=False, hidden_sizes=(4,)), box_spaces(dql, act_dim=2))
     set_output(actor.net.output, 0.0, 0.0)
     assert actor.denoising_loss(torch.zeros(1, 1), torch.tensor([[0.5, 1.0]]), torch.tensor([[True, False]])) == 0.25
 
@@ -127,22 +129,24 @@ def test_chunks_stop_at_an_episodes_end_and_keep_its_last_reward():
     assert batch.reward.tolist() == pytest.approx([1.9, 1, 1000, 1000, 1000])
     assert batch.discount.tolist() == pytest.approx([0.81, 0.9, 0, 0, 0])
     assert batch.next_obs.flatten().tolist() == [2, 2, 13, 13, 13]
-    assert batch.real.sum((1, 2)).tolist() == [2, 1, 3, 2, 1]
+    assert batch.is_real.sum((1, 2)).tolist() == [2, 1, 3, 2, 1]
     assert batch.action[0].flatten().tolist() == pytest.approx([0, 0.01, 0.01])
 
 
 def test_a_target_spans_only_the_steps_that_are_carried_out():
     batch = two_episodes(horizon_steps=3, act_steps=2, cond_steps=3)
-    assert batch.reward[2] == 190 and batch.discount[2] == pytest.approx(0.81) and batch.real[2].all()
+    assert batch.reward[2] == 190 and batch.discount[2] == pytest.approx(0.81) and batch.is_real[2].all()
     assert batch.obs[..., 0].tolist() == [[0, 0, 0], [0, 0, 1], [10, 10, 10], [10, 10, 11], [10, 11, 12]]
     assert batch.next_obs[..., 0].tolist() == [[0, 1, 2], [0, 1, 2], [10, 11, 12], [11, 12, 13], [11, 12, 13]]
 
 
-def test_evaluation_stacks_observations_and_stops_inside_a_chunk():
-    agent, seen = dql.Agent(dql.Args(horizon_steps=3, act_steps=2, cond_steps=3, hidden_sizes=()), box_spaces(dql)), []
-    agent.policy.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].flatten().tolist()))
-    scores = dql.evaluate(agent.requires_grad_(False), dql.make_env(dql.Args(env_id="toy_envs:Counter-v0"), None), 2)
-    assert seen == [[0, 0, 0], [0, 1, 2]] * 2 and scores["eval_return"] == scores["eval_length"] == 3
+def test_evaluation_stacks_observations_and_stops_inside_a_chunk(monkeypatch):
+    seen, forward = [], dql.Policy.forward
+    monkeypatch.setattr(dql.Policy, "forward", lambda acting, obs: seen.append(obs.flatten()) or forward(acting, obs))
+    chunks = {"horizon_steps": 3, "act_steps": 2, "cond_steps": 3}
+    summary = learn("dql", random_arrays(obs_dim=1), env_id="toy_envs:Counter-v0", steps=1, eval_episodes=2, **chunks)
+    assert torch.stack(seen).tolist() == [[0, 0, 0], [0, 1, 2]] * 2
+    assert summary["eval_return"] == summary["eval_length"] == 3
 
 
 def test_a_chunked_policy_with_history_exports(real_export):
@@ -174,7 +178,7 @@ def test_the_averaged_actor_is_a_copy_until_it_starts_and_then_moves_every_fifth
 @pytest.mark.parametrize("eta, least, most", [(0.0, 0.3, 0.7), (2.0, 0.9, 1.0)])
 def test_cloning_keeps_both_modes_and_q_moves_to_the_better(eta, least, most):
     """An actor that cloned its own samples, and not the data, would have no reason to be near either mode."""
-    arrays = bandit(np.resize([-0.8, 0.8], 200), np.resize([0.0, 1.0], 200))
+    arrays = bandit(two_modes(0.8), np.resize([0.0, 1.0], 200))
     options = {"action_low": (-1.0,), "action_high": (1.0,), "reward_scale": 1.0, "predict_epsilon": True}
     options |= {"max_q_backup": False}
     learn("dql", arrays, eta=eta, candidates=1, steps=500 if eta else 1000, batch_size=256, lr=1e-2, **options)
@@ -185,15 +189,15 @@ def test_cloning_keeps_both_modes_and_q_moves_to_the_better(eta, least, most):
 
 
 def test_all_zero_rewards_give_finite_losses_and_no_alarm(capsys):
-    assert np.isfinite(learn("dql", random_arrays() | {"rewards": np.zeros(120)}, steps=50)["actor_loss"])
-    assert "diverged" not in capsys.readouterr().err
+    assert np.isfinite(learn("dql", random_arrays() | {"rewards": np.zeros(120)}, steps=50)["bc_loss"])
+    assert "diverged" not in capsys.readouterr().out
 
 
 def test_a_q_that_the_rewards_cannot_explain_is_reported(monkeypatch, capsys):
     monkeypatch.setattr(dql.Agent, "target", lambda agent, batch: torch.full_like(batch.reward, 1000.0))
-    arrays = bandit(np.resize([-0.8, 0.8], 200), np.resize([0.0, 1.0], 200))
+    arrays = bandit(two_modes(0.8), np.resize([0.0, 1.0], 200))
     learn("dql", arrays, steps=60, lr=0.1, gamma=0.9, reward_scale=1.0)
-    assert "the critic has diverged" in capsys.readouterr().err
+    assert "the critic has diverged" in capsys.readouterr().out
 
 
 def test_more_act_steps_than_the_horizon_are_refused():
@@ -218,7 +222,7 @@ def test_by_default_only_single_actions_have_a_q_term(horizon_steps, has_q_term)
 @pytest.mark.parametrize("mish, q", [(False, 1.0), (True, -0.303401 + 2.986535)])
 def test_the_critics_have_layer_norm_and_relu_unless_the_papers_mish_is_asked_for(mish, q):
     """The hidden layer gives -1 and 3, which LayerNorm makes -1 and 1."""
-    critics = dql.Critics(dql.Args(hidden_sizes=(2,), mish_critics=mish), 1, torch.tensor([True]))
+    critics = dql.Critics(dql.Args(hidden_sizes=(2,), mish_critics=mish), box_spaces(dql))
     for net in critics.nets:
         set_output(net.hidden[0], -1.0, 3.0)
         set_output(net.output, 0.0)

@@ -8,60 +8,129 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers.editing import crash, edited, imported, run
+from tests.helpers.editing import crash, edited, imported, resumes_exactly, run
 from tests.helpers.support import (
+    OFFLINE,
     ROOT,
     SCRIPTS,
     arrays_for,
+    buffer_rows,
     checkpoint,
     files,
     flags,
     log_rows,
     policy,
+    run_main,
     same_weights,
     small_options,
     small_run,
 )
 
 long = pytest.mark.long
-IQL_LOOP = "            run.metrics = update()\n"
-ACTIVATION = '{"tanh": nn.Tanh, "relu": nn.ReLU}[args.activation]()]'
+IQL_LOOP = "            metrics = update()\n"
 LAST_FIELD = "    eval_episodes: int"
-
-
-def resumes_exactly(script, monkeypatch, **options):
-    options |= {"eval_freq": 0}
-    run(script, run_dir="whole", **options)
-    crash(script, 30, monkeypatch, **options)
-    summary = run(script, resume=True, **options)
-    assert same_weights("run", "whole")
-    return summary
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        [(ACTIVATION, "nn.ELU()]")],
-        [("return nn.Sequential(*layers[:-1])", "return nn.Sequential(layers[0], nn.LayerNorm(16), *layers[1:-1])")],
+        [("activation()])", "nn.ELU()])")],
+        [("activation()])", "nn.LayerNorm(width), activation()])")],
+        [("nn.Linear(inputs, outputs)", "nn.Linear(inputs, outputs, bias=False)"), ("nn.init.zeros_(layer.bias)", "")],
         [
-            ("self.actor(features := self.encoder(obs))", "self.actor(features := self.encoder(obs)) * self.gain"),
-            ("        self.head = Cat", "        self.gain = nn.Parameter(torch.ones(()))\n        self.head = Cat"),
+            ("layer = nn.Linear(", "layer = Gained("),
+            (
+                "def linear(",
+                "class Gained(nn.Linear):\n"
+                "    def forward(self, x):\n"
+                "        return super().forward(x) * (1 + 10 * self.bias)\n\n\n"
+                "def linear(",
+            ),
         ],
     ],
-    ids=["elu", "layer norm", "a gain that starts at 1"],
+    ids=["elu", "layer norm", "no bias", "a gain that starts at 1"],
 )
 def test_ppo_acts_with_the_network_that_it_trains(changes, monkeypatch):
     script, gaps = edited("ppo", *changes), []
-    fast = script.numpy_actor
+    explorer = script.Agent.explorer
 
-    def watched(module):
-        actor, obs = fast(module), torch.randn(5, 4)
-        gaps.append(np.abs(actor(obs.numpy()) - module.output(obs)[0].detach().numpy()).max())
-        return actor
+    def watched(agent, rng):
+        obs = torch.randn(5, 3)
+        drawn, _ = explorer(agent, np.random.default_rng(0))(obs.numpy())
+        wanted, _ = agent.policy.head.sampler(np.random.default_rng(0))(agent.policy.actor(obs).detach().numpy())
+        gaps.append(np.abs(drawn - wanted).max())
+        return explorer(agent, rng)
 
-    monkeypatch.setattr(script, "numpy_actor", watched)
-    run(script, lr=0.01)
+    monkeypatch.setattr(script.Agent, "explorer", watched)
+    run(script, env_id="Pendulum-v1", lr=0.01, eval_freq=0)
     assert len(gaps) == 4 and max(gaps) < 1e-5
+
+
+@pytest.mark.parametrize("beside", ["self.policy = Policy(", "self.obs_moments =", "self.optimizer = Adam("])
+def test_a_network_that_is_added_to_ppo_trains(beside):
+    script = edited(
+        "ppo",
+        (beside, f"self.cost_value = mlp(spaces.obs_dim, 1, args, 1.0)\n        {beside}"),
+        ("minimize(loss)", "minimize(loss + (self.cost_value(batch.obs) - 1).square().mean())"),
+    )
+    run(script, steps=10)
+    assert checkpoint()["agent"]["cost_value.2.bias"] > 0
+
+
+@pytest.mark.parametrize(
+    "name, loop, seen",
+    [
+        ("td3", "            discount = 0.0", "            notes['seen'] = [info]\n"),
+        ("ddpg", "            discount = 0.0", "            notes['seen'] = [info]\n"),
+        ("ppo", "                    rows.append(", "                    run.notes['seen'] = list(infos)\n"),
+    ],
+)
+def test_info_reaches_the_loop(name, loop, seen):
+    for workers in [{}, {"workers": True}][: 1 + (name == "ppo")]:
+        summary = run(edited(name, (loop, seen + loop)), env_id="toy_envs:Costly-v0", run_dir=None, **workers)
+        assert [list(info) for info in summary["seen"]] == [["cost"]] * (2 if name == "ppo" else 1)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_wrapper_in_make_env_reaches_every_environment(name):
+    made = "env(**args.env_kwargs)"
+    script = edited(name, (made, f"gym.wrappers.TransformReward({made}, lambda _: 7.0)"))
+    summary = run(script, env_kwargs={"max_episode_steps": 3}, eval_freq=0)
+    assert summary["eval_return"] == 21 and (name in OFFLINE or summary["episodic_return"] == 21)
+
+
+def test_only_a_loss_that_is_not_finite_stops_a_run():
+    def returning(metric):
+        return edited("iql", ("dict(v_mean=v,", f"dict({metric}=v * math.nan, v_mean=v,"))
+
+    assert np.isnan(run(returning("ratio"), steps=20)["ratio"])
+    assert run(returning("ratio"), resume=True)["steps"] == 40
+    script = returning("own_loss")
+    with pytest.raises(script.TrainingError, match="own_loss is not finite at step 10"):
+        run(script, run_dir="other")
+
+
+@pytest.mark.parametrize("state", ["np.zeros(3)", "torch.zeros(3)"])
+def test_state_that_a_checkpoint_would_leave_out_is_refused_at_the_start(state):
+    script = edited("td3", ("self.policy = Policy(", f"self.drift = {state}\n        self.policy = Policy("))
+    with pytest.raises(script.UsageError, match="agent.drift would not be saved; make it an nn.Buffer"):
+        run(script)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ('"added": self.added}', '"added": self.added, "priority": np.ones(3)}'),
+        ("notes = notes or {}", "notes = {'scale': np.float32(2)}"),
+    ],
+    ids=["in the buffer", "in the notes"],
+)
+def test_state_that_could_not_be_loaded_again_is_refused_at_the_first_save(change):
+    script = edited("td3", change)
+    with pytest.raises(script.UsageError, match="cannot hold .*numpy.*; use tensors"):
+        run(script)
+    assert log_rows()[-1]["step"] == "20" and not list(Path("run").glob("checkpoints/step_*"))
 
 
 @long
@@ -127,22 +196,23 @@ def test_the_plumbing_names_no_field_of_the_algorithm(name):
     """Those come first in Args, down to the first empty line."""
     above, _, below = (ROOT / f"{name}.py").read_text().partition("\n# =====")
     fields = re.findall(r"^    (\w+): ", above.partition("class Args:")[2].partition("\n\n")[0], re.MULTILINE)
-    allowed = {"ppo": {"num_envs"}, "dql": {"cond_steps"}}.get(name, set())  # The shape of what environments give.
+    allowed = {"num_envs", "cond_steps", "horizon_steps"}  # The shape of what environments give and take.
+    allowed |= {"reward_scale", "reward_shift", "normalize_returns"}  # Units.
     named = {field for field in fields if re.search(rf'args\.{field}\b|"{field}"', below)}
     assert len(fields) > 5 and named <= allowed
 
 
 @pytest.mark.parametrize("name", ["iql", "bcq_discrete"])
 def test_a_copy_without_cloning_does_not_claim_to_clone(name, capsys):
-    np.savez("data.npz", **arrays_for(name) | {"plainrl": '{"no_rewards": true}'})
-    run(edited(name, ('if facts["about"].get("no_rewards"):', "if False:")), steps=1)
+    np.savez("data.npz", **arrays_for(name) | {"rewards": np.zeros(120)})
+    run(edited(name, ("if not log.reward.any():", "if False:")), steps=1)
     assert "cloning" not in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("name", ["td3", "ddpg"])
 def test_a_copy_that_adds_several_rows_a_step_keeps_them_all_and_samples_no_others(name, monkeypatch):
     """As hindsight relabelling does. Every row pays 1, and memory that was never written holds nan."""
-    add = '            buffer.add(obs, action["own"].cpu().numpy(), reward, next_obs, terminated)\n'
+    add = '            buffer.add(obs, as_array(action["own"]), reward, next_obs, discount)\n'
     script, empty, seen = edited(name, (add, 3 * add)), torch.empty, set()
     monkeypatch.setattr(torch, "empty", lambda *size, **options: empty(*size, **options).fill_(torch.tensor(0.0) / 0))
     update = script.Agent.update
@@ -156,15 +226,18 @@ def test_a_copy_that_adds_several_rows_a_step_keeps_them_all_and_samples_no_othe
     run(script, steps=20, **options)
     run(script, steps=60, resume=True, **options)
     run(script, steps=60, run_dir="whole", **options)
-    assert seen == {1} and len(np.load("run/checkpoints/buffer_60.npy")) == 180 and same_weights("run", "whole")
+    assert seen == {1} and len(buffer_rows(60)) == 180 and same_weights("run", "whole")
+    assert checkpoint()["agent"]["reward_scale"] == pytest.approx(5)  # Their units are measured, too.
 
 
 def test_a_new_field_resumes_and_the_earlier_script_is_kept(monkeypatch, capsys):
     small_run("iql", run_dir="whole")
     crash(edited("iql"), 30, monkeypatch)
     run(edited("iql", (LAST_FIELD, f"    omega: float = 0.0\n{LAST_FIELD}")), resume=True)
-    assert "the script has changed" in capsys.readouterr().err and same_weights("run", "whole")
-    assert "omega" in Path("run/script.py").read_text() and "omega" not in Path("run/script_until_20.py").read_text()
+    assert "another script" in capsys.readouterr().out and same_weights("run", "whole")
+    earlier = torch.load("run/checkpoints/step_20.pt")["settings"]["script_checksum"]
+    assert Path(f"run/checkpoints/script_{earlier}.py").read_text() == (ROOT / "iql.py").read_text()
+    assert "omega" in Path("run/script.py").read_text()
 
 
 @pytest.mark.parametrize("field", ["log_std_min", "save_rate", "steps_ahead"])
@@ -177,11 +250,16 @@ def test_a_new_field_may_not_change_on_resuming(field):
     assert files("run") == before
 
 
-def test_other_networks_are_refused_on_resuming():
-    small_run("iql", steps=2)
-    script = edited("iql", ("for _ in range(2)", "for _ in range(10)"))
-    with pytest.raises(script.UsageError, match="the agent has changed.*script.py"):
-        run(script, resume=True)
+@pytest.mark.parametrize(
+    "name, change",
+    [("iql", ("for _ in range(2)", "for _ in range(10)")), ("td3", ("nn.ReLU()", "nn.ELU()"))],
+    ids=["other weights", "the same weights"],
+)
+def test_the_stock_script_refuses_the_run_of_a_copy_with_other_layers(name, change, monkeypatch, capsys):
+    run(edited(name, change), steps=20)
+    before = files("run")
+    code, line = run_main(name, ["--resume", "--run-dir", "run", "--steps", "40"], monkeypatch, capsys)
+    assert code == 2 and "other layers" in line and "script" in line and files("run") == before
 
 
 def test_a_bug_on_the_first_step_does_not_block_the_folder():
@@ -204,12 +282,13 @@ FURTHER = {
         "iql",
         (
             "def batches(log: Log, rows: Tensor, args: Args) -> Log:\n"
+            '    """The batch for these rows of the log."""\n'
             "    return Log(*(column.index_select(0, rows) for column in log))",
             'Batch = NamedTuple("Batch", [(name, Tensor) for name in (*Log._fields[:5], "next_action")])\n\n\n'
             "def batches(log: Log, rows: Tensor, args: Args) -> Batch:\n"
             "    return Batch(*(x[rows] for x in log[:5]), log.action[(rows + 1).clamp(max=len(log.obs) - 1)])",
         ),
-        ("self.state_value(batch.next_obs)", "self.q_value(batch.next_obs, batch.next_action)"),
+        ("self.value(next_obs).squeeze(-1)", "self.q_value(batch.next_obs, batch.next_action)"),
     ),
     "td3 with a weight in its batch": (
         "td3",
@@ -219,32 +298,23 @@ FURTHER = {
     ),
     "td3 with dropout and layer norm in its networks": (
         "td3",
-        ("layers += [layer, nn.ReLU()]", "layers += [layer, nn.Dropout(0.1), nn.LayerNorm(fan_out), nn.ReLU()]"),
-        ("*layers[:-1]", "*layers[:-3]"),
+        ("nn.ReLU()])", "nn.Dropout(0.1), nn.LayerNorm(width), nn.ReLU()])"),
     ),
     "ddpg with Ornstein-Uhlenbeck noise": (
         "ddpg",
         (
-            "        self.low, self.high =",
-            "        self.drift = nn.Buffer(torch.zeros(self.size))\n        self.low, self.high =",
+            "        self.low = ",
+            "        self.drift = nn.Buffer(torch.zeros(self.size))\n        self.low = ",
         ),
         ("self.noise * torch.randn_like(output)", "self.drift.mul_(0.85).add_(0.2 * torch.randn_like(output))"),
-    ),
-    "ddpg with that noise from NumPy, in a plain tensor": (
-        "ddpg",
-        ("        self.policy = Policy", "        self.drift = torch.zeros(1)\n        self.policy = Policy"),
-        (
-            "actions.explore(output)",
-            "actions.best(output, self.drift.mul_(0.85).add_(0.2 * np.random.randn()))",
-        ),
     ),
     "ppo with a weight that adapts to the KL": (
         "ppo",
         ("        self.value = mlp", "        self.weight = nn.Buffer(torch.tensor(1.0))\n        self.value = mlp"),
-        ("minimize(policy_loss +", "minimize(self.weight * log_ratio.square().mean() + policy_loss +"),
+        ("minimize(loss)", "minimize(loss + self.weight * log_ratio.square().mean())"),
         (
             "            if run.due(args.log_freq",
-            "            agent.weight *= 2 if run.metrics['approx_kl'] > 0.01 else 0.5\n"
+            "            agent.weight *= 2 if metrics['approx_kl'].mean() > 0.01 else 0.5\n"
             "            if run.due(args.log_freq",
         ),
     ),
@@ -258,8 +328,8 @@ FURTHER = {
     ),
     "dql with another activation and a new metric": (
         "dql",
-        ("else mish(layer(x))", "else nn.functional.gelu(layer(x))"),
-        ("means(q_mean=q[0],", "means(gap=(q[0] - q[1]).abs(), q_mean=q[0],"),
+        ("else mish(x)", "else nn.functional.gelu(x)"),
+        ("dict(q_mean=q[0],", "dict(gap=(q[0] - q[1]).abs(), q_mean=q[0],"),
     ),
 }
 
@@ -267,8 +337,7 @@ FURTHER = {
 @pytest.mark.parametrize("edit", FURTHER)
 def test_a_further_edit_trains_and_resumes_exactly(edit, monkeypatch):
     name, *changes = FURTHER[edit]
-    options = {"env_id": None} if name in ("iql", "dql") else {}  # Held-out errors take a batch too.
-    assert resumes_exactly(edited(name, *changes), monkeypatch, **options)["steps"] == 40
+    assert resumes_exactly(edited(name, *changes), monkeypatch)["steps"] == 40
 
 
 @long
@@ -276,13 +345,13 @@ def test_a_further_edit_trains_and_resumes_exactly(edit, monkeypatch):
 def test_a_further_edit_compiles_and_exports(edit, monkeypatch, real_export):
     name, *changes = FURTHER[edit]
     summary = resumes_exactly(edited(name, *changes), monkeypatch, compile=True)
-    assert summary["compiled"] and len(policy()(np.zeros((3, summary["observations"][0]["size"])))) == 3
+    assert summary["compiled"] and len(policy()(np.zeros((3, checkpoint()["spaces"]["obs_dim"])))) == 3
 
 
 def test_a_policy_that_cannot_be_exported_loses_no_training(real_export):
     branch = "        mean = mean * 2 if mean.sum() > 0 else mean\n        return self.bounds.from_unit(mean, obs)"
     script = edited("iql", ("        return self.bounds.from_unit(mean, obs)", branch))
-    with pytest.raises(Exception, match="mine.py"):
+    with pytest.raises(script.TrainingError, match="policy failed.*mine.py"):
         run(script, save_freq=0, eval_freq=0)
     assert checkpoint()["step"] == 40
     run(edited("iql"), resume=True)

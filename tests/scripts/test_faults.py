@@ -1,6 +1,7 @@
 """Everyday faults lose no work, and none is trained on."""
 
 import errno
+import itertools
 import json
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import gymnasium as gym
@@ -22,6 +24,7 @@ from tests.helpers.stopping import change_a_byte, crash_at, finish, timeless, wa
 from tests.helpers.support import (
     ONLINE,
     ROOT,
+    buffer_rows,
     checkpoint,
     files,
     flags,
@@ -33,39 +36,92 @@ from tests.helpers.support import (
     small_options,
     small_run,
 )
+from toy_envs import Toy
 
 FAULTY = {"env_id": "faulty_envs:Faulty-v0"}
 long = pytest.mark.long
 
 
-@pytest.mark.parametrize("file", ["step_30.pt", "buffer_30.npy"])
+@pytest.mark.parametrize("file", ["step_30.pt", "buffer_30.pt"])
 def test_a_damaged_newest_checkpoint_is_passed_over(file, monkeypatch, capsys):
     small_run("td3", run_dir="whole", save_freq=10)
     crash_at("td3", 35, monkeypatch, save_freq=10)
-    assert {path.name for path in Path("run/checkpoints").glob("buffer*")} == {"buffer_20.npy", "buffer_30.npy"}
+    assert {path.name for path in Path("run/checkpoints").glob("buffer*")} == {"buffer_20.pt", "buffer_30.pt"}
     change_a_byte(Path("run/checkpoints", file))
     small_run("td3", resume=True, save_freq=10)
-    output = capsys.readouterr()
-    assert "step_30.pt" in output.err and "at step 20" in output.out
+    printed = capsys.readouterr().out
+    assert f"{file} is damaged" in printed and "at step 20" in printed
     assert same_weights("run", "whole") and timeless("run") == timeless("whole")
 
 
 def test_a_changed_byte_is_caught_wherever_it_matters():
     """A zip file has bytes that nothing reads."""
-    script, path = module("td3"), Path("run/checkpoints/step_20.pt")
     small_run("td3", steps=20, eval_freq=0)
-    truth, caught = tree_flatten(script.read_checkpoint(path)), 0
-    for file in Path("run/checkpoints").iterdir():
-        whole = file.read_bytes()
-        for position in range(0, len(whole), 397):
+    caught = 0
+    for file in Path("run/checkpoints").glob("*.pt"):
+        whole, truth = file.read_bytes(), tree_flatten(torch.load(file))
+        for position in [
+            *range(0, len(whole), 397),
+            *range(len(whole) - 100, len(whole)),
+        ]:  # The end says what it holds.
             file.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
-            if (saved := script.read_checkpoint(path)) is None:
+            state = module("td3").read_state(file)
+            if not state:
                 caught += 1
                 continue
-            leaves, layout = tree_flatten(saved)
+            leaves, layout = tree_flatten(state)
             assert layout == truth[1] and all(map(np.array_equal, leaves, truth[0])), (file, position)
-        file.write_bytes(whole)
     assert caught > 10
+
+
+@pytest.mark.parametrize("name", ["iql", "ppo"])
+def test_without_a_buffer_too_it_goes_on_from_the_checkpoint_before_a_damaged_one(name, capsys):
+    small_run(name, run_dir="whole", eval_freq=0)
+    small_run(name, eval_freq=0)
+    Path("run/checkpoints/step_40.pt").write_bytes(b"")
+    small_run(name, resume=True, eval_freq=0)
+    assert "step_40.pt is damaged" in capsys.readouterr().out and same_weights("run", "whole")
+
+
+@pytest.mark.parametrize("name", ["td3", "ddpg"])
+def test_a_lost_buffer_does_not_strand_the_weights(name, capsys):
+    small_run(name, eval_freq=0)
+    before = checkpoint()["agent"]
+    for path in Path("run/checkpoints").glob("buffer_*"):
+        path.unlink()
+    small_run(name, resume=True, steps=50, eval_freq=0)
+    assert "the replay buffer is lost. The weights go on" in capsys.readouterr().out
+    torch.testing.assert_close(checkpoint()["agent"], before, rtol=0, atol=0)  # It first collects --learning-starts.
+    small_run(name, resume=True, steps=70, eval_freq=0)
+    after = checkpoint()["agent"]
+    assert after["critic_optimizer.count"] == 30 + 20 and after["reward_scale"] == before["reward_scale"]
+
+
+def test_the_environments_own_traceback_is_shown(monkeypatch, capsys):
+    faulty_envs.plan("raise", 5)
+    monkeypatch.setattr("sys.argv", ["td3.py", *flags(small_options("td3", **FAULTY))])
+    with pytest.raises(SystemExit):
+        module("td3").main()
+    assert re.search(r'faulty_envs.py", line \d+, in step\n.*cable', capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("gap, saved", [(1.0, 26), (0.0, 27)], ids=["later", "at once"])
+def test_a_second_signal_of_any_kind_does_not_wait_unless_it_comes_with_the_first(first, gap, saved, monkeypatch):
+    """A terminal that closes sends two at once."""
+    script, clock, steps = module("td3"), [0.0], itertools.count(1)
+
+    def pay(_):
+        if next(steps) == 27:
+            signal.raise_signal(first)
+            clock[0] += gap
+            signal.raise_signal(signal.SIGTERM)
+        return 1.0
+
+    monkeypatch.setattr(script, "time", SimpleNamespace(time=lambda: clock[0], strftime=time.strftime))
+    with pytest.raises(script.Interrupted) as stop:
+        script.train(script.Args(**small_options("td3", eval_freq=0)), env=lambda: Toy(pay=pay, ends_at=5))
+    assert stop.value.args[0] == first and checkpoint()["step"] == saved
 
 
 def test_a_folder_in_use_refuses_a_second_run(monkeypatch, capsys):
@@ -73,7 +129,7 @@ def test_a_folder_in_use_refuses_a_second_run(monkeypatch, capsys):
     with filelock.FileLock("run/.lock"):
         before = files("run")
         code, line = run_main("td3", flags(small_options("td3", resume=True)), monkeypatch, capsys)
-        assert code == 2 and "another process" in line and files("run") == before
+        assert code == 2 and "another process" in line and line.endswith("delete run/.lock") and files("run") == before
 
 
 @long
@@ -93,11 +149,13 @@ def test_td3_logs_the_same_after_a_stop_before_an_odd_step(monkeypatch):
     small_run("td3", run_dir="whole", **options)
     crash_at("td3", 16, monkeypatch, **options)
     small_run("td3", resume=True, **options)
-    assert timeless("run") == timeless("whole") and log_rows()[14]["actor_loss"]
+    assert timeless("run") == timeless("whole") and log_rows()[15]["actor_loss"]
 
 
 @pytest.mark.parametrize("name", ONLINE)
-@pytest.mark.parametrize("fault, said", [("raise", r"faulty_envs.py:"), ("nan", "reward is not finite")])
+@pytest.mark.parametrize(
+    "fault, said", [("raise", "the cable came loose"), ("exit", "SystemExit(0)"), ("nan", "reward is not finite")]
+)
 def test_a_failing_environment_loses_no_experience(name, fault, said, monkeypatch, capsys):
     options = FAULTY | {"save_freq": 0, "eval_freq": 0} | ({} if name == "ppo" else {"buffer_size": 100})
     small_run(name, run_dir="whole", **options)
@@ -110,11 +168,13 @@ def test_a_failing_environment_loses_no_experience(name, fault, said, monkeypatc
     if name == "ppo":
         assert same_weights("run", "whole")
     else:
-        ours, whole = (np.load(f"{folder}/checkpoints/buffer_40.npy") for folder in ("run", "whole"))
+        ours, whole = buffer_rows(40), buffer_rows(40, "whole")
         assert len(ours) == 40 and np.isfinite(ours).all() and (ours[:26] == whole[:26]).all()
 
 
-@pytest.mark.parametrize("name, fault", [("iql", "raise"), ("iql", "nan"), ("td3", "nan"), ("ppo", "raise")])
+@pytest.mark.parametrize(
+    "name, fault", [("iql", "raise"), ("iql", "nan"), ("iql", "exit"), ("td3", "nan"), ("ppo", "raise")]
+)
 def test_an_evaluation_that_fails_loses_no_update(name, fault, monkeypatch, capsys):
     options = FAULTY | {"save_freq": 0, "eval_episodes": 4}
     small_run(name, run_dir="whole", **options)
@@ -135,8 +195,11 @@ def test_an_evaluation_that_fails_inside_a_rollout_skips_no_update(monkeypatch, 
 
 
 @long
-@pytest.mark.parametrize("name, at, saved", [("td3", 27, 26), ("ppo", 13, 20), ("iql", 3, 40)])
-def test_a_second_ctrl_c_saves_while_the_environment_hangs(name, at, saved):
+@pytest.mark.parametrize(
+    "name, at, saved, number",
+    [("td3", 27, 26, signal.SIGINT), ("ppo", 13, 20, signal.SIGTERM), ("iql", 3, 40, signal.SIGHUP)],
+)
+def test_a_second_signal_saves_while_the_environment_hangs(name, at, saved, number):
     options = FAULTY | {"save_freq": 0, "eval_freq": 0}
     small_run(name, run_dir="whole", **options)
     faulty_envs.plan("hang", at)
@@ -144,8 +207,8 @@ def test_a_second_ctrl_c_saves_while_the_environment_hangs(name, at, saved):
         wait_for(Path("struck").exists, process)
         for _ in range(2):
             time.sleep(1)  # Python misses a signal that comes just as it goes to sleep, and takes two at once for one.
-            process.send_signal(signal.SIGINT)
-        finish(process, 130)
+            process.send_signal(number)
+        finish(process, 128 + number)
     assert checkpoint()["step"] == saved
     assert small_run(name, resume=True, **options)["steps"] == 40
 
@@ -168,16 +231,16 @@ def test_a_dropped_connection_saves():
 def test_fewer_steps_finish_the_run_there(steps, monkeypatch):
     name = "td3"
     small_run(name, run_dir="whole", steps=steps, eval_freq=0)
-    crash_at(name, 25, monkeypatch, eval_freq=0)
+    crash_at(name, 35, monkeypatch, eval_freq=20)
     summary = small_run(name, resume=True, steps=steps, eval_freq=0)
-    assert summary["steps"] == steps and same_weights("run", "whole")
+    assert summary["steps"] == int(log_rows()[-1]["step"]) == steps and same_weights("run", "whole")
     assert summary["eval_return"] == json.loads(Path("whole/summary.json").read_text())["eval_return"]
 
 
 @pytest.mark.parametrize("keep, kept", [(3, "buffer_35 buffer_40 step_30 step_35 step_40"), (1, "buffer_40 step_40")])
 def test_keep_checkpoints_bounds_the_disk(keep, kept):
     small_run("td3", save_freq=5, keep_checkpoints=keep, eval_freq=0)
-    assert sorted(path.stem for path in Path("run/checkpoints").iterdir()) == kept.split()
+    assert sorted(path.stem for path in Path("run/checkpoints").glob("*.pt")) == kept.split()
 
 
 def start_with(method, options):
@@ -221,7 +284,7 @@ def test_workers_start_before_the_device_is_touched(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["iql", "td3", "ppo"])
-def test_a_full_disk_names_the_file_and_the_way_on_and_leaves_the_last_checkpoint_whole(name, monkeypatch, capsys):
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(name, monkeypatch, capsys):
     options = {"eval_freq": 0, "save_freq": 10}
     small_run(name, run_dir="whole", **options)
 
@@ -232,7 +295,7 @@ def test_a_full_disk_names_the_file_and_the_way_on_and_leaves_the_last_checkpoin
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         code, line = run_main(name, flags(small_options(name, **options)), monkeypatch, capsys)
-    assert code == 1 and re.search(r"run/checkpoints/\w+_30.*No space.*--resume", line) and checkpoint()["step"] == 20
+    assert code == 1 and "No space" in line and checkpoint()["step"] == 20
     assert run_main(name, ["--resume", "--run-dir", "run"], monkeypatch, capsys)[0] == 0
     assert same_weights("run", "whole") and timeless("run") == timeless("whole")
 

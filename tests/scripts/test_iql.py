@@ -5,7 +5,17 @@ import pytest
 import torch
 
 import iql
-from tests.helpers.support import bandit, box_spaces, checkpoint, learn, log_rows, policy, set_output, small_run
+from tests.helpers.support import (
+    bandit,
+    box_spaces,
+    checkpoint,
+    learn,
+    log_rows,
+    policy,
+    set_output,
+    small_run,
+    two_modes,
+)
 
 
 def test_one_update_by_hand():
@@ -17,7 +27,7 @@ def test_one_update_by_hand():
         set_output(net[-1], q)
     zeros = torch.zeros(2, 1)
     metrics = agent.update(iql.Log(zeros, zeros, torch.ones(2), zeros, torch.tensor([0.0, 1.0]), None))
-    assert {name: value.item() for name, value in metrics.items()} == pytest.approx(
+    assert {name: value.mean().item() for name, value in metrics.items()} == pytest.approx(
         {
             "v_loss": 0.7,
             "q_loss": (2.35**2 + 1.35**2 + 1 + 0) / 2,  # The targets are 1 + 0.9 * 1.5, and 1.
@@ -34,7 +44,7 @@ def test_one_update_by_hand():
 
 @pytest.mark.parametrize("tau", [pytest.param(0.5, marks=pytest.mark.long), 0.9])
 def test_v_is_the_expectile_and_the_policy_takes_the_better_action(tau):
-    arrays = bandit(np.resize([-0.5, 0.5], 200), np.resize([0.0, 1.0], 200))
+    arrays = bandit(two_modes(0.5), np.resize([0.0, 1.0], 200))
     options = {"action_low": (-1.0,), "action_high": (1.0,), "state_dependent_std": tau == 0.5}
     options |= {"lr": 0.01, "batch_size": 512, "target_update_rate": 0.1, "reward_scale": 1.0}
     summary = learn("iql", arrays, tau=tau, beta=5.0, steps=400, **options)
@@ -50,7 +60,7 @@ def test_the_arm_scripts_columns_come_first():
 
 def test_a_pasted_polyak_rate_is_pointed_out(capsys):
     small_run("iql", tau=0.005, steps=1)
-    assert "--target-update-rate" in capsys.readouterr().err
+    assert "--target-update-rate" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -58,7 +68,7 @@ def test_a_pasted_polyak_rate_is_pointed_out(capsys):
 )
 def test_the_expectile_the_capped_weight_and_the_log_probability(q, v_loss, weight):
     """V is 0 and stays there. The action lies one deviation from the mean in one dimension, and two in the other."""
-    agent = iql.Agent(iql.Args(hidden_sizes=(), lr=0.0, tau=0.9, beta=2.0), box_spaces(iql, act_dim=2))
+    agent = iql.Agent(iql.Args(hidden_sizes=(), lr=1e-12, tau=0.9, beta=2.0), box_spaces(iql, act_dim=2))
     set_output(agent.value[-1], 0.0)
     set_output(agent.policy.net[-1], 0.0, 0.0)
     agent.policy.log_std.data = torch.tensor([0.5, 0.25]).log()

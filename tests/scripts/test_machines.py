@@ -1,5 +1,6 @@
 """Environments as people have them: one real machine, an old API, options, a function with no registration."""
 
+import gc
 import json
 import math
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import iql
 import ppo
@@ -56,6 +58,7 @@ def test_learning_on_a_machine_that_opens_once(name, options):
 def test_a_machine_is_closed_on_every_exit_and_replays_nothing(name, monkeypatch, capsys):
     words = flags(small_options(name, **MACHINE | {"single_env": False}))
     code, line = run_main(name, words, monkeypatch, capsys)
+    gc.collect()  # As the process's exit would.
     assert code == 2 and "--single-env" in line and not Path("port").exists() and not Path("run").exists()
 
     Path("unplugged").touch()
@@ -71,7 +74,7 @@ def test_a_machine_is_closed_on_every_exit_and_replays_nothing(name, monkeypatch
 
 @pytest.mark.parametrize("name", ["ppo", "td3", "iql", "bcq_discrete"])
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_a_step_of_the_old_api_shows_before_any_update(name, wrapped, monkeypatch):
+def test_a_step_of_the_old_api_fails_at_once_or_loses_no_update(name, wrapped):
     class Old(Faulty):
         def step(self, action):
             return self.observe(), 1.0, False, {}
@@ -80,10 +83,11 @@ def test_a_step_of_the_old_api_shows_before_any_update(name, wrapped, monkeypatc
         made = Old(discrete=name == "bcq_discrete")
         return gym.wrappers.TimeLimit(made, 5) if wrapped else made
 
-    script, options = module(name), small_options(name, env_id=None)
-    monkeypatch.setattr(script.Agent, "update", lambda *_: pytest.fail("it began to train"))
-    with pytest.raises((script.UsageError, script.TrainingError), match="environment"):
-        script.train(script.Args(**options), env=env)
+    script = module(name)
+    with pytest.raises(script.TrainingError, match="environment.*expected 5, got 4"):
+        script.train(script.Args(**small_options(name, env_id=None, save_freq=0)), env=env)
+    saved = [path.name for path in Path("run").glob("checkpoints/step_*")]
+    assert saved == (["step_20.pt"] if name in OFFLINE else [])
 
 
 @pytest.mark.parametrize("first_bad", [0, 4])
@@ -99,13 +103,13 @@ def test_nan_from_reset_blames_the_environment_and_is_never_trained_on(name, fir
     script, options = module(name), small_options(name, env_id=None, eval_freq=0)
     with pytest.raises((script.UsageError, script.TrainingError), match="environment"):
         script.train(script.Args(**options), env=lambda: gym.wrappers.TimeLimit(Blind(discrete=True), 5))
-    assert all(np.isfinite(np.load(path)).all() for path in Path("run").glob("checkpoints/buffer*"))
+    assert all(torch.load(path)["rows"].isfinite().all() for path in Path("run").glob("checkpoints/buffer*"))
 
 
 @pytest.mark.parametrize("name", ["td3", "ppo"])
 @pytest.mark.parametrize("env", ["BrokenSensor", "BrokenReward"])
 def test_bad_numbers_stop_at_the_environments_door(name, env):
-    with pytest.raises(module(name).TrainingError, match="environment.* failed.*observation or reward is not finite"):
+    with pytest.raises(module(name).TrainingError, match="environment.* failed.*(observation|reward) is not finite"):
         small_run(name, env_id=f"toy_envs:{env}-v0")
 
 
@@ -113,23 +117,23 @@ def test_bad_numbers_stop_at_the_environments_door(name, env):
 def test_an_action_that_is_not_finite_never_reaches_the_machine(name):
     script = module(name)
     with pytest.raises(script.UsageError, match="action is not finite"):
-        script.make_env(script.Args(env_id="toy_envs:Forever-v0"), None).step(np.array([np.nan]))
+        script.open_env(script.Args(env_id="toy_envs:Forever-v0"), None).step(np.array([np.nan]))
 
 
 @pytest.mark.parametrize("name", ["td3", "ppo"])
-def test_members_have_one_order_and_ids_are_one_hot_from_their_start(name):
+def test_members_have_the_order_of_their_space_and_ids_are_one_hot_from_their_start(name):
     def after_a_step(env):
-        made = module(name).make_env(module(name).Args(env_id=f"toy_envs:{env}-v0"), None)
+        made = module(name).open_env(module(name).Args(env_id=f"toy_envs:{env}-v0"), None)
         return made.step(np.zeros(1))[0].tolist()
 
-    assert after_a_step("Keys") == after_a_step("OtherOrder") == [1, -1, 0, 1, 0.5]
+    assert after_a_step("Keys") == after_a_step("OtherOrder") == [0.5, 0, 1, 1, -1]
     assert after_a_step("Cell") == [0, 1, 0, 0]
 
 
 @pytest.mark.parametrize("name", ["td3", "ppo"])
-@pytest.mark.parametrize("env, said", [("LostKey", "obs/speed"), ("Integers", "Box of floats")])
+@pytest.mark.parametrize("env, said", [("LostKey", "speed"), ("Integers", "Discrete or floats")])
 def test_spaces_that_do_not_fit_are_named(name, env, said):
-    with pytest.raises(module(name).UsageError, match=said):
+    with pytest.raises((module(name).UsageError, module(name).TrainingError), match=said):
         small_run(name, env_id=f"toy_envs:{env}-v0")
 
 

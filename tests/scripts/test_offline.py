@@ -1,8 +1,8 @@
 """Pitfalls that the offline scripts share."""
 
-import json
-from dataclasses import asdict
+from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -11,15 +11,16 @@ from tests.helpers.support import (
     OFFLINE,
     arrays_for,
     bandit,
-    box_spaces,
     checkpoint,
     learn,
     module,
     policy,
     same_weights,
+    small_options,
     small_run,
     trained_agent,
 )
+from toy_envs import Toy
 
 CONTINUOUS = ["iql", "dql"]
 
@@ -35,12 +36,19 @@ def test_shapes_and_dtypes_do_not_change_a_run(name):
 
 
 @pytest.mark.parametrize("name", OFFLINE)
-def test_without_an_environment_it_logs_held_out_errors_and_that_changes_nothing(name):
-    summary = small_run(name, env_id=None)
-    assert summary["eval_return"] is summary["best_eval_return"] is None and summary["transitions"] == 120
-    assert summary["held_out_td_error"] > 0 and summary["held_out_action_error"] > 0
-    small_run(name, env_id=None, run_dir="other", log_freq=3)
-    assert same_weights("run", "other")
+def test_without_an_environment_it_trains_on_every_row_and_reports_no_score(name, monkeypatch):
+    """An observation holds its row's number."""
+    script, seen, update = module(name), set(), module(name).Agent.update
+
+    def watched(agent, batch):
+        seen.update(batch.obs.flatten().tolist())
+        return update(agent, batch)
+
+    monkeypatch.setattr(script.Agent, "update", watched)
+    rows = np.arange(100.0)
+    summary = learn(name, bandit(rows % 3, rows % 2, rows), steps=3, batch_size=512, hidden_sizes=())
+    assert sorted(seen) == rows.tolist() and not [key for key in summary if "eval" in key or "held" in key]
+    assert Path("run/policy.pt2").exists() and not Path("run/policy_best.pt2").exists()
 
 
 @pytest.mark.parametrize("name", OFFLINE)
@@ -57,7 +65,7 @@ def test_real_units_and_an_unmoving_joint(name):
     rng = np.random.default_rng(0)
     obs = np.column_stack([rng.normal(1000, 50, 500), np.full(500, 0.7)])
     actions = np.column_stack([rng.normal(70, 2, 500), rng.normal(-2, 0.05, 500), np.full(500, 0.25)])
-    arrays = bandit(actions, np.zeros(500), obs) | {"state_mean": [1000, 0.7], "state_std": [50, 1e-3]}
+    arrays = bandit(actions, np.ones(500), obs)
     bounds = {"action_low": (0.0, -3.0, 0.25), "action_high": (100.0, -1.0, 0.25)}
     cloning = {"eta": 0.0, "predict_epsilon": False, "denoising_steps": 1, "candidates": 1} if name == "dql" else {}
     learn(name, arrays, steps=300, **bounds, **cloning)
@@ -68,12 +76,14 @@ def test_real_units_and_an_unmoving_joint(name):
     extreme = act([[1e30, -1e30], [-3e38, 3e38], [0, 0]])
     assert (extreme >= bounds["action_low"]).all() and (extreme <= bounds["action_high"]).all()
     standardize = trained_agent(name).policy.standardize
-    assert standardize(torch.tensor([1050, 0.701])).tolist() == pytest.approx([1, 0], abs=2e-3)
+    assert standardize(torch.tensor([1050, 0.701])).tolist() == pytest.approx(
+        [(1050 - obs[:, 0].mean()) / obs[:, 0].std(), 0], abs=2e-3
+    )
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
-def test_bounds_come_from_flags_then_the_environment_then_the_data(name, capsys):
-    np.savez("data.npz", **arrays_for(name) | {"actions": np.resize([-1.5, 0.5], 120)})
+def test_bounds_come_from_flags_then_the_environment_then_the_data(name):
+    np.savez("data.npz", **arrays_for(name) | {"actions": np.resize([-1.5, 0, 0.5], 120)})
 
     def bounds(env_id=None, **options):
         spaces = checkpoint(small_run(name, env_id=env_id, steps=1, run_dir=None, **options)["run_dir"])["spaces"]
@@ -81,11 +91,10 @@ def test_bounds_come_from_flags_then_the_environment_then_the_data(name, capsys)
 
     assert bounds() == ([-1.5], [0.5]) and bounds("Pendulum-v1") == ([-2], [2])
     assert bounds("Pendulum-v1", action_low=(-1.0,)) == ([-1], [2])
-    assert "is clipped" in capsys.readouterr().out
+    assert bounds("Pendulum-v1", action_high=(3.0,)) == ([-2], [2])  # Never beyond the environment's.
     for options, message in [
-        ({"action_low": (0.0, 0.0)}, "one value each"),
-        ({"action_low": (1.0,)}, "keep --action-low below"),
-        ({"action_high": (3.0,), "env_id": "Pendulum-v1"}, "within the environment's"),
+        ({"action_low": (0.0, 0.0)}, "one value, or 1"),
+        ({"action_low": (1.0,), "action_high": (0.0,)}, "keep --action-low below"),
     ]:
         with pytest.raises(module(name).UsageError, match=message):
             bounds(**options)
@@ -95,12 +104,18 @@ def test_bounds_come_from_flags_then_the_environment_then_the_data(name, capsys)
 def test_no_action_lies_beyond_a_bound_that_float32_cannot_hold(name):
     """In float32, 0.05 rounds up and -1.606 down."""
     script, low, high = module(name), [0.0, -1.606], [0.05, 3.142]
-    acting = script.Policy(script.Args(hidden_sizes=()), script.Spaces(box_spaces(script).obs_parts, low, high))
+    actions = gym.spaces.Box(np.array(low), np.array(high), dtype=float)
+    rng, given = np.random.default_rng(0), {}
+    if name in OFFLINE:
+        given["data"] = bandit(rng.uniform(low, high, (50, 2)), rng.random(50), rng.random(50))
+    args = script.Args(**small_options(name, hidden_sizes=(), steps=12))
+    script.train(args, **given, env=lambda: Toy(actions, observe=lambda t: [t], ends_at=3))
+    acting = trained_agent(name).policy
     for weight in acting.parameters():
-        weight.data.fill_(1.0)
-    actions = acting(torch.tensor([[-1e4], [1e4]])).detach().double().numpy()
-    assert (actions >= low).all() and (actions <= high).all()
-    np.testing.assert_allclose(np.sort(actions, 0), [low, high], atol=1e-6)
+        weight.data.fill_(10.0)
+    chosen = acting(torch.tensor([[-1e9], [1e9]])).double().numpy()
+    assert (chosen >= low).all() and (chosen <= high).all()
+    np.testing.assert_allclose(np.sort(chosen, 0), [low, high], atol=1e-6)
 
 
 def test_whole_numbered_floats_are_continuous_and_declared_ids_are_not():
@@ -108,9 +123,8 @@ def test_whole_numbered_floats_are_continuous_and_declared_ids_are_not():
     learn("iql", arrays, steps=100)
     action = policy()([[0]])
     assert action.dtype == np.float32 and 25 < action.item() < 35
-    declared = {"spaces": asdict(box_spaces(module("iql"))) | {"discrete": True}}
     with pytest.raises(module("iql").UsageError, match="bcq_discrete.py"):
-        learn("iql", arrays | {"plainrl": json.dumps(declared)}, run_dir="other")
+        learn("iql", arrays | {"discrete_action": True}, run_dir="other")
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
@@ -130,6 +144,7 @@ def test_reward_scaling(name, monkeypatch):
     "name, option",
     [
         ("iql", {"normalize_returns": True}),
+        ("dql", {"normalize_returns": True}),
         ("dql", {"horizon_steps": 2}),
         ("dql", {"cond_steps": 2}),
         ("bcq_discrete", {"n_step": 3}),
@@ -140,14 +155,15 @@ def test_shuffled_rows_train_but_what_needs_order_is_refused_by_name(name, optio
     np.savez("data.npz", **{key: array[order] for key, array in arrays_for(name).items()})
     with pytest.raises(module(name).UsageError, match=f"{next(iter(option)).replace('_', '-')}"):
         small_run(name, **option)
-    assert small_run(name)["episodes"] is None
+    assert small_run(name, steps=1, **{"n_step": 1} if "n_step" in option else {})["transitions"] == 120
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.long] * (x != "bcq_discrete")) for x in OFFLINE])
 def test_a_cut_off_is_bootstrapped_through(name):
     """Reward 1 for ever at gamma 0.9 is worth 10, though every episode stops after five steps."""
     obs, zeros = np.resize([-1, 1], 100), np.zeros(100)
-    arrays = {"obs": obs, "actions": zeros, "rewards": np.ones(100), "timeouts": np.arange(100) % 5 == 4}
+    arrays = {"states": obs, "actions": zeros, "rewards": np.ones(100), "next_states": -obs, "dones": zeros}
+    arrays["timeouts"] = np.arange(100) % 5 == 4
     options = {
         "iql": {"steps": 1000, "target_update_rate": 0.05},  # With a faster target, Q and V chase each other.
         "dql": {"steps": 300, "lr": 0.01, "target_update_rate": 0.5, "denoising_steps": 1},
@@ -165,26 +181,17 @@ CLONING = {
 
 @pytest.mark.parametrize("name", OFFLINE)
 def test_a_log_without_rewards_is_cloned(name, capsys):
-    np.savez("data.npz", **arrays_for(name) | {"rewards": np.zeros(120), "plainrl": '{"no_rewards": true}'})
+    np.savez("data.npz", **arrays_for(name) | {"rewards": np.zeros(120)})
     small_run(name, eval_freq=0, steps=20)
     assert "cloning" in capsys.readouterr().out and CLONING[name].items() <= checkpoint()["settings"].items()
     assert small_run(name, eval_freq=0, resume=True)["steps"] == 40
 
 
 @pytest.mark.parametrize("name", OFFLINE)
-def test_held_out_rows_are_whole_episodes_that_training_never_sees(name, monkeypatch):
-    """An observation holds its row's number, and an episode has ten rows."""
-    script, trained, checked = module(name), set(), set()
-    for method, rows in ("update", trained), ("errors", checked):
-        original = getattr(script.Agent, method)
-
-        def watched(agent, batch, rows=rows, original=original):
-            rows.update(batch.obs.flatten().tolist())
-            return original(agent, batch)
-
-        monkeypatch.setattr(script.Agent, method, watched)
-    obs = np.arange(400.0)
-    arrays = {"obs": obs, "next_obs": obs + 1, "actions": obs % 2, "rewards": obs % 3, "timeouts": obs % 10 == 9}
-    learn(name, arrays, steps=5, batch_size=2048, hidden_sizes=())
-    assert sorted([*trained, *checked]) == obs.tolist()
-    assert len(checked) == 20 and len({row // 10 for row in checked}) == 2
+def test_only_an_observation_that_never_moves_is_ignored_and_that_is_said(name, capsys):
+    """float32 holds the last in steps of 0.5."""
+    wobble = np.random.default_rng(0).integers(-3, 4, 100)
+    learn(name, bandit(wobble % 3, wobble, np.c_[wobble, np.full(100, 0.7), 8e6 + wobble]), steps=1)
+    assert "Ignoring the observations that never move: [1]" in capsys.readouterr().out
+    seen = trained_agent(name).policy.standardize(torch.tensor([3, 0.8, 8e6 + 3])).tolist()
+    assert seen[0] > 1 and seen[1] == 0 and seen[2] == pytest.approx(seen[0], abs=0.15)

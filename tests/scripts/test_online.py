@@ -1,11 +1,24 @@
 """Pitfalls that the online scripts share."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
-from tests.helpers.support import ONLINE, learn, log_rows, module, policy, small_run, trained_agent, unscaled
-from toy_envs import HIGH, LOW, PEAK
+from tests.helpers.editing import edited, run
+from tests.helpers.support import (
+    ONLINE,
+    learn,
+    log_rows,
+    module,
+    policy,
+    small_options,
+    small_run,
+    trained_agent,
+    unscaled,
+)
+from toy_envs import HIGH, LOW, PEAK, Toy
 
 every_script = pytest.mark.parametrize("name", ONLINE)
 
@@ -62,7 +75,7 @@ def test_only_ppo_takes_multidiscrete_actions():
             small_run(name, env_id="toy_envs:Multi-v0")
 
 
-@pytest.mark.parametrize("env, bounds", [("Unbounded", r"\[-1.0, -inf\] to \[1.0, inf\]"), ("HugeBounds", r"\[-3.4")])
+@pytest.mark.parametrize("env, bounds", [("Unbounded", "-inf.*finite limits"), ("HugeBounds", "-3.4.*finite limits")])
 def test_only_ppo_takes_infinite_bounds(env, bounds):
     for name in "td3", "ddpg":
         with pytest.raises(module(name).UsageError, match=bounds):
@@ -71,13 +84,27 @@ def test_only_ppo_takes_infinite_bounds(env, bounds):
 
 
 @every_script
-def test_dict_observations_train_and_their_layout_is_recorded(name):
-    parts = small_run(name, env_id="toy_envs:Keys-v0")["observations"]
-    assert [tuple(part.values()) for part in parts] == [
-        ("obs/angle", 2, None),
-        ("obs/mode", 2, 0),
-        ("obs/speed", 1, None),
-    ]
+def test_dict_observations_train(name):
+    assert small_run(name, env_id="toy_envs:Keys-v0")["eval_return"] == 5
+    assert policy()([[0.5, 0, 1, 2, -2]]).shape == (1, 1)
+
+
+@every_script
+def test_it_says_which_observations_it_ignores(name, capsys):
+    """They are the speed and the one-hot mode. A script says this once in a process, so a copy is run."""
+    run(edited(name), env_id="toy_envs:Keys-v0")
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "Ignoring" in line]
+    assert line.endswith("[0 1 2]")
+
+
+@pytest.mark.parametrize("name", ["td3", "ddpg"])
+def test_it_says_when_the_rewards_scale_is_zero(name, capsys):
+    script = edited(name)
+    for reward in 1.0, 0.0:
+        script.train(
+            script.Args(**small_options(name, run_dir=None)), env=partial(Toy, pay=lambda _, r=reward: r, ends_at=3)
+        )
+        assert capsys.readouterr().out.count("scale is 0. --no-norm-reward") == (reward == 0)
 
 
 @every_script

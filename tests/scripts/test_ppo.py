@@ -16,14 +16,14 @@ def rollout(reward, terminated, truncated):
 
 def test_advantages_bootstrap_through_a_time_limit_but_carry_over_no_end():
     steps = rollout([1, 1, 1, 1, 1], terminated=[0, 0, 0, 1, 0], truncated=[0, 1, 0, 0, 0])
-    result = ppo.advantages(steps, np.full((5, 1), 2.0), np.full((5, 1), 10.0), gamma=0.5, lam=0.5)
+    result = ppo.advantages(steps, np.full((5, 1), 2.0), np.full((5, 1), 10.0), ppo.Args(gamma=0.5, gae_lambda=0.5))
     assert result.ravel().tolist() == [4 + 0.25 * 4, 4, 4 + 0.25 * -1, -1, 4]  # Each delta is 4, or -1 at the terminal.
 
 
 def update_by_hand(ratio, advantage, value=0.0, **options):
     """One sample whose action is the mean, and whose value was 0 before."""
     agent, zero = ppo.Agent(ppo.Args(hidden_sizes=(), norm_adv=False, **options), box_spaces(ppo)), torch.zeros(1, 1)
-    set_output(agent.policy.actor[-1], 0.0)
+    set_output(agent.policy.actor[-1][-1], 0.0)
     set_output(agent.value[-1], value)
     log_prob = torch.tensor([-0.5 * math.log(2 * math.pi) - math.log(ratio)])
     return agent.update(ppo.Samples(zero, zero, log_prob, zero[0], torch.tensor([advantage])))
@@ -41,17 +41,17 @@ def test_the_value_loss(value, clip, loss):
 
 def test_one_update_by_hand():
     agent = ppo.Agent(ppo.Args(hidden_sizes=()), box_spaces(ppo))
-    set_output(agent.policy.actor[-1], 0.0)
+    set_output(agent.policy.actor[-1][-1], 0.0)
     set_output(agent.value[-1], 1.0)
     zeros, log_prob = torch.zeros(2, 1), -0.5 * math.log(2 * math.pi) - torch.tensor([1.5, 1.0]).log()
     metrics = agent.update(ppo.Samples(zeros, zeros, log_prob, torch.ones(2), torch.tensor([3.0, 1.0])))
     expected = {"policy_loss": (-1.2 + 1) / 2, "value_loss": 0.5 * (9 + 1) / 2, "entropy": 1.418939, "clipfrac": 0.5}
     expected |= {"old_approx_kl": -math.log(1.5) / 2, "approx_kl": (0.5 - math.log(1.5)) / 2}
-    assert {name: value.item() for name, value in metrics.items()} == pytest.approx(expected, rel=1e-4)
+    assert {name: value.float().mean().item() for name, value in metrics.items()} == pytest.approx(expected, rel=1e-4)
 
 
 def test_multidiscrete_probabilities_leave_out_the_padding():
-    head = ppo.Categorical(ppo.Spaces([], [0, 5], [2, 6], discrete=True))
+    head = ppo.Categorical(ppo.Spaces(1, [0, 5], [2, 6], discrete=True))
     output = torch.tensor([[1.0, 1, 2, 1, 3, 99]]).log()
     log_prob, entropy = head.log_prob_and_entropy(output, torch.tensor([[2, 1]]))
     assert log_prob.exp().item() == pytest.approx(0.5 * 0.75) and entropy.item() == pytest.approx(1.039721 + 0.562335)
@@ -63,10 +63,11 @@ def test_multidiscrete_probabilities_leave_out_the_padding():
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 def test_the_numpy_actor_is_the_torch_actor_and_does_without_torch(activation):
     policy = ppo.Policy(ppo.Args(activation=activation, orthogonal=False), box_spaces(ppo, 3, 2))
-    policy.encoder.adapt(torch.randn(3), torch.tensor([0.01, 0.0, 2.0]))
+    policy.standardize.set(torch.randn(3), torch.tensor([0.01, 0.0, 2.0]))
     obs = torch.randn(9, 3)
-    expected, actor = policy.output(obs)[0].detach(), ppo.numpy_actor(policy)
-    policy.actor.register_forward_hook(lambda *_: pytest.fail("it called torch"))
+    expected, actor = policy.actor(obs).detach(), ppo.on_arrays(policy.actor, "cpu", use_numpy=True)
+    for layer in policy.modules():
+        layer.register_forward_hook(lambda *_: pytest.fail("it called torch"))
     np.testing.assert_allclose(actor(obs.numpy()), expected, atol=1e-5)
 
 
@@ -87,8 +88,8 @@ def test_65_samples_in_minibatches_of_64(env_id, monkeypatch):
     update, seen = ppo.Agent.update, []
     monkeypatch.setattr(ppo.Agent, "update", lambda agent, batch: seen.append(update(agent, batch)) or seen[-1])
     small_run("ppo", env_id=env_id, num_envs=1, num_steps=65, batch_size=64, steps=195, eval_freq=0)
-    assert len(seen) == 12 and all(value.isfinite() for metrics in seen for value in metrics.values())
-    assert all(abs(metrics["old_approx_kl"]) < 1e-6 for metrics in seen[::4])
+    assert len(seen) == 12 and all(value.isfinite().all() for metrics in seen for value in metrics.values())
+    assert all(metrics["old_approx_kl"].abs().max() < 1e-6 for metrics in seen[::4])
 
 
 def test_an_epoch_visits_every_sample():
@@ -103,7 +104,7 @@ def test_running_moments_equal_those_of_all_rows():
     for part in np.split(rows, [1, 40]):
         moments.add(part)
     np.testing.assert_allclose(moments.mean, rows.mean(0), rtol=1e-5)
-    assert moments.std().tolist() == [pytest.approx(rows[:, 0].std(), rel=1e-4), 0]
+    assert moments.var.sqrt().tolist() == [pytest.approx(rows[:, 0].std(), rel=1e-4), 0]
 
 
 def test_rewards_are_scaled_by_the_spread_of_the_discounted_return():
@@ -139,7 +140,7 @@ def test_the_last_rollout_is_shortened():
 
 
 def test_a_half_bounded_action_starts_at_its_bound_and_an_unbounded_one_keeps_its_scale():
-    spaces = ppo.Spaces(box_spaces(ppo).obs_parts, [10.0, -math.inf, -math.inf], [math.inf, -3.0, math.inf])
+    spaces = ppo.Spaces(1, [10.0, -math.inf, -math.inf], [math.inf, -3.0, math.inf])
     acting = ppo.Policy(ppo.Args(), spaces)
-    set_output(acting.actor[-1], 0.5, -0.5, 7.0)
+    set_output(acting.actor[-1][-1], 0.5, -0.5, 7.0)
     assert acting(torch.zeros(1, 1)).tolist() == [[10.5, -3.5, 7]]

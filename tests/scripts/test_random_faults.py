@@ -86,12 +86,12 @@ def survive(name, faults):
                 os.kill(os.getpid(), sent)
 
         if kind == "environment":
-            faulty_envs.plan(rng.choice(["raise", "nan"]), rng.randint(2, 28))  # Step 1 is an offline script's trial.
+            faulty_envs.plan(rng.choice(["raise", "nan", "exit"]), rng.randint(1, 28))
         code = run_in_child(name, options, moment, strike)
         assert code in KINDS[kind], (number, kind)
         if kind == "changed byte":
             newest = checkpoint()["step"]
-            change_a_byte(rng.choice(sorted(Path("run/checkpoints").glob(f"*_{newest}.*"))), rng.random())
+            change_a_byte(rng.choice(sorted(Path("run/checkpoints").glob(f"*_{newest}.pt"))), rng.random())
         if kind == "environment":
             survive_the_environment(name, changes)
             continue

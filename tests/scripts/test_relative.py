@@ -1,4 +1,4 @@
-"""Actions that are target positions, and what else a converted log tells the scripts."""
+"""Actions that are target positions or switches, and what else a converted log tells the scripts."""
 
 import json
 from dataclasses import replace
@@ -20,11 +20,13 @@ from tests.helpers.support import (
     policy_json,
     random_arrays,
     same_weights,
+    set_output,
     small_options,
+    trained_agent,
 )
 
 LOG = arm.record(30)
-JOINTS = ("shoulder", "elbow", "wrist")
+JOINTS = ("0", "1", "2")
 
 
 def train(name, arrays=LOG, **changes):
@@ -32,29 +34,41 @@ def train(name, arrays=LOG, **changes):
     return module(name).train(module(name).Args(**options), data=arrays)
 
 
+def in_order(obs, actions, episode=100):
+    """A log whose episodes are cut off. The last observation is only a next one."""
+    cuts = np.arange(len(actions)) % episode == episode - 1
+    arrays = {"states": obs[:-1], "actions": actions, "rewards": np.ones(len(actions)), "next_states": obs[1:]}
+    return arrays | {"terminations": cuts & False, "truncations": cuts}
+
+
 def test_a_step_is_mapped_around_its_position_and_stays_within_the_limits():
-    relative = {"to": [1, -1], "low": [[-0.1, 0.0]], "high": [[0.3, 4.0]], "stated": [[True, True]] * 2}
-    spaces = replace(box_spaces(iql, 2), low=[-1.0, 0.0], high=[1.0, 4.0], relative=relative)
+    low, high = [-1.0, 0.0], [1.0, 4.0]
+    relative = {"relative_to": [1, -1], "slope": [1.0, 0.0], "learnt_low": [-0.1, 0.0], "learnt_high": [0.3, 4.0]}
+    spaces = replace(box_spaces(iql, 2, 2), low=low, high=high, stated=[low, high], **relative)
     scale, obs = iql.ActionScale(spaces), torch.tensor([[7.0, 0.5], [np.inf, 0.9]])
     unit = scale.to_unit(torch.tensor([[0.7, 1], [0.8, 4]]), obs)
     np.testing.assert_allclose(unit, [[0.5, -0.5], [-1, 1]], atol=1e-6)
     np.testing.assert_allclose(scale.from_unit(torch.tensor([[0.5, -0.5], [1, 1]]), obs), [[0.7, 1], [1, 4]], atol=1e-6)
 
-    # From outside, it goes into stated bounds at once, but into the log's range by steps.
-    guessed = iql.ActionScale(replace(spaces, relative=relative | {"stated": [[True, True], [False, False]]}))
-    targets = [each.from_unit(torch.zeros(1, 2), torch.tensor([[0.0, 2.0]]))[0, 0].item() for each in (scale, guessed)]
-    assert targets == pytest.approx([1.0, 1.9])
+
+@pytest.mark.parametrize("name", ["iql", "dql"])
+def test_from_outside_it_goes_into_stated_limits_at_once_but_into_the_logs_range_by_steps(name):
+    far = np.float32([[9, 0, 0, 0, 0, 0]])
+    train(name, run_dir="guessed", steps=1)
+    assert policy("guessed")(far)[0, 0] == pytest.approx(9 - arm.STEP, abs=1e-5)
+    train(name, run_dir="stated", steps=1, action_low=(-2.0,), action_high=(2.0,))
+    assert policy("stated")(far)[0, 0] == 2
 
 
 def test_a_chunk_starts_from_the_newest_observation_and_never_leaps():
     """The targets lead by 1, and rise by 1 and then by 2."""
     obs = np.float32([[0], [1], [3], [10], [11]])
-    arrays = {"obs": obs, "actions": obs + 1, "rewards": obs, "terminated": np.array([0, 0, 1, 0, 1])}
+    arrays = {"states": obs, "actions": obs + 1, "rewards": obs, "next_states": np.roll(obs, -1)}
+    arrays["dones"] = np.array([0, 0, 1, 0, 1])
     train("dql", arrays, relative_to=("0",), horizon_steps=2, action_low=(-99,), action_high=(99,), steps=1)
     found = dql.Spaces(**checkpoint()["spaces"])
-    steps = {name: found.relative[name] for name in ("to", "low", "high", "change")}
-    assert steps == {"to": [0], "low": [[1], [1]], "high": [[1], [3]], "change": [2]}
-    found.relative["high"][1] = [9.0]
+    assert (found.learnt_low, found.learnt_high, found.max_change) == ([[1], [1]], [[1], [3]], [2])
+    found.learnt_high[1] = [9.0]
     history = torch.tensor([[[50.0], [5.0]]])
     assert dql.ActionScale(found).from_unit(torch.ones(1, 2, 1), history).flatten().tolist() == [6, 8]
 
@@ -64,7 +78,7 @@ def test_a_chunk_starts_from_the_newest_observation_and_never_leaps():
     [("iql", {}, 0.06), ("iql", {"max_step": (0.02,)}, 0.02), ("dql", {"horizon_steps": 3, "cond_steps": 2}, 0.06)],
 )
 def test_the_policy_gives_absolute_targets_near_the_position(name, changes, limit):
-    train(name, relative_to=("shoulder", "1", "none"), lr=0.05, **changes)
+    train(name, relative_to=("0", "1", "none"), lr=0.05, **changes)
     obs = np.random.default_rng(0).uniform(-1.2, 1.2, (500, 6)).astype("f")
     actions = policy()(np.stack([-obs, obs], 1))[:, 0] if name == "dql" else policy()(obs)
     steps = np.abs(actions - obs[:, :3]).max(0)
@@ -83,10 +97,10 @@ def test_the_exported_file_gives_such_targets_and_names_its_columns(real_export)
 @pytest.mark.parametrize(
     "options, said",
     [
-        ({"relative_to": ("0",)}, "--relative-to 3 words"),
-        ({"relative_to": ("0", "1", "knee")}, "shoulder, elbow"),
+        ({"relative_to": ("0", "1")}, "one value, or 3"),
+        ({"relative_to": ("0", "1", "knee")}, "--relative-to indices below 6.*plainrl iql"),
         ({"relative_to": ("0", "1", "6")}, "--relative-to"),
-        ({"relative_to": JOINTS, "max_step": (0.1, 0.1)}, "--max-step one value each, or 3"),
+        ({"relative_to": JOINTS, "max_step": (0.1, 0.1)}, r"one value, or 3, not \(0.1, 0.1\)"),
     ],
 )
 def test_wrong_flags_are_named(options, said):
@@ -107,28 +121,30 @@ def test_joined_actions_leave_the_policy_as_their_columns():
 
 
 @pytest.mark.parametrize("name", ["iql", "dql"])
-def test_targets_are_found_with_one_line_that_gives_the_flag(name, capsys):
+def test_targets_are_found_and_said(name, capsys):
     """The gripper's command equals an observation too, and is no target."""
     gripper = (np.arange(len(LOG["actions"])) // 9 % 2)[:, None]
-    arrays = {key: LOG[key] for key in ("rewards", "terminations", "truncations")}
-    arrays |= {"obs": np.hstack([gripper, LOG["observations"]]), "actions": np.hstack([LOG["actions"], gripper])}
+    gripper = gripper + np.random.default_rng(0).normal(0, 1e-3, gripper.shape)  # So it is no switch either.
+    arrays = LOG | {key: np.hstack([gripper, LOG[key]]) for key in ("observations", "next_observations")}
+    arrays["actions"] = np.hstack([LOG["actions"], gripper])
     train(name, arrays, run_dir="found")
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if "--relative-to" in line]
-    assert line.endswith("--relative-to 1 2 3 none")
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "a target for" in line]
+    assert line.endswith("[ 1  2  3 -1]")
     train(name, arrays, run_dir="named", relative_to=("1", "2", "3", "none"))
-    assert same_weights("found", "named") and checkpoint("found")["spaces"]["relative"]["to"] == [1, 2, 3, -1]
+    assert same_weights("found", "named") and checkpoint("found")["spaces"]["relative_to"] == [1, 2, 3, -1]
 
 
 @pytest.mark.parametrize("name", ["iql", "dql"])
 @pytest.mark.parametrize("arrays, words", [(LOG, ("none",)), (random_arrays(), ())], ids=["none", "no targets"])
-def test_a_single_none_switches_that_off_and_other_actions_are_left_alone(name, arrays, words, capsys):
+def test_a_single_none_switches_that_off_and_other_actions_are_left_alone(name, arrays, words):
     train(name, arrays, relative_to=words, steps=1)
-    assert checkpoint()["spaces"]["relative"] is None and "--relative-to" not in capsys.readouterr().out
+    assert set(checkpoint()["spaces"]["relative_to"]) == {-1}
 
 
 def steps_learnt(name, arrays, **changes):
     train(name, arrays, steps=1, **changes)
-    return np.array([checkpoint()["spaces"]["relative"][side][0] for side in ("low", "high")])
+    spaces = checkpoint()["spaces"]
+    return np.array([np.atleast_2d(spaces[side])[0] for side in ("learnt_low", "learnt_high")])  # A chunk's first.
 
 
 @pytest.mark.parametrize("name", ["iql", "dql"])
@@ -144,7 +160,7 @@ def test_but_a_joint_that_seldom_moves_keeps_its_step(name):
     moves = 0.1 * np.isin(np.arange(6001) % 500, (100, 101, 102))
     angles = np.cumsum(moves) + np.random.default_rng(0).normal(0, 1e-4, 6001)
     targets = angles[1:] + 2.0 * (np.arange(6000) == 40)
-    arrays = {"obs": angles[:-1], "actions": targets, "rewards": targets, "timeouts": np.arange(6000) % 500 == 499}
+    arrays = in_order(angles, targets, episode=500)
     assert steps_learnt(name, arrays).ravel().tolist() == pytest.approx([0, 0.1], abs=1e-3)
 
 
@@ -153,5 +169,52 @@ def test_but_a_joint_that_seldom_moves_keeps_its_step(name):
 def test_nor_does_a_joint_that_wraps(name, changes, speed):
     """Its encoder counts to 4,095, and then starts again."""
     ticks = np.cumsum(speed + np.random.default_rng(0).integers(-2, 3, 601)) % 4096
-    arrays = {"obs": ticks[:-1], "actions": ticks[1:], "rewards": np.ones(600), "timeouts": np.arange(600) % 100 == 99}
+    arrays = in_order(ticks, ticks[1:])
     assert steps_learnt(name, arrays, **changes).ravel().tolist() == [speed - 2, speed + 2]
+
+
+@pytest.mark.parametrize("name, changes", [("iql", {}), ("dql", {}), ("dql", {"horizon_steps": 2})])
+@pytest.mark.parametrize(
+    "per_radian, zero", [(652.0, 2048.0), (-57.3, 0.0), (1.0, 30.0)], ids=["ticks", "turned", "zero"]
+)
+def test_a_target_in_other_units_than_its_joint_is_found_and_stays_near_it(name, changes, per_radian, zero):
+    train(name, LOG | {"actions": per_radian * LOG["actions"] + zero}, lr=0.05, **changes)
+    assert checkpoint()["spaces"]["relative_to"] == [0, 1, 2]
+    obs = LOG["observations"]
+    radians = (policy()(obs).reshape(len(obs), -1, 3)[:, 0] - zero) / per_radian
+    assert np.abs(radians - obs[:, :3]).max() < 2 * arm.STEP
+
+
+@pytest.mark.parametrize("name", ["iql", "dql"])
+def test_a_slope_of_about_one_is_one_so_that_the_longest_step_holds_far_away(name):
+    train(name, LOG | {"actions": 0.95 * LOG["actions"]}, max_step=(0.1,), action_low=(-99.0,), action_high=(99.0,))
+    assert checkpoint()["spaces"]["slope"] == [1, 1, 1]
+    assert np.abs(policy()(np.full((1, 6), 50.0)) - 50).max() <= 0.1 + 1e-5
+
+
+@pytest.mark.parametrize("share, column", [(0.25, 1), (0.45, -1)])
+def test_an_action_is_a_target_only_if_the_rest_is_under_a_third_of_its_spread(share, column):
+    obs, rest = np.split(np.random.default_rng(0).normal(size=(1000, 3)), [2], axis=1)
+    train("iql", bandit(7 * (np.sqrt(1 - share**2) * obs[:, 1:] + share * rest), np.ones(1000), obs), steps=1)
+    assert checkpoint()["spaces"]["relative_to"] == [column]
+
+
+@pytest.mark.parametrize(
+    "name, changes", [("iql", {}), ("dql", {}), ("dql", {"horizon_steps": 3}), ("fql", {}), ("rebrac", {})]
+)
+@pytest.mark.parametrize("limits", [{}, {"action_low": (-5.0,), "action_high": (5.0,)}], ids=["guessed", "wider"])
+def test_a_switch_gets_only_its_two_logged_values_and_a_dial_any(name, changes, limits):
+    """The switch is drawn at random, so the best fit lies half-way."""
+    rng = np.random.default_rng(0)
+    switch, dial = rng.choice(np.float32([0.01, 0.04]), 200), rng.choice([0.01, 0.02, 0.04], 200)
+    train(name, in_order(rng.normal(size=(201, 2)), np.c_[switch, dial]), **changes, **limits)
+    actions = policy()(10 * rng.normal(size=(300, 2))).reshape(-1, 2)
+    assert set(actions[:, 0]) == set(switch) and len(set(actions[:, 1])) > 10
+
+
+def test_a_switch_takes_a_side_even_at_an_output_of_exactly_zero():
+    train("iql", bandit(np.resize([-1.0, 1.0], 10), np.ones(10)), steps=1)
+    agent = trained_agent("iql")
+    set_output(agent.policy.net[-1], 0.0)
+    assert agent.policy(torch.zeros(1, 1)).abs() == 1
+    assert agent.sample(torch.zeros(100, 1), min_std=0.5).unique().tolist() == [-1, 1]

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.helpers.stopping import crash_at, finish, kill_and_resume, timeless, wait_for
+from tests.helpers.stopping import change_a_byte, crash_at, finish, kill_and_resume, timeless, wait_for
 from tests.helpers.support import (
     SCRIPTS,
     arrays_for,
@@ -26,6 +27,7 @@ from tests.helpers.support import (
     module,
     run_main,
     same_weights,
+    script_path,
     small_options,
     small_run,
 )
@@ -58,18 +60,18 @@ def test_sigkill(name, changes):
     "name, number, changes",
     [("iql", signal.SIGTERM, {}), ("td3", signal.SIGINT, {}), ("ppo", signal.SIGINT, {"workers": True})],
 )
-def test_a_signal_saves_and_prints_the_command_that_resumes(name, number, changes):
+def test_a_signal_saves_and_prints_the_flags_that_resume(name, number, changes):
     changes = changes | {"steps": 3000, "save_freq": 0, "eval_freq": 0}
     small_run(name, run_dir="whole", **changes)
-    with launch(name, small_options(name, **changes, run_dir=None), start_new_session=True) as process:
+    options = small_options(name, **changes, run_dir=None)
+    with open("printed", "w") as printed, launch(name, options, stdout=printed, start_new_session=True) as process:
         wait_for(lambda: any(log.stat().st_size > 50 for log in Path("runs").glob("*/training_log.csv")), process)
         os.killpg(process.pid, number)  # The whole group, as a terminal does.
-        errors = finish(process, 128 + number)
+        finish(process, 128 + number)
     (run,) = Path("runs").iterdir()
     assert 0 < checkpoint(run)["step"] < 3000
-    command = shlex.split(errors.splitlines()[-1].partition("To go on: ")[2])
-    assert command[0] == sys.executable
-    subprocess.run(command, check=True, capture_output=True)
+    words = shlex.split(Path("printed").read_text().partition("To go on, give: ")[2])
+    subprocess.run([sys.executable, script_path(name), *words], check=True, capture_output=True)
     assert same_weights(run, "whole")
 
 
@@ -122,7 +124,7 @@ def test_a_finished_run_keeps_its_score():
 
 def test_a_run_with_no_usable_checkpoint_is_refused_and_left_as_it_is():
     small_run("td3", save_freq=0)
-    Path("run/checkpoints/buffer_40.npy").unlink()
+    change_a_byte(Path("run/checkpoints/step_40.pt"), 0.05)
     before = files("run")
     with pytest.raises(module("td3").UsageError, match="every checkpoint .* is damaged"):
         small_run("td3", resume=True)
@@ -130,17 +132,17 @@ def test_a_run_with_no_usable_checkpoint_is_refused_and_left_as_it_is():
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_released_run_names_the_command_that_upgrades_it(name, version, monkeypatch, capsys):
     """The folder holds what tells a run's format, as those releases wrote it."""
-    options = small_options(name, run_dir="old run")
-    Path("old run/checkpoints").mkdir(parents=True)
+    options = small_options(name, run_dir="old_run")
+    Path("old_run/checkpoints").mkdir(parents=True)
     settings = options | {"algorithm": name, "versions": {}}
-    Path("old run/args.json").write_text(json.dumps(settings))
-    torch.save({"format_version": version, "settings": settings, "step": 20}, "old run/checkpoints/step_20.pt")
-    before = files("old run")
-    code, line = run_main(name, ["--resume", "--run-dir", "old run"], monkeypatch, capsys)
-    assert code == 2 and line.endswith("plainrl upgrade 'old run'") and files("old run") == before
+    Path("old_run/args.json").write_text(json.dumps(settings))
+    torch.save({"format_version": version, "settings": settings, "step": 20}, "old_run/checkpoints/step_20.pt")
+    before = files("old_run")
+    code, line = run_main(name, ["--resume", "--run-dir", "old_run"], monkeypatch, capsys)
+    assert code == 2 and line.endswith("plainrl upgrade old_run") and files("old_run") == before
 
 
 @pytest.mark.parametrize(
@@ -180,11 +182,63 @@ def test_a_signal_during_an_update_waits_for_its_end(name, number, monkeypatch, 
     monkeypatch.setattr(module(name).Agent, "update", signalled)
     code, line = run_main(name, flags(small_options(name, **options)), monkeypatch, capsys)
     assert code == 128 + number and checkpoint()["step"] < 40 and signal.getsignal(number) == handler
-    assert run_main(name, shlex.split(line.partition("To go on: ")[2])[2:], monkeypatch, capsys)[0] == 0
+    assert run_main(name, shlex.split(line.partition("To go on, give: ")[2]), monkeypatch, capsys)[0] == 0
     assert same_weights("run", "whole") and timeless("run") == timeless("whole")
 
 
 def test_an_environment_that_does_not_replay_is_reported(monkeypatch, capsys):
     crash_at("td3", 30, monkeypatch, env_id="toy_envs:Unrepeatable-v0")
     assert small_run("td3", resume=True, env_id="toy_envs:Unrepeatable-v0")["steps"] == 40
-    assert "not bit for bit" in capsys.readouterr().err
+    assert "does not go on bit for bit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("resume", [True, False])
+@pytest.mark.parametrize("deleted", ["checkpoints/*", "checkpoints"])
+def test_a_finished_run_whose_checkpoints_were_deleted_keeps_its_policies(deleted, resume, monkeypatch, capsys):
+    small_run("td3", steps=20)
+    for path in Path("run").glob(deleted):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    before = files("run")
+    code, line = run_main("td3", flags(small_options("td3", resume=resume)), monkeypatch, capsys)
+    assert code == 2 and "--run-dir" in line and files("run") == before
+
+
+@pytest.fixture
+def their_run():
+    """Call it with an id, to have a run in theirs/ that names it. Importing a file in there leaves a trace."""
+    small_run("td3", run_dir="theirs", steps=12)
+    for file in "helper.py", "__init__.py":
+        Path("theirs", file).write_text(f"open({str(Path('imported').resolve())!r}, 'w').close()")
+    settings = Path("theirs/args.json").resolve()
+    yield lambda env_id: settings.write_text(json.dumps(json.loads(settings.read_text()) | {"env_id": env_id}))
+    for name in "theirs", "theirs.helper", "helper":
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize(
+    "module_name, started_in",
+    [("theirs.helper", "."), ("theirs", "."), ("helper", "theirs"), ("theirs.helper", "elsewhere")],
+)
+def test_resuming_imports_nothing_from_inside_the_runs_folder(module_name, started_in, their_run, monkeypatch, capsys):
+    """The script lies beside the run, so Python looks there from wherever it is started."""
+    their_run(f"{module_name}:Pendulum-v1")
+    home = Path.cwd()
+    sys.path.insert(0, str(home))
+    Path(started_in).mkdir(exist_ok=True)
+    monkeypatch.chdir(started_in)
+    code, line = run_main("td3", ["--resume", "--run-dir", os.path.relpath(home / "theirs")], monkeypatch, capsys)
+    assert code == 2 and module_name in line and "--env-id" in line and not (home / "imported").exists()
+
+
+def test_but_it_imports_what_the_users_own_command_names(their_run, monkeypatch, capsys):
+    their_run("theirs.helper:Pendulum-v1")
+    run_main("td3", ["--resume", "--run-dir", "theirs", "--env-id", "theirs.helper:Pendulum-v1"], monkeypatch, capsys)
+    assert Path("imported").exists()
+
+
+def test_the_runs_own_script_resumes_with_an_environment_from_outside_it(monkeypatch, capsys):
+    """Python then looks for modules in the run's folder too."""
+    small_run("td3", env_id="toy_envs:Forever-v0", steps=12)
+    monkeypatch.syspath_prepend(Path("run").resolve())
+    assert run_main("td3", ["--resume", "--run-dir", "run", "--steps", "14"], monkeypatch, capsys)[0] == 0
+    assert checkpoint()["step"] == 14

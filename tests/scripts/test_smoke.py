@@ -1,6 +1,5 @@
 """Each script and recipe, copied alone into an empty folder, trains, resumes exactly and exports."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -10,10 +9,9 @@ import pytest
 import torch
 
 from plainrl.runs.memory import state_size, step
-from plainrl.scripts import RECIPES
 from tests.helpers.editing import fitting_options, written
 from tests.helpers.stopping import timeless
-from tests.helpers.support import SCRIPTS, checkpoint, flags, log_rows, same_weights
+from tests.helpers.support import RECIPES, SCRIPTS, checkpoint, flags, log_rows, same_weights
 
 QUICK = "iql", "td3", "ppo"  # Those that make test runs too. make smoke runs all.
 
@@ -41,17 +39,17 @@ def test_a_lone_copy_trains_resumes_and_exports(name, real_export):
     script.train(args)
     assert same_weights("run", whole) and timeless("run") == timeless(whole)
 
-    summary, saved = json.loads(Path("run/summary.json").read_text()), checkpoint()
+    saved = checkpoint()
     agent = script.Agent(args, script.Spaces(**saved["spaces"])).eval().requires_grad_(False)
     agent.load_state_dict(saved["agent"])
     exported = torch.export.load(whole / "policy.pt2").module()
     for batch in 1, 7:
-        obs = torch.randn(batch, summary["observations"][0]["size"])
+        obs = torch.randn(batch, saved["spaces"]["obs_dim"])
         state = torch.rand(batch, state_size(agent.policy))  # Empty for a policy without memory.
         torch.manual_seed(0)
         action, after = step(exported, obs, state)
         torch.manual_seed(0)
         torch.testing.assert_close((action, after), step(agent.policy, obs, state), atol=1e-6, rtol=1e-7)
-        assert action.shape == ((batch,) if saved["spaces"]["discrete"] else (batch, 1))
+        assert action.shape == ((batch,) if saved["spaces"].get("discrete") else (batch, 1))
     extreme = step(exported, obs.sign() * 3e38, state)[0].numpy()
     assert (extreme >= saved["spaces"]["low"]).all() and (extreme <= saved["spaces"]["high"]).all()

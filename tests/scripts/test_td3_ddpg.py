@@ -3,15 +3,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ddpg
 import td3
 from tests.helpers.stopping import crash_at
-from tests.helpers.support import box_spaces, checkpoint, module, same_weights, set_output, small_run, unscaled
+from tests.helpers.support import (
+    box_spaces,
+    buffer_rows,
+    checkpoint,
+    module,
+    same_weights,
+    set_output,
+    small_run,
+    unscaled,
+)
 
 both = pytest.mark.parametrize("name", ["td3", "ddpg"])
 ZEROS = torch.zeros(2, 1)
-BATCH = td3.Batch(ZEROS, ZEROS, torch.ones(2), ZEROS, torch.tensor([0.0, 1.0]))
+BATCH = td3.Batch(ZEROS, ZEROS, torch.ones(2), ZEROS, torch.tensor([0.9, 0.0]))
 
 
 def linear_agent(script, **options):
@@ -67,14 +77,14 @@ def test_how_often_the_actor_is_updated(name, actor_steps):
 
 
 def test_exploration_noise_scales_with_each_range_and_is_drawn_per_row_and_dimension():
-    actions = td3.BoxActions(td3.Args(), td3.Spaces([], [0.0, -1.0, 10.0], [1.0, 3.0, 20.0]))
+    actions = td3.BoxActions(td3.Args(), td3.Spaces(1, [0.0, -1.0, 10.0], [1.0, 3.0, 20.0]))
     drawn = actions.to_env(actions.explore(torch.zeros(20_000, 3)))
     np.testing.assert_allclose(drawn.std(0), [0.05, 0.2, 0.5], rtol=0.05)
     np.testing.assert_allclose(drawn.T.corrcoef(), np.eye(3), atol=0.05)
 
 
 def test_discrete_actions_are_one_hots_drawn_once():
-    actions = td3.DiscreteActions(td3.Args(epsilon=0.3), td3.Spaces([], [0], [2], discrete=True))
+    actions = td3.DiscreteActions(td3.Args(epsilon=0.3), td3.Spaces(1, [0], [2], discrete=True))
     logits = torch.tensor([2.0, 0.0, -2.0], requires_grad=True)
     sample, penalty = actions.differentiable(logits.expand(20_000, 3))
     np.testing.assert_allclose(sample.detach().mean(0), [0.867, 0.117, 0.016], atol=0.015)
@@ -88,23 +98,23 @@ def test_discrete_actions_are_one_hots_drawn_once():
 
 @both
 def test_the_ring_holds_only_true_transitions(name):
-    small_run(name, env_id="toy_envs:Counter-v0", buffer_size=7, steps=20, **unscaled(name))
-    rows = np.load("run/checkpoints/buffer_20.npy")
-    assert len(rows) == 7 and {(row[0], row[3], row[4]) for row in rows} == {(0, 1, 0), (1, 2, 0), (2, 3, 0)}
+    small_run(name, env_id="toy_envs:Counter-v0", buffer_size=7, steps=20, gamma=0.5, **unscaled(name))
+    rows = buffer_rows(20)
+    assert len(rows) == 7 and {(row[0], row[3], row[4]) for row in rows} == {(0, 1, 0.5), (1, 2, 0.5), (2, 3, 0.5)}
 
 
 @both
 @pytest.mark.parametrize(
     "env, n_step, expected",
-    [  # By observation: the summed reward, the observation reached, and one minus the discount that gamma leaves out.
-        ("Counter", 2, [(1.5, 2, 0.5), (1.5, 3, 0.5), (1, 3, 0)]),
-        ("Counter", 5, [(1.75, 3, 0.75), (1.5, 3, 0.5), (1, 3, 0)]),
-        ("CounterThatEnds", 2, [(1.5, 2, 0.5), (1.5, 3, 1), (1, 3, 1)]),
+    [  # By observation: the summed reward, the observation reached, and the discount of what follows.
+        ("Counter", 2, [(1.5, 2, 0.25), (1.5, 3, 0.25), (1, 3, 0.5)]),
+        ("Counter", 5, [(1.75, 3, 0.125), (1.5, 3, 0.25), (1, 3, 0.5)]),
+        ("CounterThatEnds", 2, [(1.5, 2, 0.25), (1.5, 3, 0), (1, 3, 0)]),
     ],
 )
 def test_n_step_returns_stop_at_an_episode_s_end_and_wrap_with_the_ring(name, env, n_step, expected):
     small_run(name, env_id=f"toy_envs:{env}-v0", n_step=n_step, gamma=0.5, buffer_size=7, steps=24, **unscaled(name))
-    rows = np.load("run/checkpoints/buffer_24.npy")
+    rows = buffer_rows(24)
     assert [tuple(row[2:]) for row in rows] == [expected[int(row[0])] for row in rows] and len(rows) == 7
 
 
@@ -114,7 +124,7 @@ def test_n_step_returns_resume_within_an_episode(name, monkeypatch):
     crash_at(name, 30, monkeypatch, n_step=4)
     small_run(name, n_step=4, resume=True)
     assert same_weights("run", "whole")
-    assert (np.load("run/checkpoints/buffer_40.npy") == np.load("whole/checkpoints/buffer_40.npy")).all()
+    assert (buffer_rows(40) == buffer_rows(40, "whole")).all()
 
 
 @both
@@ -125,9 +135,9 @@ def test_n_step_must_fit_the_buffer(name, n_step):
 
 
 def test_only_filled_rows_are_sampled_and_the_oldest_go_first():
-    buffer = td3.ReplayBuffer(7, 1, 1, "cpu")
+    buffer = td3.ReplayBuffer(td3.Args(buffer_size=7, device="cpu"), 1, 1)
     for step in range(1, 21):
-        buffer.add(np.array([step]), np.zeros(1), 0.0, np.array([step + 1]), False)
+        buffer.add(np.array([step]), np.zeros(1), 0.0, np.array([step + 1]), 0.99)
         batch = buffer.take(buffer.draw(300))
         assert set(batch.obs.flatten().tolist()) == set(range(max(1, step - 6), step + 1))
         assert (batch.next_obs == batch.obs + 1).all()
@@ -136,7 +146,26 @@ def test_only_filled_rows_are_sampled_and_the_oldest_go_first():
 @both
 def test_a_short_run_saves_only_its_own_rows_and_a_buffer_beyond_memory_is_refused(name):
     small_run(name, buffer_size=10**7)
-    assert len(np.load("run/checkpoints/buffer_40.npy")) == 40
-    with pytest.raises(module(name).UsageError, match="needs 360,000.0 GB.*--buffer-size"):
-        small_run(name, buffer_size=10**13, run_dir="huge")
+    assert len(buffer_rows(40)) == 40
+    with pytest.raises(module(name).UsageError, match="does not fit in memory.*--buffer-size"):
+        small_run(name, buffer_size=10**12, run_dir="huge")
     assert not Path("huge").exists()
+
+
+@both
+def test_measuring_the_units_of_a_full_buffer_reads_only_a_sample_of_its_observations(name):
+    script, read = module(name), []
+    agent = script.Agent(script.Args(hidden_sizes=()), box_spaces(script))
+    obs = torch.randn(1_000_000, 1, generator=torch.Generator().manual_seed(0)) * 3 + 5
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            source = args[0].untyped_storage().data_ptr() if torch.is_tensor(args[0]) else None
+            if source == obs.data_ptr() and not operation.is_view:
+                read.append(len(args[0]))
+            return operation(*args, **kwargs or {})
+
+    with Counting():
+        agent.adapt(script.Batch(obs, None, torch.ones(len(obs)), None, None))
+    assert 0 < max(read) < len(obs) / 10
+    assert agent.policy.standardize(torch.tensor([8.0])).item() == pytest.approx(1, abs=0.02)

@@ -76,7 +76,7 @@ def test_dql(name, monkeypatch):
 def test_bcq(name):
     trace, script = Trace(name), bcq_discrete
     count = len(trace["init/q/2/bias"])
-    spaces = script.Spaces(box_spaces(script, 4).obs_parts, [0], [count - 1], discrete=True)
+    spaces = script.Spaces(4, [0], [count - 1])
     agent = script.Agent(args := trace.args(script, PAPERS["bcq_discrete"]), spaces)
     trace.load(q=agent.policy.q, behavior=agent.policy.behavior, target_q=agent.target_q)
     obs, action, reward, next_obs, terminated = (trace[f"log/{column}"].float() for column in COLUMNS)
@@ -92,12 +92,17 @@ def test_bcq(name):
     trace.check(metrics)
 
 
+def replayed(trace, update, agent):
+    *columns, terminated = trace.batch(update)
+    return td3.Batch(*columns, discount=agent.args.gamma * (1 - terminated))
+
+
 def test_td3(monkeypatch):
     trace = Trace("td3")
     agent = td3.Agent(trace.args(td3, PAPERS["td3"]), box_spaces(td3, 4, 2))
     trace.load(actor=agent.policy.actor, target_actor=agent.target_actor, **twins(agent.critics, agent.target_critics))
     draws(monkeypatch, "randn_like", trace["draw/target_noise"])
-    trace.check([agent.update(td3.Batch(*trace.batch(update)), update % 2 == 1) for update in UPDATES])
+    trace.check([agent.update(replayed(trace, update, agent), update % 2 == 1) for update in UPDATES])
 
 
 def test_ddpg():
@@ -105,14 +110,14 @@ def test_ddpg():
     agent = ddpg.Agent(trace.args(ddpg, PAPERS["ddpg"]), box_spaces(ddpg, 4, 2))
     critics = twins([agent.critic], [agent.target_critic])
     trace.load(actor=agent.policy.actor, target_actor=agent.target_actor, **critics)
-    trace.check([agent.update(ddpg.Batch(*trace.batch(update))) for update in UPDATES])
+    trace.check([agent.update(replayed(trace, update, agent)) for update in UPDATES])
 
 
 @pytest.mark.parametrize("name", ["ppo_discrete", "ppo_continuous"])
 def test_ppo(name):
     trace, spaces = Trace(name), box_spaces(ppo, 4, 2)
     if name == "ppo_discrete":
-        spaces = ppo.Spaces(spaces.obs_parts, [0], [len(trace["init/actor/2/bias"]) - 1], discrete=True)
+        spaces = ppo.Spaces(4, [0], [len(trace["init/actor/2/bias"]) - 1], discrete=True)
     agent = ppo.Agent(args := trace.args(ppo), spaces)
     std = {} if spaces.discrete else {"log_std": agent.policy.head.log_std}
     trace.load(actor=agent.policy.actor, value=agent.value, **std)

@@ -1,5 +1,7 @@
 """With the defaults, the units of rewards, observations and actions never matter."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from tests.helpers.support import (
     small_run,
     trained_agent,
 )
+from toy_envs import Toy
 
 
 class Units:
@@ -69,7 +72,7 @@ def random_log(env, rows=200):
         next_obs, reward, terminated, truncated, _ = env.step(action)
         log.append((obs, action, reward, next_obs, terminated, truncated))
         obs = env.reset()[0] if terminated or truncated else next_obs
-    names = "obs", "action", "reward", "next_obs", "terminated", "truncated"
+    names = "states", "actions", "rewards", "next_states", "terminations", "truncations"
     return dict(zip(names, map(np.array, zip(*log, strict=True)), strict=True))
 
 
@@ -157,4 +160,13 @@ def test_cloning_trains_no_critic_and_reports_no_value(name, cloning, critics):
     moved = {key for key in late if not torch.equal(early[key], late[key])}
     assert any(key.startswith("policy.") for key in moved) and any(key.startswith(critics) for key in late)
     assert not any(key.startswith(critics) for key in moved)
-    assert "held_out_action_error" in summary and not {"q_mean", "q_loss", "held_out_td_error"} & set(summary)
+    assert not {"q_mean", "q_loss"} & set(summary)
+
+
+@pytest.mark.parametrize("name", ["td3", "ppo"])
+def test_a_large_observation_that_moves_a_little_is_not_ignored(name):
+    """float32 holds it in steps of 0.5."""
+    script = module(name)
+    env = partial(Toy, observe=lambda t: [8e6 + t - 3], ends_at=7)
+    script.train(script.Args(**small_options(name)), env=env)
+    assert trained_agent(name).policy.standardize(torch.tensor([8e6 + 3])).item() == pytest.approx(1.5, abs=0.5)
