@@ -1,14 +1,14 @@
 """The one command. It imports only the tool that is asked for."""
 
-import difflib
 import importlib
 import os
 import sys
 from collections.abc import Sequence
 
 import plainrl
-from plainrl.errors import exit_codes, require, say
-from plainrl.files import PACKAGE, shipped
+from plainrl import scripts
+from plainrl.errors import exit_codes, nearest, require, say
+from plainrl.files import PACKAGE
 
 SCRIPTS = {
     "iql": "Implicit Q-learning: offline, continuous actions",
@@ -19,7 +19,7 @@ SCRIPTS = {
     "ppo": "PPO: online, any actions",
     "train": "An edited copy of a script: plainrl train FILE.py",
 }
-RECIPES = sorted(file.stem.replace("_", "-") for file in shipped("recipes").glob("*.py"))
+RECIPES = [name.replace("_", "-") for name in scripts.RECIPES]
 TOOLS = {
     "new": "Copy a script or a recipe into your folder, to edit it",
     "convert": "Turn logs, tables and recordings into a dataset",
@@ -35,10 +35,10 @@ TOOLS = {
 
 
 def usage() -> str:
-    scripts = [f"  {name:14}{text}" for name, text in SCRIPTS.items()]
+    training = [f"  {name:14}{text}" for name, text in SCRIPTS.items()]
     tools = [f"  {name:14}{text}" for name, text in TOOLS.items()]
-    scripts.append(f"  The recipes:  {', '.join(RECIPES)}")
-    lines = ["usage: plainrl COMMAND [FLAGS]", "", "Train:", *scripts, "", "Tools:", *tools]
+    recipes = f"Or train a recipe: {', '.join(RECIPES)}"
+    lines = ["usage: plainrl COMMAND [FLAGS]", "", "Train:", *training, recipes, "", "Tools:", *tools]
     return "\n".join([*lines, "", "plainrl COMMAND --help lists a command's flags."])
 
 
@@ -47,8 +47,7 @@ def run(words: Sequence[str]) -> None:
         return say(usage())
     name = words[0].replace("_", "-")
     known = [*SCRIPTS, *RECIPES, *TOOLS]
-    close = " or ".join(difflib.get_close_matches(name, known, 2)) or f"one of {', '.join(known)}"
-    require(name in known, f"plainrl has no command {words[0]}; write {close}.")
+    require(name in known, f"plainrl has no command {words[0]}; write {nearest(name, known)}.")
     if name not in TOOLS:
         importlib.import_module("plainrl.training.launch").main(name, list(words[1:]))
     else:

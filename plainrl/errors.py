@@ -1,5 +1,6 @@
 """Errors, messages and checks, and the exit code that each way of failing gets."""
 
+import difflib
 import importlib
 import importlib.util
 import math
@@ -8,7 +9,7 @@ import re
 import signal
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -61,6 +62,17 @@ def fault(error: BaseException) -> str:
     own = [line for line in stack if not re.search(r"(site|dist)-packages|lib/python3", line.filename)] or stack
     place = f"{own[-1].filename}:{own[-1].lineno}" if own else "an unknown place"
     return f"{type(error).__name__}: {what:.200} at {place}"
+
+
+def with_traceback(ours: Exception, cause: BaseException) -> Exception:
+    """For a failure in the user's own environment, whose traceback is printed before our message."""
+    ours.add_note("".join(traceback.format_exception(cause)).rstrip())
+    return ours
+
+
+def nearest(word: str, known: Collection[str]) -> str:
+    """For a message: what a misspelt word may have meant."""
+    return " or ".join(difflib.get_close_matches(word, known, 2)) or f"one of {', '.join(sorted(known))}"
 
 
 def require(condition: object, message: str) -> None:

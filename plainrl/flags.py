@@ -1,6 +1,5 @@
 """Command lines: reading them as people write them, and writing ones that work as printed."""
 
-import difflib
 import io
 import json
 import os
@@ -21,7 +20,7 @@ from typing import Any, get_args
 
 import tyro
 
-from plainrl.errors import UsageError, flag, require
+from plainrl.errors import UsageError, flag, nearest, require
 from plainrl.files import PACKAGE, shipped
 
 DEEPEST = 32  # Of JSON in a flag. Copying and saving the settings recurse.
@@ -49,7 +48,7 @@ def find_config(name: str) -> Path:
         return path
     known = {file.stem: file for file in shipped("configs").glob("*.toml")}
     stem = name.removeprefix("configs/").removesuffix(".toml")
-    close = " or ".join(difflib.get_close_matches(stem, known, 2)) or f"one of {', '.join(sorted(known))}"
+    close = nearest(stem, known)
     require(stem in known, f"cannot read --config {name}, which is no file; give a TOML file, or {close}.")
     return known[stem]
 
@@ -78,7 +77,7 @@ def config_words(name: str, cls: Any, given: Sequence[str]) -> list[str]:
     """A TOML file's settings as flags, without those that the command line gives."""
     known, words = {flag(each.name): each.name for each in fields(cls)}, []
     for key, value in read_config(name).items():
-        close = " or ".join(difflib.get_close_matches(key, list(known.values()), 2)) or "a field of Args"
+        close = nearest(key, known.values())
         require(flag(key) in known, f"{name} has the unknown key {key}; remove it, or write {close}.")
         if flag(key) not in given and flag(f"no-{key}") not in given:
             words += setting_words(key, value)

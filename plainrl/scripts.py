@@ -5,13 +5,12 @@ import importlib
 import importlib.util
 import os
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from plainrl.errors import Interrupted, TrainingError, UsageError, fault, require
+from plainrl.errors import Interrupted, TrainingError, UsageError, fault, require, with_traceback
 from plainrl.files import PACKAGE, shipped
 from plainrl.randomness import own_randomness
 
@@ -99,8 +98,9 @@ def own_errors(script: ModuleType) -> Iterator[None]:
     except script.Interrupted as stop:
         raise Interrupted(*stop.args) from None
     except (script.UsageError, script.TrainingError) as error:
+        cause = error.__cause__
+        if isinstance(cause, UsageError):  # From one of the package's wrappers, which names its own remedy.
+            raise cause from None
         kind = UsageError if isinstance(error, script.UsageError) else TrainingError
         ours = kind(*error.args)
-        if error.__cause__:  # It came from the user's own environment, whose traceback is shown.
-            ours.add_note("".join(traceback.format_exception(error.__cause__)).rstrip())
-        raise ours from error
+        raise (with_traceback(ours, cause) if cause else ours) from error

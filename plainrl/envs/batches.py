@@ -1,17 +1,17 @@
-"""An environment's own batched implementation, and one environment out of it."""
+"""An environment's own batched implementation, and one environment out of it. Importing this needs no torch."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from plainrl.envs.masks import find_mask
 from plainrl.envs.spaces import leaves
-from plainrl.errors import UsageError, fault, require, warn
+from plainrl.errors import TrainingError, UsageError, fault, warn_once, with_traceback
 
 
 def as_arrays(tree: Any) -> Any:
@@ -20,7 +20,7 @@ def as_arrays(tree: Any) -> Any:
         return {key: as_arrays(value) for key, value in tree.items()}
     if isinstance(tree, tuple):
         return tuple(map(as_arrays, tree))
-    return tree.detach().to("cpu", copy=True).numpy() if isinstance(tree, torch.Tensor) else tree
+    return tree.detach().to("cpu", copy=True).numpy() if hasattr(tree, "detach") else tree
 
 
 class Batch:
@@ -32,12 +32,12 @@ class Batch:
         self.num_envs = own.num_envs
         self.single_observation_space = own.single_observation_space
         self.single_action_space = own.single_action_space
-        self.device: torch.device | None = None  # Of its tensors.
+        self.device: Any = None  # Of its tensors.
 
     def reset(self, **options: Any) -> tuple:
         obs, info = self.env.reset(**options)
         example = next(iter(leaves(obs).values()))
-        if isinstance(example, torch.Tensor):
+        if hasattr(example, "detach"):
             self.device = example.device
             return as_arrays((obs, info))
         return obs, info
@@ -48,9 +48,12 @@ class Batch:
         if self.device is None:
             result = self.env.step(actions)
         else:
+            import torch
+
             result = as_arrays(self.env.step(torch.from_numpy(actions).to(self.device)))
         is_finite = all(np.isfinite(member).all() for member in leaves(result[0]).values() if is_float(member))
-        require(is_finite and np.isfinite(result[1]).all(), "an observation or a reward is not finite")
+        if not (is_finite and np.isfinite(result[1]).all()):
+            raise TrainingError("the batch gave an observation or a reward that is not finite; fix it.")
         return result
 
     def autoreset_mode(self) -> AutoresetMode:
@@ -59,7 +62,7 @@ class Batch:
             return AutoresetMode(self.env.metadata["autoreset_mode"])
         if self.device:
             return AutoresetMode.SAME_STEP
-        warn("taking it that the batch resets on the step after an end; if not, set metadata['autoreset_mode'].")
+        warn_once("taking it that the batch resets on the step after an end; if not, set metadata['autoreset_mode'].")
         return AutoresetMode.NEXT_STEP
 
     def close(self) -> None:
@@ -76,13 +79,15 @@ def make_batch(spec: str | EnvSpec, count: int, options: Mapping[str, Any]) -> B
         options = {"reward_clipping": False, **options}
     try:
         if isinstance(spec, EnvSpec) and spec.vector_entry_point is None:
+            options = {"max_episode_steps": -1, **options}  # Gymnasium's TimeLimit counts only one episode.
             return Batch(gym.make(spec, num_envs=count, disable_env_checker=True, **options))
         return Batch(gym.make_vec(spec, count, "vector_entry_point", **options))
     except UsageError:
         raise
     except Exception as error:
         remedy = "drop --vector native, or register a vector_entry_point that takes num_envs and the --env-kwargs"
-        raise UsageError(f"cannot make {getattr(spec, 'id', spec)} as one batch ({fault(error)}); {remedy}.") from error
+        ours = UsageError(f"cannot make {getattr(spec, 'id', spec)} as one batch ({fault(error)}); {remedy}.")
+        raise with_traceback(ours, error) from error
 
 
 def first(batch: Any) -> Any:
@@ -108,12 +113,17 @@ class OneOfBatch(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         obs, info = self.batch.reset(seed=seed)
-        return first((obs, self.with_mask(obs, info)))
+        self.obs, info = first((obs, self.with_mask(obs, info)))
+        return self.obs, info
 
     def step(self, action: Any) -> Any:
+        """After a reset within the step, it shows the final observation, or else the last one before it."""
+        before = copy.deepcopy(self.obs)  # The batch may reuse its arrays.
         obs, *outcome, info = self.batch.step(np.array([action]))
-        obs, *outcome, info = first((obs, *outcome, self.with_mask(obs, info)))
-        return info.get("final_obs", obs), *outcome, info | info.get("final_info", {})
+        self.obs, reward, terminated, truncated, info = first((obs, *outcome, self.with_mask(obs, info)))
+        if (terminated or truncated) and self.batch.autoreset_mode() is AutoresetMode.SAME_STEP:
+            self.obs = info.get("final_obs", before)
+        return self.obs, reward, terminated, truncated, info | info.get("final_info", {})
 
     def close(self) -> None:
         self.batch.close()

@@ -9,7 +9,12 @@ import gymnasium as gym
 import numpy as np
 
 from plainrl.envs.spaces import Part, Spaces, action_limits, flatten_obs, leaves, numeric_parts
-from plainrl.errors import TrainingError, UsageError, fault, require
+from plainrl.errors import TrainingError, UsageError, fault, require, with_traceback
+
+OLD_API = (
+    "the environment's step must follow Gymnasium's API and give five values: "
+    "obs, reward (one number), terminated, truncated (one flag each), info."
+)
 
 
 class FlatEnv(gym.Wrapper):
@@ -38,17 +43,22 @@ class FlatEnv(gym.Wrapper):
         """The row after `episode_length` steps."""
         return self.flatten(obs)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+    def call(self, method: str, *inputs: Any, **options: Any) -> Any:
         try:
-            obs, info = self.env.reset(seed=seed, options=options)
+            return getattr(self.env, method)(*inputs, **options)
         except (UsageError, TrainingError):
             raise
         except Exception as error:
-            raise TrainingError(f"the environment's reset failed ({fault(error)}); mend it.") from error
+            require(not str(error).startswith("not enough values to unpack (expected 5"), OLD_API)  # In a wrapper.
+            ours = TrainingError(f"the environment's {method} failed ({fault(error)}); fix it.")
+            raise with_traceback(ours, error) from error
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        obs, info = self.call("reset", seed=seed, options=options)
         self.episode_return, self.episode_length = 0.0, 0
         row = self.observe(obs, info, False)
         if not np.isfinite(row).all():
-            raise TrainingError("the environment's observation is not finite after a reset; mend it.")
+            raise TrainingError("the environment's observation is not finite after a reset; fix it.")
         return row, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
@@ -56,26 +66,18 @@ class FlatEnv(gym.Wrapper):
         action = np.array(action, dtype).reshape(shape)[()]
         if math.isnan(action.sum()):  # The environment may be a real machine.
             raise TrainingError(f"the policy chose the action {action}; train it again with a lower --lr.")
-        result: Any = None
-        try:
-            result = self.env.step(action)
-        except (UsageError, TrainingError):
-            raise
-        except Exception as error:
-            if not str(error).startswith("not enough values to unpack (expected 5"):  # A wrapper met the old API.
-                raise TrainingError(f"the environment's step failed ({fault(error)}); mend it.") from error
+        result = self.call("step", action)
         self.episode_length += 1
         try:
             obs, reward, terminated, truncated, info = result
             reward, terminated, truncated = float(np.asarray(reward).item()), bool(terminated), bool(truncated)
             row = self.observe(obs, info, terminated or truncated)
         except (TypeError, ValueError) as error:
-            wanted = "five values: obs, reward (one number), terminated, truncated (one flag each), info"
-            raise UsageError(f"the environment's step must follow Gymnasium's API and give {wanted}.") from error
+            raise UsageError(OLD_API) from error
         self.episode_return += reward
         if not math.isfinite(reward + row.sum(dtype=float)):
             what = "observation" if math.isfinite(reward) else "reward"
-            raise TrainingError(f"the environment's {what} is not finite on step {self.episode_length}; mend it.")
+            raise TrainingError(f"the environment's {what} is not finite on step {self.episode_length}; fix it.")
         return row, reward, terminated, truncated, info
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.machinery import all_suffixes
 from pathlib import Path
 
 from plainrl.errors import require
@@ -19,7 +20,8 @@ def check_import(name: object, folder: Path) -> None:
             continue
         for package in module.split("."):  # Importing a module runs each package on the way to it.
             place = place / package
-            exists = place.is_dir() or any(place.parent.glob(f"{package}.*"))
-            is_inside = exists and (place.is_relative_to(folder) or place.resolve().is_relative_to(folder))
-            problem = f"{folder} names the module {module}, which lies inside it"
-            require(not is_inside, f"{problem}; if you trust that code, give its --env-id yourself.")
+            files = [Path(f"{stem}{suffix}") for stem in (place, place / "__init__") for suffix in all_suffixes()]
+            for file in filter(os.path.isfile, files):
+                is_inside = file.is_relative_to(folder) or file.resolve().is_relative_to(folder)
+                problem = f"{folder} names the module {module}, which lies inside it"
+                require(not is_inside, f"{problem}; if you trust that code, give --env-id yourself.")

@@ -20,7 +20,7 @@ from plainrl.envs.flat import FlatEnv
 from plainrl.envs.masks import MaskInInfo
 from plainrl.envs.spaces import NUMERIC, leaves
 from plainrl.envs.views import Settings, chosen_members, sorts_members
-from plainrl.errors import UsageError, fault, require
+from plainrl.errors import UsageError, fault, require, with_traceback
 
 Wrap = Callable[["Maker", Mapping[str, Any]], gym.Env]  # Makes an environment, given its maker and its options.
 
@@ -49,8 +49,9 @@ def make(env_id: str | EnvSpec, /, **options: Any) -> gym.Env:
 
 def make_like_batch(env_id: str | EnvSpec, /, **options: Any) -> gym.Env:
     """One environment that shows what the batched implementation shows. ALE's single one does not."""
-    one = OneOfBatch(make_batch(find_spec(env_id), 1, options))
-    if getattr(find_spec(env_id), "vector_entry_point", "") is None:  # Its only entry point makes batches.
+    spec = find_spec(env_id)
+    one = OneOfBatch(make_batch(spec, 1, options))
+    if getattr(spec, "vector_entry_point", "") is None:  # Its only entry point makes batches.
         return one
     with suppress(TypeError):  # The options may be the batch's alone.
         single = make(env_id, **options)
@@ -82,12 +83,14 @@ class Narrowed(gym.Wrapper):
     def __init__(self, env: gym.Env, low: Sequence[float], high: Sequence[float]) -> None:
         super().__init__(env)
         space: Any = env.action_space
-        require(isinstance(space, gym.spaces.Box), "--action-low and --action-high need continuous actions.")
+        require(isinstance(space, gym.spaces.Box), "the actions are discrete; drop --action-low and --action-high.")
         limits = np.array([space.low, space.high]).reshape(2, -1)
         for side, given in enumerate([low, high]):
-            require(len(given) in (0, 1, space.low.size), f"give one limit, or {space.low.size}, not {given}.")
+            problem = f"--action-low or --action-high has {len(given)} values"
+            require(len(given) in (0, 1, space.low.size), f"{problem}; give one, or {space.low.size}.")
             limits[side] = np.clip(given or limits[side], space.low.ravel(), space.high.ravel())
-        require((limits[0] <= limits[1]).all(), "keep --action-low below --action-high.")
+        problem = f"within the environment's limits, the actions would go from {limits[0]} to {limits[1]}"
+        require((limits[0] <= limits[1]).all(), f"{problem}; keep --action-low below --action-high.")
         self.action_space = gym.spaces.Box(*limits.reshape(2, *space.shape), dtype=space.dtype)
 
 
@@ -106,7 +109,7 @@ class Maker:
             env = MaskInInfo(env)
         is_online = "dataset" not in settings  # The offline scripts take these flags themselves.
         if is_online and (settings.get("action_low") or settings.get("action_high")):
-            env = Narrowed(env, settings.get("action_low", ()), settings.get("action_high", ()))
+            env = Narrowed(env, settings.get("action_low") or (), settings.get("action_high") or ())
         if sorts_members(settings) and "cnn" not in settings:  # The recipes for pixels sort them themselves.
             members = leaves(env.observation_space)
             keys = chosen_members(members, settings)
@@ -147,7 +150,8 @@ def open_env(source: str | Maker, options: Mapping[str, Any] | None = None, wrap
             remedy = "Check --env-id: its package must be installed, and may need naming, as in ale_py:ALE/Pong-v5."
             raise UsageError(f"cannot make {maker.name}: {error} {remedy}") from error
         except (Exception, SystemExit) as error:
-            raise UsageError(f"cannot start {maker.name} ({fault(error)}); fix that or --env-kwargs.") from error
+            ours = UsageError(f"cannot start {maker.name} ({fault(error)}); fix that or --env-kwargs.")
+            raise with_traceback(ours, error) from error
         modern = isinstance(first, tuple) and len(first) == 2
         require(modern, f"{maker.name} must follow Gymnasium's API: be a gymnasium.Env, whose reset gives obs, info.")
         space = env.action_space

@@ -32,7 +32,7 @@ def checked_masks(mask: Any, choices: Sequence[int], ended: np.ndarray, steps: A
         return np.ones(shape, bool)
     mask = np.hstack(mask) if isinstance(mask, tuple | list) else np.asarray(mask)  # MultiDiscrete has several.
     valid = mask.size == shape[0] * shape[1] and ((mask == 0) | (mask == 1)).all()
-    require(valid, f"the action_mask must be {shape[1]} values, 1 for a legal action and 0 for another; mend it.")
+    require(valid, f"the action_mask must be {shape[1]} values, 1 for a legal action and 0 for another; fix it.")
     mask = mask.reshape(shape) == 1
     stuck = ~np.logical_or.reduceat(mask, np.cumsum(choices) - choices, axis=1).all(1)
     for index in np.flatnonzero(stuck & ~ended):

@@ -13,7 +13,7 @@ from plainrl.envs.batches import Batch
 from plainrl.envs.masks import checked_masks, find_mask
 from plainrl.envs.spaces import choices_of, leaves
 from plainrl.envs.views import Settings, parts_seen, stacked_rows
-from plainrl.errors import require, warn
+from plainrl.errors import TrainingError, require, warn
 
 
 class NativeEnvs:
@@ -61,7 +61,8 @@ class NativeEnvs:
 
     def step(self, actions: np.ndarray) -> tuple:
         """The next observation from before any reset, the reward, both end flags and the batch's info."""
-        require(not np.isnan(actions).any(), "an observation or an action is NaN")
+        if np.isnan(actions).any():
+            raise TrainingError("an observation or an action is NaN")
         obs, reward, terminated, truncated, info = self.batch.step(actions)
         real = ~self.resetting
         self.real.append(real)
@@ -89,12 +90,12 @@ class NativeEnvs:
     def end_episodes(self, ended: np.ndarray, truncated: np.ndarray, obs: Any, info: Mapping[str, Any]) -> None:
         if self.mode is AutoresetMode.SAME_STEP and self.finished:
             is_stuck = (truncated & (self.lengths == 1)).any() and self.finished[-1][1] > 1
-            require(not is_stuck, "the batch does not reset its episodes; wrap it so that it does")
+            require(not is_stuck, "the batch does not reset its episodes; wrap it so that it does.")
         self.finished += zip(self.returns[ended].tolist(), self.lengths[ended].tolist(), strict=True)
         self.returns[ended] = 0.0
         self.lengths[ended] = 0
         if self.mode is AutoresetMode.NEXT_STEP:
-            problem = "the batch resets in the same step; set its metadata['autoreset_mode'] to SAME_STEP"
+            problem = "the batch resets in the same step; set its metadata['autoreset_mode'] to SAME_STEP."
             require("final_obs" not in info and "final_observation" not in info, problem)
             return
         if self.mode is AutoresetMode.DISABLED:

@@ -15,6 +15,10 @@ from plainrl.errors import require
 Settings = Mapping[str, Any]  # A run's. Those of a script without these flags are plain.
 
 
+def without_pixel_flags(settings: Settings) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in ("cnn", "frame_stack", "obs_keys")}
+
+
 def needs_pixels(settings: Settings) -> bool:
     """Whether a run asks for what only the recipes for pixels have."""
     return bool(settings.get("cnn") or settings.get("obs_keys") or settings.get("frame_stack", 1) > 1)

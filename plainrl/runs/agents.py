@@ -57,10 +57,8 @@ class TrainedAgent:
 
     def sample(self, obs: Any, seed: int | None = None) -> np.ndarray:
         """A random action, drawn as the script draws them when it explores."""
-        draw = getattr(self.module, "sample", None)
-        if draw is None:  # In formats 1 and 2, BCQ's was a function of the script.
-            require(hasattr(self.script, "epsilon_greedy"), "this Agent has no sample(obs); add one, or use act.")
-            draw = self.script.epsilon_greedy(self.module)
+        require(hasattr(self.module, "sample"), "this Agent has no sample(obs); add one, or use act.")
+        draw = self.module.sample
         if not self.spaces.discrete:
             return self.chosen(draw, obs, seed)
         # Row by row, since an epsilon-greedy choice tosses one coin in each call.
@@ -198,5 +196,5 @@ def batch_of(given: Any, shape: tuple[int, ...], what: str, names: Any) -> tuple
     columns = f" ({', '.join(names)})" if names else ""
     problem = f"the {what} has shape {array.shape}; give one of shape {shape}{columns}, or a batch of those"
     require(single or (array.shape[1:] == shape and len(array)), f"{problem}.")
-    require(np.isfinite(array).all(), f"the {what} is NaN or infinite; mend it.")
+    require(np.isfinite(array).all(), f"the {what} is NaN or infinite; fix it.")
     return torch.from_numpy(array).reshape(-1, *shape), single

@@ -65,6 +65,17 @@ def env_name(env_id: str | EnvSpec) -> str:
     return env_id if isinstance(env_id, str) else env_id.id
 
 
+def added_in_training(name: str, policies: Sequence[SavedPolicy]) -> Mapping[str, Any]:
+    """The settings by which the package changed this environment for all of these runs."""
+    runs = [policy.settings for policy in policies]
+    if not runs or runs[0].get("env_id") != name:
+        return {}
+    if policies[0].wrap and "script_libraries" in runs[0]:  # Its wrappers lay on top of all the package's.
+        return runs[0]
+    keys = ("vector", "action_low", "action_high")
+    return {key: runs[0].get(key) for key in keys if all(run.get(key) == runs[0].get(key) for run in runs)}
+
+
 def env_for(
     env_id: str | EnvSpec,
     policies: Sequence[SavedPolicy],
@@ -74,8 +85,7 @@ def env_for(
     """An open environment that each of the policies can act in. It has the first one's wrappers, if any."""
     options = {**(options or {}), **({"max_episode_steps": time_limit} if time_limit else {})}
     name = env_name(env_id)
-    native = any((each.settings.get("vector"), each.settings.get("env_id")) == ("native", name) for each in policies)
-    maker = Maker(env_id, {"vector": "native"} if native else {})
+    maker = Maker(env_id, added_in_training(name, policies))
     with ExitStack() as on_failure:
         env = on_failure.enter_context(open_env(maker, options, policies[0].wrap if policies else None))
         for policy in policies:

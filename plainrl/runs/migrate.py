@@ -16,7 +16,7 @@ from plainrl import scripts
 from plainrl.data.archive import open_archive
 from plainrl.data.dataset import Dataset
 from plainrl.envs.adapters import todays_id
-from plainrl.envs.views import has_view, needs_pixels
+from plainrl.envs.views import has_view, needs_pixels, without_pixel_flags
 from plainrl.runs.stored import FORMAT_VERSION, Saved
 
 # The checksums of the stock scripts and recipes of each release, with either kind of line end.
@@ -58,8 +58,8 @@ def todays_notes(saved: Saved) -> dict[str, Any]:
     settings = saved["settings"]
     if "reward_scale" in settings:
         notes.setdefault("reward_multiplier", settings["reward_scale"])
-    summed_otherwise = facts.get("episodes", 0) is None or has_view(settings)  # Shuffled rows, pictures or masks.
-    if settings.get("data_checksum") and not summed_otherwise:
+    is_unusual = facts.get("episodes", 0) is None or has_view(settings)  # Shuffled rows, pictures or masks.
+    if settings.get("data_checksum") and (saved["format_version"] == 3 or not is_unusual):
         notes["earlier_data_checksum"] = settings["data_checksum"]
     return notes
 
@@ -80,8 +80,7 @@ def todays_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     if needs_pixels(new):
         new["algorithm"] = scripts.FOR_PIXELS.get(name, name)
     elif name not in scripts.FOR_PIXELS.values():
-        for key in ("cnn", "frame_stack", "obs_keys"):
-            new.pop(key, None)
+        new = without_pixel_flags(new)
     if new.get("vector") == "copies":
         del new["vector"]
     return new
@@ -112,10 +111,19 @@ def by_index(relative_to: Any, obs_names: list[str]) -> list[str]:
 
 def earlier_checksum(data: Dataset, source: str) -> str:
     """As formats 1 to 3 summed a dataset, with the statistics that they read from its file."""
+    obs = data.obs
+    next_obs = data.next_obs
+    ends = data.truncated
+    if data.returns is None:  # Shuffled rows ended wherever the following one did not start from them.
+        slack = 0.05 * obs[:: 1 + len(obs) // 1000].std(0)
+        ends = ends | ~np.append(np.isclose(next_obs[:-1], obs[1:], 1e-6, slack).all(1), False)
+    if data.masks:
+        obs = np.hstack([obs, data.masks[0]])
+        next_obs = np.hstack([next_obs, data.masks[1]])
     digest = hashlib.sha256()
-    for array in (data.obs, data.action, data.reward, data.next_obs, data.terminated, data.truncated):
+    for array in (obs, data.action, data.reward, next_obs, data.terminated, ends & ~data.terminated):
         digest.update(np.ascontiguousarray(array).data)
-    if Path(source).is_file():
+    if Path(source).is_file() and not data.masks:
         with open_archive(Path(source)) as archive:
             for name in ("state_mean", "state_std"):
                 if name in archive.file:

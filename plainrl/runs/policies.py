@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from plainrl.envs.making import Wrap, wrapping
 from plainrl.envs.spaces import Spaces
+from plainrl.envs.views import without_pixel_flags
 from plainrl.errors import UsageError, require, say
 from plainrl.runs.memory import check_contract, state_size
 from plainrl.runs.migrate import migrated
@@ -134,14 +135,17 @@ def read_policy(name: str, file: Path, script: str | Path | None) -> SavedPolicy
         saved = migrated(stored)
         module = choose_script(file, saved["settings"], script)
         agent = rebuild(file, module, stored, weights)
-        if module.FORMAT_VERSION == 2 and not acts_as_recorded(snapshot(agent.policy), stored):
+        if module.FORMAT_VERSION == 2 and not acts_as_recorded(agent, stored):
             raise Mismatch(f"{file} lacks values that its Policy kept outside its state_dict; name a checkpoint.")
     else:
         require(file.suffix == ".pt", f"{file} is no policy; name a run folder, a .pt2 file or a .pt checkpoint.")
         _, module, agent, saved = open_agent(file, script)
     about = {key: saved["notes"][key] for key in ABOUT if key in saved["notes"]}
+    settings = saved["settings"]
+    if not saved["spaces"].keys() & {"members", "obs_parts"}:  # An edited copy's own flags may have these names.
+        settings = without_pixel_flags(settings)
     wrap = wrapping(module, agent.args)
-    return SavedPolicy(name, file, snapshot(agent.policy), saved["settings"], spaces_of(saved), about, wrap)
+    return SavedPolicy(name, file, snapshot(agent.policy), settings, spaces_of(saved), about, wrap)
 
 
 def load_policies(paths: Sequence[Path], script: Path | None) -> list[SavedPolicy]:

@@ -1,4 +1,4 @@
-"""Whether a rebuilt policy gives the actions that a checkpoint of format 2 or 3 recorded."""
+"""Whether a rebuilt agent gives the actions and values that a checkpoint of format 2 or 3 recorded."""
 
 from typing import Any
 
@@ -28,19 +28,24 @@ def inputs_of_format_3(policy: Any, stored: Saved) -> torch.Tensor:
 
 
 @torch.no_grad()
-def acts_as_recorded(policy: Any, stored: Saved) -> bool:
-    """Another CPU may tip a near tie, so a few actions may differ. Format 1 recorded none."""
+def acts_as_recorded(agent: Any, stored: Saved) -> bool:
+    """Another CPU may tip a near tie, so a few may differ. Ids alone would hide much. Format 1 recorded nothing."""
+    probes = stored.get("probes", {})
+    recorded = stored.get("probe") or probes.get("agent") or probes.get("policy")
+    if not recorded or state_size(agent.policy):  # The memories that it was given are not known.
+        return True
+    obs = torch.as_tensor(probes["obs"]) if probes else inputs_of_format_3(agent.policy, stored)
     with own_randomness(0):
-        if state_size(policy):
-            return True  # The memories that it was given are not known.
-        if "probe" in stored:
-            wanted = np.ravel(stored["probe"]["action"])
-            found = policy(inputs_of_format_3(policy, stored)).flatten()
-        elif stored.get("probes", {}).get("policy"):
-            wanted = np.ravel(stored["probes"]["policy"]["action"])
-            found = policy(torch.as_tensor(stored["probes"]["obs"])).flatten()
-            found = found[:: max(1, len(found) // 16)]
-        else:
-            return True
-    is_close = np.isclose(found, wanted, rtol=0, atol=3e-4 * np.abs(wanted).max())
-    return bool(is_close.mean() >= 7 / 8)
+        found = {"action": agent.eval().policy(obs)}
+    if "agent" in stored and hasattr(agent, "q_value"):
+        found |= dict.fromkeys(["value", "q_value"], agent.q_value(obs, found["action"]))
+    elif "agent" in stored and hasattr(agent, "state_value"):
+        found |= dict.fromkeys(["value", "state_value"], agent.state_value(obs))
+    for name in found.keys() & recorded:
+        wanted = np.ravel(recorded[name])
+        values = found[name].flatten()
+        if probes:  # Format 2 kept only a sample.
+            values = values[:: max(1, len(values) // 16)]
+        if np.isclose(values, wanted, rtol=0, atol=3e-4 * np.abs(wanted).max()).mean() < 7 / 8:
+            return False
+    return True

@@ -29,7 +29,6 @@ from plainrl.errors import TrainingError, UsageError, require, say, warn
 from plainrl.files import write_file
 from plainrl.flags import command, parse_args
 from plainrl.runs.migrate import migrated, settings_with_notes, todays_settings
-from plainrl.runs.policies import snapshot
 from plainrl.runs.rebuild import is_stock, rebuild
 from plainrl.runs.recorded_actions import acts_as_recorded
 from plainrl.runs.stored import FORMAT_VERSION, Saved, checkpoints, is_intact, read_checkpoint, saved_settings
@@ -94,30 +93,26 @@ def upgrade_run(run: Path, file: Path | None) -> bool:
 
 @contextmanager
 def locked(run: Path) -> Iterator[None]:
-    lock = filelock.FileLock(run / ".lock", timeout=0)
+    path = run / ".lock"
+    busy = f"another process is still running {run}; stop it, or wait for its end. If none is, delete {path}"
+    require(not holds_old_lock(path), busy)
     try:
-        with (run / ".lock").open("a") as file:
-            busy = holds_old_lock(file.fileno())
-        if not busy:
-            lock.acquire()
+        lock = filelock.FileLock(path, timeout=0).acquire()
     except filelock.Timeout:
-        busy = True
+        raise UsageError(busy) from None
     except OSError as error:
         raise UsageError(f"cannot write in {run} ({error.strerror}); upgrade a copy of it.") from error
-    require(not busy, f"another process is still running {run}; stop it, or wait for its end.")
-    try:
+    with lock:
         yield
-    finally:
-        lock.release()
 
 
-def holds_old_lock(descriptor: int) -> bool:
+def holds_old_lock(path: Path) -> bool:
     """Format 2 took a kind of lock that filelock does not see, except on Windows."""
-    try:
-        if hasattr(os, "lockf"):
-            os.lockf(descriptor, os.F_TEST, 0)
-    except (BlockingIOError, PermissionError):
-        return True
+    with suppress(OSError, AttributeError), path.open("r+") as file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
     return False
 
 
@@ -168,8 +163,8 @@ def todays_files(path: Path, stored: Saved, script: ModuleType) -> Iterator[tupl
     saved = migrated(stored)
     agent = rebuild(path, script, stored, stored["agent"])
     if scripts.is_named(script):
-        problem = f"{path} recorded other actions than {scripts.label(script)} gives with its weights"
-        require(acts_as_recorded(snapshot(agent.policy), stored), f"{problem}; make the same edits in it.")
+        problem = f"{path} recorded other outputs than {scripts.label(script)} gives with its weights"
+        require(acts_as_recorded(agent, stored), f"{problem}; make the same edits in it.")
     parts = saved["parts"]
     if "memory" in parts.get("envs", {}):  # The recurrent PPO's agent now keeps this.
         agent.memory.copy_(torch.tensor(parts["envs"].pop("memory")))

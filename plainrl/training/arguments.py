@@ -49,7 +49,13 @@ def all_flags(script: ModuleType) -> Any:
     """A dataclass with the script's Args, and the flags that the package adds to them."""
     added = {Online: not takes(script, "data"), Batched: takes(script, "envs"), Pixels: for_pixels(script)}
     bases = [kind for kind, applies in added.items() if applies]
-    return make_dataclass("Args", [], bases=(*bases, script.Args))
+    default = script.Args.__dataclass_fields__["env_kwargs"].default_factory
+
+    @dataclass  # tyro reads the flags' help from the source, so this cannot be made by make_dataclass.
+    class Args(*bases, script.Args):  # type: ignore
+        env_kwargs: dict[str, Any] = field(default_factory=default)  # The environment's options, as in '{"g": 3.0}'.
+
+    return Args
 
 
 def aliases(script: ModuleType) -> dict[str, str]:

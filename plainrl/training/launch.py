@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,30 +33,32 @@ Inputs = dict[str, Any]  # What a script's train takes beside its Args.
 USAGE = "name an edited copy of a script, and then its flags: plainrl train FILE.py --steps 1000"
 
 
-def noting(maker: Maker, notes: dict[str, Any]) -> Any:
-    """The same maker, which also notes the members of the observation. No further environment is opened for that."""
+class Noting(gym.Wrapper):
+    """Notes the members of the observation for the run, at the first reset: some environments know them only then."""
 
-    def make(**options: Any) -> gym.Env:
-        env = maker(**options)
-        if not isinstance(env.observation_space, gym.spaces.Box):
-            with suppress(UsageError, AttributeError):  # The script says what is wrong with it.
-                choices = sum(choices_of(env.action_space))
-                notes["observations"] = parts_seen(leaves(env.observation_space), maker.settings, choices)
-        return env
+    def __init__(self, maker: Maker, notes: dict[str, Any], /, **options: Any) -> None:
+        super().__init__(maker(**options))
+        self.settings = maker.settings
+        self.notes = notes
 
-    return make
+    def reset(self, **options: Any) -> Any:
+        result = self.env.reset(**options)
+        if not self.notes:
+            with suppress(UsageError, AttributeError):  # The script says what is wrong with its spaces.
+                choices = sum(choices_of(self.action_space))
+                self.notes["observations"] = parts_seen(leaves(self.observation_space), self.settings, choices)
+        return result
 
 
 def env_inputs(script: ModuleType, args: Any) -> Inputs:
     """For a script that plays, or that makes its own random log."""
-    settings = asdict(args)
-    if not args.env_id and settings.keys() & {"action_low", "action_high"} and "dataset" not in settings:
-        raise UsageError("--action-low and --action-high need an --env-id.")
     if not args.env_id:
         return {}
-    maker = Maker(args.env_id, settings)
+    maker = Maker(args.env_id, asdict(args))
+    if scripts.is_named(script):  # Its make_env may change the members.
+        return {"env": maker}
     notes: dict[str, Any] = {}
-    return {"env": maker if scripts.is_named(script) else noting(maker, notes), "notes": notes}
+    return {"env": partial(Noting, maker, notes), "notes": notes}
 
 
 def native_envs(script: ModuleType, args: Any) -> NativeEnvs:
@@ -94,6 +97,8 @@ def resumed(script: ModuleType, args: Any) -> tuple[Any, dict[str, Any]]:
     resuming.check_format(folder)
     saved = resuming.newest_checkpoint(folder)
     settings = saved.get("settings", {})
+    remedy = command("finetune", "--resume", "--run-dir", folder)
+    require("data_seed" not in settings, f"{folder} is a run of fine-tuning; resume it with: {remedy}")
     if settings and not scripts.is_named(script) and settings["algorithm"] == script.ALGORITHM:
         remedy = f"resume it with: {command('train', folder / 'script.py', '--resume', '--run-dir', folder)}"
         require(is_stock(settings), f"{folder} was made by an edited script; {remedy}")
@@ -113,14 +118,15 @@ def launch(script: ModuleType, args: Any, **more: Any) -> dict[str, Any]:
         if args.resume:
             args, notes = resumed(script, args)
         args = stack.enter_context(chosen_libraries(script, args))
-        is_native = getattr(args, "vector", None) == "native"
-        if is_native:
-            args = replace(args, env_id=args.env_id or "CartPole-v1")
-        if arguments.takes(script, "data") and offline.needs_package(args):
+        is_offline = arguments.takes(script, "data")
+        if not is_offline and vars(args).keys() & {"vector", "action_low", "action_high"}:
+            default = "CartPole-v1" if hasattr(args, "num_envs") else "Pendulum-v1"  # As the scripts have them.
+            args = replace(args, env_id=args.env_id or default)
+        if is_offline and offline.needs_package(args):
             args, inputs = offline.inputs(stack, script, args, notes)
         else:
             inputs = env_inputs(script, args)
-        if is_native:
+        if getattr(args, "vector", None) == "native":
             inputs["envs"] = native_envs(script, args)
         return with_score(script.train(args, **inputs))
 

@@ -7,7 +7,6 @@ Without a name, it lists the choices. It never overwrites a file.
 """
 
 import ast
-import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from pathlib import Path
 import tyro
 
 from plainrl import scripts
-from plainrl.errors import require, say
+from plainrl.errors import nearest, require, say
 from plainrl.files import at_home, check_output, write_file
 from plainrl.flags import parse_args
 
@@ -42,8 +41,7 @@ def new(args: Args) -> Path | None:
         list_choices()
         return None
     name = args.name.lower().removesuffix(".py").replace("-", "_")
-    close = " or ".join(difflib.get_close_matches(name, scripts.STOCK, 2)) or f"one of {known}"
-    require(name in scripts.STOCK, f"there is no script or recipe {args.name}; write {close}.")
+    require(name in scripts.STOCK, f"there is no script or recipe {args.name}; write {nearest(name, scripts.STOCK)}.")
     out = Path(at_home(args, "out").out or f"{name}.py")
     require(not (out.is_file() or out.is_symlink()), f"{out} already exists; choose another name with --out.")
     check_output(out, ".py", overwrite=False)

@@ -1,7 +1,7 @@
 """The data and the environment of an offline script, through the package's loader."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import ModuleType
@@ -10,20 +10,19 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from tqdm import tqdm
 
-from plainrl import scripts
 from plainrl.data.cameras.feature_scales import set_scales
 from plainrl.data.dataset import Arrays, Dataset, named_arrays
 from plainrl.data.loader import load_dataset
 from plainrl.envs.flat import FlatEnv
 from plainrl.envs.making import Maker, open_env
-from plainrl.envs.masks import checked_masks, find_mask
 from plainrl.envs.recorded import check_entry_points, spec_in
 from plainrl.envs.spaces import action_limits, leaves
 from plainrl.envs.views import has_view, parts_seen
 from plainrl.errors import UsageError, check_memory, require, say, warn
 from plainrl.runs.migrate import by_index, earlier_checksum
+from plainrl.training import collect
+from plainrl.training.writing import member_arrays
 
 
 class Lent(gym.Wrapper):
@@ -37,18 +36,19 @@ class Opened:
     """An environment that is open for the loader, and that a script then gets: a real machine opens only once."""
 
     def __init__(self, stack: ExitStack, env_id: str | EnvSpec, script: ModuleType, args: Any) -> None:
-        settings = asdict(args)
-        self.maker = Maker(env_id, settings)
-        self.flat = stack.enter_context(open_env(self.maker, args.env_kwargs))
-        self.bare = Lent(self.flat.env)
-        if scripts.is_named(script):  # The log is of what its wrappers show.
-            self.flat = FlatEnv(script.make_env(args, self.lend))
+        self.stack = stack
+        self.maker = Maker(env_id, asdict(args))
+        self.bare: gym.Env | None = None
+        # The log is of what the script's own wrappers show.
+        self.flat = open_env(self.maker, wrap=lambda *_: script.make_env(args, self.lend))
         members = leaves(self.flat.env.observation_space)
-        self.flat.spaces.obs_parts = parts_seen(members, settings, sum(self.flat.spaces.choices))
+        self.flat.spaces.obs_parts = parts_seen(members, self.maker.settings, sum(self.flat.spaces.choices))
 
     def lend(self, **options: Any) -> gym.Env:
         """For env=."""
-        return self.bare
+        if self.bare is None:
+            self.bare = self.stack.enter_context(closing(self.maker(**options)))
+        return Lent(self.bare)
 
 
 def evaluation_env(stack: ExitStack, script: ModuleType, args: Any, *runs: Path) -> Opened | None:
@@ -78,7 +78,8 @@ def load(source: str | Mapping[str, Any], args: Any, env: Opened | None, notes: 
     if earlier and isinstance(source, str):
         problem = f"{source} is not the data that the run was trained on"
         require(earlier_checksum(data, source) == earlier, f"{problem}; give that with --dataset.")
-    set_scales(data)  # For a file that an earlier release converted.
+    else:
+        set_scales(data)  # For a file that an earlier release converted. That release's runs have their own scales.
     return data
 
 
@@ -109,11 +110,12 @@ def inputs(stack: ExitStack, script: ModuleType, args: Any, notes: Mapping[str, 
     """The Args, and what else the script's train takes."""
     source: str | Arrays = args.dataset
     if args.dataset:
-        env = evaluation_env(stack, script, args, *[Path(args.run_dir)] * args.resume)
+        run_folders = [Path(args.run_dir)] if args.resume else []
+        env = evaluation_env(stack, script, args, *run_folders)
     else:
         args = replace(args, env_id=args.env_id or "CartPole-v1", steps=args.steps or 10_000)
         env = Opened(stack, args.env_id, script, args)
-        source = random_members(env.flat, args.seed)
+        source = random_log(env.flat, args)
     data = load(source, args, env, notes)
     ours: dict[str, Any] = {"observations": data.obs_parts}
     ours["episodes"] = None if data.returns is None else len(data.returns)
@@ -123,27 +125,11 @@ def inputs(stack: ExitStack, script: ModuleType, args: Any, notes: Mapping[str, 
     return with_facts(args, data, env is not None), given
 
 
-def random_members(env: FlatEnv, seed: int, steps: int = 100_000) -> Arrays:
-    """Random legal actions, and the members as the environment gives them."""
-    say(f"No --dataset: collecting {steps:,} steps of a random policy.")
+def random_log(env: FlatEnv, args: Any) -> Arrays:
+    """As plainrl collect plays it."""
+    playing = collect.Args(("random",), seed=args.seed)
+    say(f"No --dataset: collecting {playing.steps:,} steps of a random policy.")
     require(len(env.spaces.choices) == 1, "the actions are not Discrete; choose another --env-id.")
-    keys, rng = [part["key"] for part in env.spaces.obs_parts], np.random.default_rng(seed)
-    rows: list[dict[str, Any]] = []
-
-    def members(obs: Any, info: dict[str, Any], ended: bool) -> Arrays:
-        found = leaves(obs)
-        if "action_mask" in keys:
-            mask = find_mask(env.env, obs, info)
-            found["action_mask"] = checked_masks(mask, env.spaces.choices, np.array([ended]), [len(rows)])[0]
-        return {key: np.array(found[key]) for key in keys}
-
-    now = members(*env.env.reset(seed=seed), False)
-    check_memory(4 * steps * sum(each.nbytes for each in now.values()), "cpu", "the random data", "give a --dataset")
-    for _ in tqdm(range(steps), leave=False, disable=None):
-        action = env.spaces.low[0] + rng.choice(np.flatnonzero(now.get("action_mask", np.ones(env.spaces.choices))))
-        obs, reward, terminated, truncated, info = env.env.step(action)
-        then = members(obs, info, ended := bool(terminated or truncated))
-        outcome = {"action": action, "reward": reward, "terminated": terminated, "truncated": truncated}
-        rows.append(now | outcome | {f"next_{key}": member for key, member in then.items()})
-        now = members(*env.env.reset(), False) if ended else then
-    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    plain = FlatEnv(env.env)
+    check_memory(4 * playing.steps * plain.spaces.obs_dim, "cpu", "the random data", "give a --dataset")
+    return member_arrays(list(collect.play(playing, {}, plain, args.action_mask)), plain)

@@ -53,22 +53,29 @@ def flat_dataset(episodes: Sequence[Episode], env: FlatEnv) -> Dataset:
     return data
 
 
-def write_members(path: Path | None, episodes: Sequence[Episode], env: FlatEnv) -> Dataset:
+def member_arrays(episodes: Sequence[Episode], env: FlatEnv) -> Arrays:
     """With an array for each member, in which pictures keep their shape and type."""
-    spaces, members = leaves(env.env.observation_space), [leaves(episode.observations) for episode in episodes]
-    arrays: dict[str, Any] = outcomes(episodes) | {"discrete_action": np.array(env.spaces.discrete)}
+    spaces = leaves(env.env.observation_space)
+    members = [leaves(episode.observations) for episode in episodes]
+    arrays = outcomes(episodes) | {"discrete_action": np.array(env.spaces.discrete)}
     for part in env.spaces.obs_parts:
         key = part["key"]
-        rows = [each[key] if is_picture(spaces[key]) else flatten_obs(each, [part], len(each[key])) for each in members]
+        rows = [each[key] for each in members]
+        if not is_picture(spaces[key]):
+            rows = [flatten_obs({key: each}, [part], len(each)) for each in rows]
         arrays |= now_and_next(f"observations{key.removeprefix('obs')}", rows)
-    masks: dict[str, Any] = (
-        now_and_next("action_mask", [episode.masks for episode in episodes]) if episodes[0].masks else {}
-    )
-    pictures = any(map(is_picture, spaces.values()))
+    if episodes[0].masks:
+        arrays |= now_and_next("action_mask", [episode.masks for episode in episodes])
+    return arrays
+
+
+def write_members(path: Path | None, episodes: Sequence[Episode], env: FlatEnv) -> Dataset:
+    arrays: dict[str, Any] = member_arrays(episodes, env)
+    pictures = any(map(is_picture, leaves(env.env.observation_space).values()))
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as file:
-            (np.savez_compressed if pictures else np.savez)(file, **arrays | masks)
+            (np.savez_compressed if pictures else np.savez)(file, **arrays)
     with without_doubts():
         return load_dataset(arrays, {"cnn": pictures})
 

@@ -276,12 +276,28 @@ def test_the_exported_files_give_the_policys_actions_from_raw_frames(tmp_path, c
 
 @pytest.mark.parametrize("script", ["iql", "dql", "bcq_discrete"])
 def test_a_feature_that_barely_stirs_is_not_magnified(tmp_path, without_export, capsys, script):
-    _, obs = trained(tmp_path, script)
-    assert "features of top never change" in capsys.readouterr().out
-    quiet = (obs.std(0) > 0) & (obs.std(0) < 1e-4)
-    assert quiet.any()
-    woken = torch.from_numpy(obs + np.float32(0.2) * (obs.std(0) < 1e-4))
-    assert getattr(own := trained_agent(script).policy, "encoder", own).standardize(woken).abs().max() < 10
+    inputs, obs = trained(tmp_path, script)
+    assert "features of top hardly change" in capsys.readouterr().out
+    eye = encoder.Eye(encoder.load_network(TINY), inputs["top"].shape[1:])
+    features = eye(torch.from_numpy(inputs["top"])).numpy()  # As a deployed policy gets them.
+    quiet = np.flatnonzero(features.std(0) < 1e-4)
+    assert features[:, quiet].std(0).any()
+    obs[:, : features.shape[1]] = features
+    obs[:, quiet] += 0.2
+    assert trained_agent(script).policy.standardize(torch.from_numpy(obs)).abs().max() < 10
+
+
+def test_nor_is_it_in_a_file_that_an_earlier_release_converted(tmp_path, without_export):
+    """That left such a feature as it was, beside a state_std that is no longer read."""
+    _, obs = trained(tmp_path, "iql")
+    arrays = dict(np.load("converted.npz"))
+    quiet = np.ptp(obs, axis=0) == 0
+    for name in "observations", "next_observations":
+        arrays[name] += 1e-5 * quiet * np.sin(arrays[name].sum(1, keepdims=True))
+    np.savez("earlier.npz", **arrays, state_mean=obs.mean(0), state_std=np.ones(obs.shape[1]))
+    assert not plainrl("iql", "--dataset", "earlier.npz", "--steps", 2, "--no-compile", "--run-dir", "again")
+    woken = torch.from_numpy(obs + np.float32(0.2) * quiet)
+    assert trained_agent("iql", "again").policy.standardize(woken).abs().max() < 10
 
 
 @pytest.mark.long

@@ -14,6 +14,8 @@ from plainrl.envs.views import seen_by
 from plainrl.errors import UsageError
 from tests.helpers.commands import ROOT, plainrl
 
+SORTED_WITH_MASK = {"action_mask": True, "sorted_members": True}
+
 
 @pytest.mark.parametrize(
     "package, env_id, shape",
@@ -71,7 +73,7 @@ for name in "minatar:Breakout-v0", "minatar:Breakout-v0", "atari:Pong-v0", "mina
 @pytest.mark.parametrize("name, board", [("Game2048-v1", 16), ("Play2048-v1", 496)])
 def test_envpools_masks_are_found_in_the_observation_and_in_the_info(name, board):
     pytest.importorskip("envpool")
-    env = seen_by(open_env(f"plainrl.envs.envpool:{name}"), [{"key": "obs"}], {"action_mask": True}, "it")
+    env = seen_by(open_env(f"plainrl.envs.envpool:{name}"), [{"key": "obs"}], SORTED_WITH_MASK, "it")
     rows = [env.reset(seed=0)[0]]
     for _ in range(30):
         rows.append(env.step(rows[-1][board:].argmax())[0])
@@ -86,12 +88,14 @@ def test_a_game_of_two_players_is_refused():
         open_env("plainrl.envs.envpool:TicTacToe-v1")
 
 
-def test_a_minari_dataset_that_records_an_adapter_of_an_earlier_release_finds_it(monkeypatch):
+@pytest.mark.parametrize("stored", ["plainrl_tools.envpool:_", "plainrl.envs.adapters.envpool:"])
+def test_a_minari_dataset_that_records_an_adapter_of_an_earlier_release_finds_it(stored, monkeypatch):
     pytest.importorskip("envpool")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
     words = "random", "--env-id", "plainrl.envs.envpool:CartPole-v1", "--steps", 5, "--minari-id", "old-v0"
     assert plainrl("collect", *words) == 0
     text = (file := Path("old-v0/data/metadata.json")).read_text()
-    file.write_text(text.replace("plainrl.envs.adapters.envpool:", "plainrl_tools.envpool:_"))
-    check_entry_points(spec := spec_in("old-v0"))
+    file.write_text(text.replace("plainrl.envs.envpool:", stored))
+    spec = spec_in("old-v0")
+    check_entry_points(spec, "old-v0")
     assert file.read_text() != text and "envpool" in type(open_env(spec).unwrapped).__module__

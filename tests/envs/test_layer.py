@@ -62,7 +62,8 @@ class Masked(Counter):
 
 @pytest.mark.parametrize("place", ["action_mask", "legal_action_mask", "obs", "method"])
 def test_a_mask_is_found_wherever_the_environment_keeps_it(place):
-    view = seen_by(FlatEnv(gym.wrappers.TimeLimit(Masked(place), 9)), FLAT, {"action_mask": True}, "it")
+    settings = {"action_mask": True, "sorted_members": True}
+    view = seen_by(FlatEnv(gym.wrappers.TimeLimit(Masked(place), 9)), FLAT, settings, "it")
     assert [view.reset()[0].tolist(), view.step(0)[0].tolist()] == [[0, 1, 0], [1, 0, 1]]
 
 

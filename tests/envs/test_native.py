@@ -1,29 +1,40 @@
 """Rollouts from a batched environment in each autoreset mode, and plainrl ppo --vector native."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from picture_envs import counters
-from plainrl.envs.batches import make_batch
+from plainrl.envs.batches import Batch, make_batch
 from plainrl.envs.making import find_spec
 from plainrl.envs.native import NativeEnvs
-from plainrl.errors import UsageError
+from plainrl.errors import WARNED, UsageError
 from tests.helpers.commands import log_rows, plainrl, refusal, tiny_flags, tiny_run
+from tests.helpers.evaluating import results
 
 modes = pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 
 
-def push_left(obs):
-    return np.zeros((len(obs), 1), int), np.zeros((len(obs), 1), int)
+def rollout(envs, steps):
+    """As ppo.py plays it, always with the action 0."""
+    rows = []
+    for _ in envs.steps(steps):
+        obs = envs.observe()
+        action = np.zeros((len(obs), 1), int)
+        next_obs, reward, terminated, truncated, _ = envs.step(action)
+        rows.append((obs, action, reward, next_obs, terminated, truncated))
+    return envs.stack(rows)
 
 
-def played(envs, act=push_left, rollouts=4, steps=5):
-    return [np.concatenate(column) for column in zip(*(envs.play(act, steps) for _ in range(rollouts)), strict=True)]
+def played(envs, steps=5):
+    rollouts = [rollout(envs, steps) for _ in range(4)]
+    return [np.concatenate(column) for column in zip(*rollouts, strict=True)]
 
 
 @modes
 def test_no_pair_spans_a_reset_and_a_time_limit_keeps_its_last_observation(mode):
-    envs = NativeEnvs(counters(mode, 2), {"seed": 0})
+    envs = NativeEnvs(Batch(counters(mode, 2)), {"seed": 0})
     obs, _, reward, next_obs, terminated, truncated = played(envs)
     assert obs[:, 0, 0].tolist() == obs[:, 1, 0].tolist() == ([0, 1, 2] * 7)[:20]
     assert (next_obs == obs + 1).all() and (reward == 1).all() and not terminated.any()
@@ -33,7 +44,9 @@ def test_no_pair_spans_a_reset_and_a_time_limit_keeps_its_last_observation(mode)
 
 @modes
 def test_episodes_of_other_lengths_and_stacks_of_frames(mode):
-    obs, _, _, next_obs, *ends = played(NativeEnvs(counters(mode, 2, uneven=True), {"seed": 0, "frame_stack": 3}))
+    obs, _, _, next_obs, *ends = played(
+        NativeEnvs(Batch(counters(mode, 2, uneven=True)), {"seed": 0, "frame_stack": 3})
+    )
     pairs = np.concatenate([obs, next_obs, np.stack(ends, axis=2)], axis=2)
     start, terminal = (0, 0, 0, 0, 0, 1, 0, 0), (0, 0, 1, 0, 1, 2, 1, 0)
     assert set(map(tuple, pairs[:, 0])) == {start, (0, 0, 1, 0, 1, 2, 0, 0), (0, 1, 2, 1, 2, 3, 0, 1)}
@@ -43,9 +56,67 @@ def test_episodes_of_other_lengths_and_stacks_of_frames(mode):
 def test_a_batch_that_hides_its_same_step_resets_is_refused(capsys):
     batch = counters("SameStep", 2)
     batch.metadata = {}
+    WARNED.clear()
     with pytest.raises(UsageError, match="resets in the same step; set its metadata"):
-        played(NativeEnvs(batch, {"seed": 0}))
+        played(NativeEnvs(Batch(batch), {"seed": 0}))
     assert "taking it that the batch resets on the step after" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [{}, {"nested": True}])
+@pytest.mark.parametrize("name", ["TensorCounters", "TensorVector"])
+def test_without_a_final_observation_a_time_limit_bootstraps_from_the_last(name, options):
+    envs = NativeEnvs(make_batch(find_spec(f"tensor_envs:{name}-v0"), 2, options), {"seed": 0})
+    obs, _, _, next_obs, terminated, truncated = played(envs)
+    assert obs[:, 1, 0].tolist() == ([0, 1, 2] * 7)[:20]
+    assert next_obs[:, 1, 0].tolist() == ([1, 2, 2] * 7)[:20]
+    assert (truncated == (obs[..., 0] == 2)).all() and not terminated.any()
+
+
+def test_so_does_a_batch_of_arrays():
+    envs = NativeEnvs(make_batch(find_spec("tensor_envs:NumPyNoFinal-v0"), 2, {}), {"seed": 0})
+    obs, _, _, next_obs, _, truncated = played(envs)
+    assert truncated.sum() == 12 and np.array_equal(next_obs[truncated], obs[truncated])
+    assert np.array_equal(next_obs[:-1][~truncated[:-1]], obs[1:][~truncated[:-1]])
+    assert tiny_run("ppo", vector="native", env_id="tensor_envs:NumPyNoFinal-v0")["eval_length"] == 3
+
+
+@pytest.mark.parametrize("name, options", [("TensorCounters", {"nested": True}), ("TensorVector", {})])
+def test_a_batch_of_tensors_trains_within_narrower_limits_resumes_and_goes_through_the_tools(name, options):
+    limits = {"action_low": [1.0], "action_high": [2.0]}
+    tiny_run("ppo", vector="native", env_id=f"tensor_envs:{name}-v0", env_kwargs=options, steps=20, **limits)
+    assert plainrl("ppo", "--resume", "--run-dir", "run", "--steps", 40) == 0
+    rows = log_rows()
+    assert len(rows) == 4 and all(3 <= float(row["episodic_return"]) <= 6 for row in rows)
+    step = "run/checkpoints/step_40.pt"
+    assert results(step, "--episodes", 2)["policies"][0]["return"] == pytest.approx(float(rows[-1]["eval_return"]))
+    assert plainrl("collect", step, "--steps", 6, "--epsilon", 0.5, "--out", "log.npz") == 0
+    log = np.load("log.npz")
+    assert log["next_observations"].ravel().tolist() == [1, 2, 2] * 2
+    assert 1 <= log["actions"].min() <= log["actions"].max() <= 2
+
+
+@pytest.mark.long
+def test_1024_cart_poles_in_torch_reach_475():
+    words = "--vector native --env-id tensor_envs:TensorCartPoles-v0 --num-envs 1024 --num-steps 32 --batch-size 4096"
+    assert (
+        plainrl(
+            "ppo",
+            *words.split(),
+            "--steps",
+            1_000_000,
+            "--eval-freq",
+            0,
+            "--save-freq",
+            0,
+            "--no-compile",
+            "--run-dir",
+            "run",
+        )
+        == 0
+    )
+    (checkpoint,) = Path("run/checkpoints").glob("*.pt")
+    assert results(checkpoint, "--episodes", 20)["policies"][0]["return"] >= 475
+    assert results(checkpoint, "--env-id", "CartPole-v1")["policies"][0]["return"] >= 475
 
 
 def test_envpool_gives_real_pairs_and_repeats_by_seed():

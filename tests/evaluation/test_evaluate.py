@@ -10,7 +10,8 @@ import pytest
 from plainrl import collect, evaluate
 from plainrl.envs.making import open_env
 from plainrl.evaluation import play
-from plainrl.evaluation.scores import confidence_interval, known_references
+from plainrl.evaluation.scores import known_references
+from plainrl.intervals import bootstrap_interval
 from tests.helpers.evaluating import results, save_log, uniform_actions
 from tests.helpers.policy_fixtures import constant, refusal, run_tool, save_run, train
 
@@ -30,7 +31,16 @@ COUNTER, IDS = "PolicyTestCounter-v0", "PolicyTestCounterIds-v0"
 def test_the_return_is_the_one_that_training_reports(name, options):
     options = {"eval_episodes": 2} | options
     wanted = train(name, **options)["eval_return"]
-    assert results("run", "--episodes", options["eval_episodes"])["policies"][0]["return"] == pytest.approx(wanted)
+    (row,) = results("run", "--episodes", options["eval_episodes"], "--seed", 0)["policies"]
+    assert row["return"] == pytest.approx(wanted)
+
+
+def test_by_default_the_best_policy_plays_other_episodes_than_those_that_chose_it():
+    best = train("td3", eval_freq=10, eval_episodes=3, env_kwargs={"max_episode_steps": 5})["best_eval_return"]
+    (chosen_on,) = results("run/policy_best.pt2", "--episodes", 3, "--seed", 0)["policies"]
+    (by_default,) = results("run/policy_best.pt2")["policies"]
+    assert chosen_on["return"] == pytest.approx(best)
+    assert not np.isclose(np.c_[by_default["returns"]], chosen_on["returns"], rtol=1e-6).any()
 
 
 class Countdown(gym.Env):
@@ -71,8 +81,8 @@ def test_another_seed_plays_other_episodes():
 
 def test_the_interval_has_the_binomial_quantiles():
     # 50 wins in 100: a resample has at most 39 with probability 0.018, and at most 40 with 0.028.
-    assert confidence_interval(np.arange(100) % 2) == pytest.approx([0.40, 0.60], abs=0.0101)
-    assert confidence_interval(np.full(5, 7.0)) == [7, 7]
+    assert bootstrap_interval(np.arange(100) % 2, np.mean) == pytest.approx([0.40, 0.60], abs=0.0101)
+    assert bootstrap_interval(np.full(5, 7.0), np.mean) == (7, 7)
 
 
 def test_scores_run_from_the_random_return_to_the_experts(capsys):
@@ -92,12 +102,18 @@ def test_references_come_from_d4rl_or_from_the_same_environments_minari_dataset(
 
 def test_an_endless_environment_is_cut_off_but_not_one_that_truncates_by_itself(monkeypatch, capsys):
     save_run("middle", "td3", "PolicyTestEndless-v0", constant(0.0, 0.0))
-    monkeypatch.setattr(play, "LONG_EPISODE", 30)
-    monkeypatch.setattr(play, "ENDLESS", 100)
-    assert results("middle", "--episodes", 2)["policies"][0]["returns"] == [15, 15]
+    monkeypatch.setattr(play, "LONG_EPISODE", 100)
+    assert results("middle", "--episodes", 2)["policies"][0]["returns"] == [50, 50]
     assert "no time limit" in capsys.readouterr().err
     assert results("middle", "--episodes", 2, "--env-kwargs", '{"cut_at": 70}')["policies"][0]["returns"] == [35, 35]
     assert not capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_an_endless_episode_has_the_score_that_the_script_gave_it():
+    summary = train("td3", env_id="PolicyTestEndless-v0")
+    assert summary["eval_length"] == 30_000
+    assert results("run", "--episodes", 1)["policies"][0]["return"] == pytest.approx(summary["eval_return"])
 
 
 def test_an_episode_may_last_beyond_ten_thousand_steps(capsys):

@@ -1,6 +1,7 @@
 """The plainrl command, in this process or as a user would start it."""
 
 import csv
+import errno
 import json
 import os
 import subprocess
@@ -102,6 +103,11 @@ def wait_for(condition, process):
         assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline, process.kill()
         time.sleep(0.01)
+
+
+def no_flock(*_):
+    """In place of fcntl.flock, as on a file system that lacks it."""
+    raise OSError(errno.ENOSYS, "Function not implemented")
 
 
 def checkpoint(folder="run"):

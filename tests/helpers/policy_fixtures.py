@@ -1,6 +1,8 @@
 """Small saved policies and environments for the tests of collect, evaluate and export."""
 
+import io
 import json
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pytest
 import torch
 
 from plainrl import scripts
-from plainrl.envs.making import open_env
+from plainrl.envs.making import Maker
 from plainrl.errors import WARNED, exit_codes
 from plainrl.runs.policies import snapshot
 from plainrl.runs.stored import FORMAT_VERSION
@@ -56,7 +58,7 @@ class Goal(Counter):
     """Succeeds in the episodes with an even seed."""
 
     def reset(self, *, seed=None, options=None):
-        self.even = seed % 2 == 0
+        self.even = seed is not None and seed % 2 == 0
         return super().reset(seed=seed)
 
     def step(self, action):
@@ -78,6 +80,25 @@ class Port(Counter):
         Port.is_open = False
 
 
+class Unsorted(gym.Env):
+    """A Dict whose own order is not that of its names. It pays the action, and so shows what a policy was fed."""
+
+    observation_space = gym.spaces.Dict([("z", gym.spaces.Box(-9, 9, (1,))), ("a", gym.spaces.Box(-9, 9, (2,)))])
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def observe(self):
+        values = np.float32(self.np_random.uniform(-1, 1, 3))
+        return {"a": values[:2], "z": values[2:]}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        return self.observe(), float(action[0]), False, False, {}
+
+
+gym.register("PolicyTestUnsorted-v0", Unsorted, max_episode_steps=5)
 gym.register("PolicyTestGoal-v0", Goal, max_episode_steps=5)
 gym.register("PolicyTestPort-v0", Port, max_episode_steps=5)
 for name, options in {
@@ -104,31 +125,43 @@ def edited(algorithm, *changes, file="copy.py"):
     return scripts.load_file(file)
 
 
-def save_run(folder, algorithm, env_id, prepare=None, pt2=False, facts=None, **options):
+def spaces_for(script, args):
+    """As the script finds them in the environment, and offline in a few random steps."""
+    with script.open_env(args, Maker(args.env_id)) as env, redirect_stdout(io.StringIO()):
+        if not hasattr(script, "read_log"):
+            return script.find_spaces(env)
+        data = script.random_steps(env, 0, count=50)
+        log = script.read_log(args, data)
+        if hasattr(args, "num_actions"):
+            return script.find_spaces(args, log, data, env)
+        return script.find_spaces(args, log, env)
+
+
+def save_run(folder, algorithm, env_id, prepare=None, pt2=False, notes=None, **options):
     """What the tools read of a run, without the wait for training. Returns its small untrained policy."""
     script = scripts.load(algorithm) if isinstance(algorithm, str) else algorithm
     args = script.Args(**dict(env_id=env_id, run_dir=str(folder), steps=1, hidden_sizes=(8,), device="cpu") | options)
+    spaces = spaces_for(script, args)
     torch.manual_seed(args.seed)
-    with open_env(env_id) as env:
-        agent = script.Agent(args, script.Spaces(**asdict(env.spaces)))
+    agent = script.Agent(args, spaces)
     with torch.no_grad():
         for weight in agent.policy.parameters():  # Some policies start out all but constant.
             weight.add_(0.3 * torch.randn_like(weight))
         if prepare:
             prepare(agent.policy)
-    settings = {"algorithm": script.ALGORITHM, **asdict(args), "script_checksum": scripts.checksum_of(script)}
-    saved = {"format_version": FORMAT_VERSION, "settings": json.loads(json.dumps(settings))}
-    saved |= {"spaces": asdict(agent.spaces), "probe": script.probe(agent)}
+    settings = json.dumps({"algorithm": script.ALGORITHM, **asdict(args), "script_checksum": script.CHECKSUM})
+    saved = {"format_version": FORMAT_VERSION, "settings": json.loads(settings), "spaces": asdict(spaces)}
     Path(folder, "checkpoints").mkdir(parents=True)
-    Path(folder, "args.json").write_text(json.dumps(settings))
-    Path(folder, "script.py").write_bytes(Path(script.__file__).read_bytes())
-    state = {"step": args.steps, "facts": facts or {}, "agent": agent.state_dict(), "log": "[]"}
+    Path(folder, "args.json").write_text(settings)
+    Path(folder, "script.py").write_bytes(script.SOURCE)
+    state = {"step": args.steps, "notes": notes or {}, "agent": agent.state_dict(), "parts": {}, "log": "[]"}
     torch.save(saved | state, Path(folder, "checkpoints", f"step_{args.steps}.pt"))
     policy = snapshot(agent.policy)
     if pt2:
-        obs = torch.zeros(2, *getattr(policy, "obs_shape", [agent.spaces.obs_dim]))
+        obs = torch.zeros(2, *getattr(policy, "obs_shape", [spaces.obs_dim]))
         program = torch.export.export(policy, (obs,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
-        torch.export.save(program, Path(folder, "policy.pt2"), extra_files={"policy.json": json.dumps(saved)})
+        about = json.dumps(state["notes"] | saved)
+        torch.export.save(program, Path(folder, "policy.pt2"), extra_files={"policy.json": about})
     return policy
 
 

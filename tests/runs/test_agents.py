@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import plainrl
+from tests.helpers.commands import tiny_run
 from tests.helpers.policy_fixtures import bandit, save_run, train
 
 COUNTER, IDS = "PolicyTestCounter-v0", "PolicyTestCounterIds-v0"
@@ -66,7 +67,7 @@ def test_values_are_in_raw_reward_units(name, options):
 
 
 def test_the_shift_is_taken_out_once_for_each_step_that_is_left():
-    save_run("run", "iql", COUNTER, facts={"reward_multiplier": 4.0}, reward_shift=-1.0, gamma=0.5)
+    save_run("run", "iql", COUNTER, notes={"reward_multiplier": 4.0}, reward_shift=-1.0, gamma=0.5)
     agent = plainrl.load("run/checkpoints/step_1.pt")
     agent.module.value[-1].weight.zero_()
     agent.module.value[-1].bias.fill_(6.0)
@@ -74,14 +75,17 @@ def test_the_shift_is_taken_out_once_for_each_step_that_is_left():
 
 
 def test_an_observation_may_be_the_environments_dict():
-    save_run("run", "td3", "PolicyTestCounterNested-v0")
+    tiny_run("td3", env_id="PolicyTestCounterNested-v0", steps=12)
     agent = plainrl.load("run")
     assert agent.act({"odd": 1, "count": [3]}).tolist() == agent.act([3, 0, 1]).tolist()
+    save_run("alone", "td3", "PolicyTestCounterNested-v0")  # A script by itself does not note the members.
+    with pytest.raises(plainrl.UsageError, match="gymnasium.spaces.flatten"):
+        plainrl.load("alone").act({"odd": 1, "count": [3]})
 
 
 def test_what_has_no_answer_is_refused():
-    save_run("run", "td3", IDS, facts={"about": {"obs_names": ["count"]}})
-    save_run("cloned", "iql", COUNTER, facts={"about": {"no_rewards": True}})
+    save_run("run", "td3", IDS, notes={"obs_names": ["count"]})
+    save_run("cloned", "iql", COUNTER, notes={"no_rewards": True})
     save_run("plain", "iql", COUNTER, beta=0.0)
     agent = plainrl.load("run")
     for call, cause in [

@@ -54,12 +54,8 @@ def save_copy(methods):
         self.gru = nn.GRUCell(1, 2)
 {methods}
 
-def probe_of(agent):
-    return {{"action": [weight.sum().item() for weight in agent.policy.parameters()]}}
-
-
 class Agent("""
-    script = edited("iql", "class Agent(", policy, "\nclass Run(", "\nprobe = probe_of\nclass Run(")
+    script = edited("iql", "class Agent(", policy)
     return save_run("run", script, ENV)
 
 

@@ -22,7 +22,7 @@ DOORS = {"env_id": "picture_envs:Doors-v0", "action_mask": True}
 @pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.long), MEMBERS], ids=["picture", "members"])
 def test_a_picture_policy_goes_through_every_tool(options, capsys):
     summary = tiny_run("ppo", **DOT, **options, steps=20, eval_episodes=3, lr=0.01)
-    (row,) = results("run", "--episodes", 3, "--video", "play.mp4")["policies"]
+    (row,) = results("run", "--episodes", 3, "--seed", 0, "--video", "play.mp4")["policies"]
     assert row["return"] == summary["eval_return"] and len(imageio.mimread("play.mp4")) == 11
 
     rng = np.random.default_rng(0)

@@ -84,7 +84,7 @@ def test_what_is_no_policy_is_refused(tmp_path, capsys):
         "bare.pt": "not a checkpoint",
         "trap.pt": "not a checkpoint",
         "newer.pt": "newer PlainRL",
-        "os.pt": "written by 'os'",
+        "os.pt": "edited script",
         "wider.pt": "does not fit",
     }
     for path, cause in causes.items():

@@ -60,7 +60,7 @@ def test_joined_actions_become_columns_again_and_names_reach_the_model_and_the_m
 
 
 def test_a_log_with_its_columns_in_another_order_is_refused(capsys):
-    save_run("run", "td3", "Pendulum-v1", facts={"about": {"obs_names": ["x", "y", "speed"]}})
+    save_run("run", "td3", "Pendulum-v1", notes={"obs_names": ["x", "y", "speed"]})
     np.savez("log.npz", **random_log(), obs_names=["y", "x", "speed"])
     assert "(x, y, speed)" in refusal(capsys, evaluate, "run", "--dataset", "log.npz")
 
@@ -69,8 +69,8 @@ def test_one_hot_columns_are_read_by_their_values(capsys):
     def about(*cities):
         return {"obs_names": [f"city={city}" for city in cities], "categories": {"city": list(cities)}}
 
-    save_run("run", "td3", "Pendulum-v1", facts={"about": about("Oslo", "Paris", "Rome")})
-    save_run("other", "td3", "Pendulum-v1", facts={"about": about("Bern", "Oslo", "Paris")})
+    save_run("run", "td3", "Pendulum-v1", notes=about("Oslo", "Paris", "Rome"))
+    save_run("other", "td3", "Pendulum-v1", notes=about("Bern", "Oslo", "Paris"))
     for cities, wanted in [("Bern Oslo Paris", [[0, 0, 0], [1, 0, 0], [0, 1, 0]]), ("Rome", [[0, 0, 1]])]:
         notes, obs = about(*cities.split()), np.eye(len(wanted))
         arrays = bandit(obs[:, 0] / 2, obs[:, 0], obs)
@@ -85,7 +85,7 @@ def test_a_run_on_minari_data_keeps_the_recorded_environment(tmp_path, monkeypat
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     recorded = "--env-id", "PolicyTestCounter-v0", "--env-kwargs", '{"bonus": 100}', "--time-limit", 3
     run_tool(collect, "random", *recorded, "--steps", 30, "--minari-id", "me/bonus-v0")
-    train("iql", dataset="me/bonus-v0", env_id=None, steps=1)
+    tiny_run("iql", dataset="me/bonus-v0", env_id=None, steps=1)
     capsys.readouterr()
     assert 300 <= evaluate.evaluate(evaluate.Args((Path("run"),), episodes=1))["policies"][0]["return"] <= 303
     data = collect.collect(collect.Args(("run",), Path("more.npz"), steps=6))

@@ -12,7 +12,16 @@ import toy_envs
 from plainrl import scripts
 from plainrl.errors import TrainingError, UsageError
 from plainrl.training.finetune import Args, finetune
-from tests.helpers.commands import checkpoint, log_rows, random_log, refusal, same_weights, tiny_flags, tiny_run
+from tests.helpers.commands import (
+    checkpoint,
+    log_rows,
+    plainrl,
+    random_log,
+    refusal,
+    same_weights,
+    tiny_flags,
+    tiny_run,
+)
 from tests.helpers.policy_fixtures import Port, edited
 from tests.helpers.stopping import change_a_byte
 
@@ -66,6 +75,35 @@ def test_it_resumes_after_its_source_was_extended_and_moved_but_not_from_other_s
     first = str(Path("run/checkpoints/step_10.pt").resolve())
     assert same_weights("tuned", "whole") and checkpoint("tuned")["settings"]["run"] == first
     assert f"began from {first}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name, saves", [("iql", True), ("iql", False), ("dql", True)])
+def test_resume_needs_only_the_run_dir_and_loads_no_online_script(name, saves, monkeypatch):
+    offline_run(name, env_id=None)
+    words = ["run", "--env-id", TARGET, "--env-kwargs", '{"max_episode_steps": 4}', "--critic-warmup", 3, "--seed", 5]
+    words += ["--lr", 0.02, "--online-share", 0.25, "--updates-per-step", 2, "--exploration-std", 0.3]
+    words += ["--no-compile", "--eval-episodes", 1]
+    loaded = []
+    load = scripts.load
+    monkeypatch.setattr(scripts, "load", lambda name: loaded.append(name) or load(name))
+    assert plainrl("finetune", *words, "--steps", 12, "--run-dir", "whole") == 0
+    assert plainrl("finetune", *words, "--steps", 7, "--run-dir", "tuned") == 0
+    if saves:
+        shutil.rmtree("run")
+    else:
+        for path in "tuned/checkpoints/step_7.pt", "tuned/policy.pt2":
+            Path(path).unlink()
+    assert plainrl("finetune", "--resume", "--run-dir", "tuned", "--steps", 12) == 0
+    assert same_weights("tuned", "whole")
+    assert name in loaded and "td3" not in loaded
+
+
+def test_the_first_command_with_resume_finds_its_run():
+    offline_run()
+    words = "finetune", "run", "--no-compile", "--eval-episodes", 1, "--critic-warmup", 2
+    assert plainrl(*words, "--steps", 3) == plainrl(*words, "--steps", 5, "--resume") == 0
+    (folder,) = Path("runs").iterdir()
+    assert checkpoint(folder)["step"] == 5
 
 
 @pytest.mark.parametrize("damaged", ["step_40.pt", "buffer_40.npy"])
@@ -138,7 +176,7 @@ def test_a_fine_tuned_run_can_be_fine_tuned_but_not_taken_over_by_the_script(cap
     finetune(replace(ARGS, env_id=TARGET, steps=6))
     assert finetune(replace(ARGS, run="tuned", run_dir="again", lr=0.5, steps=6))["steps"] == 6
     assert checkpoint("again")["agent"]["policy_optimizer.lr"] == 0.5
-    assert "start a new run" in refusal(capsys, "iql", "--resume", "--run-dir", "tuned")
+    assert refusal(capsys, "iql", "--resume", "--run-dir", "tuned").endswith("finetune --resume --run-dir tuned")
 
 
 def test_what_cannot_be_fine_tuned_is_named():
@@ -219,13 +257,13 @@ def test_a_demonstration_collects_its_random_log_again():
 
 def test_an_edited_update_is_never_swapped_for_the_stock_one(capsys):
     train_alone(edited("iql", "clamp(max=100.0)", "clamp(max=0.01)"))
-    with pytest.raises(UsageError, match="update may differ.*run/script.py"):
+    with pytest.raises(UsageError, match="edited script.*run/script.py"):
         finetune(ARGS)
     capsys.readouterr()
     assert finetune(replace(ARGS, steps=6, script=Path("run/script.py")))["exp_advantage_mean"] <= 0.0101
     assert not capsys.readouterr().err
-    assert finetune(replace(ARGS, steps=6, run_dir="stock", script=scripts.path("iql")))["exp_advantage_mean"] > 0.02
-    assert "is not the script that trained" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="was not made by"):
+        finetune(replace(ARGS, run_dir="stock", script=scripts.path("iql")))
 
 
 def test_torchs_optimisers_warm_up_keep_their_rates_and_resume(capsys):
@@ -234,7 +272,7 @@ def test_torchs_optimisers_warm_up_keep_their_rates_and_resume(capsys):
         "iql",
         *("Adam(self.critics.parameters(), args.lr)", "torch.optim.AdamW(self.critics.parameters(), 7 * args.lr)"),
         *("self.critic_optimizer.minimize(q_loss)", step),
-        *("run.metrics = update()", "run.metrics = update(); agent.critic_optimizer.param_groups[0]['lr'] /= 2"),
+        *("metrics = update()", "metrics = update(); agent.critic_optimizer.param_groups[0]['lr'] /= 2"),
     )
     train_alone(script)
     args = replace(ARGS, script=Path("copy.py"), steps=8)

@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.classic_control import PendulumEnv
 
 from plainrl import scripts
 from plainrl.data.loader import load_dataset
@@ -29,6 +30,7 @@ from tests.helpers.commands import (
     tiny_run,
     wait_for,
 )
+from tests.helpers.evaluating import results
 from tests.helpers.policy_fixtures import Port
 
 
@@ -83,7 +85,12 @@ def test_flags_are_read_as_people_write_them(monkeypatch):
         ('iql --dataset data.npz --env-kwargs {"g":1}', "needs an environment"),
         ("iql --dataset data.npz --env-id CartPole-v1", "--env-id"),
         ("bcq-discrete --dataset data.npz", "iql.py"),
-        ("td3 --env-id plainrl.envs.atari:Pogn-v0", "cannot start"),
+        ("td3 --env-id plainrl.envs.atari:Pogn-v0", "the games are"),
+        ("td3 --action-low 1 --action-high -1", "keep --action-low below"),
+        ("td3 --action-low nan", "keep --action-low below"),
+        ("ddpg --action-high 1 1", "has 2 values; give one, or 1"),
+        ("ppo --action-low 0", "the actions are discrete"),
+        ("ppo --num-steps 1000000000", "--num-steps"),
         ("train", "FILE.py"),
         ("train absent.py", "absent.py is no file"),
     ],
@@ -128,7 +135,7 @@ def test_bcq_learns_from_collected_pictures_without_an_environment():
     assert plainrl("collect", "random", "--env-id", "picture_envs:Dot-v0", "--steps", 60, "--out", "data.npz") == 0
     summary = tiny_run("bcq_discrete", cnn=True, frame_stack=2, env_id=None, steps=2)
     assert summary["episodes"] == 6 and summary["observations"][0]["shape"] == [2, 8, 10, 3]
-    assert np.isfinite(summary["held_out_td_error"]) and checkpoint()["spaces"]["high"] == [1]
+    assert np.isfinite(summary["q_loss"]) and checkpoint()["spaces"]["high"] == [1]
 
 
 @pytest.mark.long
@@ -151,7 +158,7 @@ def test_an_offline_run_opens_a_real_machine_once_and_closes_it(monkeypatch, cap
     np.savez("data.npz", **random_log(obs_dim=1) | {"actions": np.tile([0.5, 20], (120, 1))})
     tiny_run("iql", env_id="PolicyTestPort-v0", steps=2)
     assert (Port.opened, Port.is_open) == (1, False)
-    assert "already holds a run" in refusal(capsys, "iql", *tiny_flags("iql", env_id="PolicyTestPort-v0"))
+    assert "holds a run" in refusal(capsys, "iql", *tiny_flags("iql", env_id="PolicyTestPort-v0"))
     assert not Port.is_open
 
 
@@ -164,6 +171,68 @@ def test_a_mask_from_an_action_masks_method_reaches_ppo():
         "gym.register('MethodDoors-v0', Doors, max_episode_steps=10)\n"
     )
     assert tiny_run("ppo", env_id="doors:MethodDoors-v0", action_mask=True)["eval_length"] == 10  # It raises otherwise.
+
+
+def test_a_mask_that_is_a_member_of_the_observation_reaches_ppo_and_the_tools():
+    Path("members.py").write_text(
+        "import gymnasium as gym, picture_envs\n"
+        "class Doors(picture_envs.Doors):\n"
+        "    members = [('x', picture_envs.Doors.observation_space), ('action_mask', gym.spaces.MultiBinary(4))]\n"
+        "    observation_space = gym.spaces.Dict(members)\n"
+        "    def observe(self): return {'x': super().observe()[0], 'action_mask': self.masks[0]}, {}\n"
+        "gym.register('MemberDoors-v0', Doors, max_episode_steps=10)\n"
+    )
+    summary = tiny_run("ppo", env_id="members:MemberDoors-v0", action_mask=True)  # An illegal action raises.
+    (row,) = results("run/checkpoints/step_40.pt", "--episodes", 1, "--seed", 0)["policies"]
+    assert row["return"] == summary["eval_return"]
+
+
+@pytest.mark.parametrize("name, env_id", [("td3", None), ("ddpg", "Pendulum-v1"), ("ppo", "Pendulum-v1")])
+def test_narrower_limits_hold_in_training_on_resuming_and_in_collect(name, env_id, monkeypatch, capsys):
+    sent = []
+    step = PendulumEnv.step
+    monkeypatch.setattr(PendulumEnv, "step", lambda env, action: sent.append(action[0]) or step(env, action))
+    options = {"env_id": env_id, "env_kwargs": {"max_episode_steps": 6}, "action_low": [0.25], "action_high": [0.5]}
+    tiny_run(name, steps=20, **options)
+    resume = name, "--resume", "--run-dir", "run", "--steps", 30
+    assert "action_high was [0.5]" in refusal(capsys, *resume, "--action-high", 1)
+    assert plainrl(*resume) == 0
+    assert (checkpoint()["step"], checkpoint()["spaces"]["low"], checkpoint()["spaces"]["high"]) == (30, [0.25], [0.5])
+    assert plainrl("collect", "run/checkpoints/step_30.pt", "--steps", 30, "--epsilon", 1, "--out", "log.npz") == 0
+    assert 0.25 <= min(sent) < 0.3 and 0.45 < max(sent) <= 0.5
+    with pytest.raises(scripts.load(name).UsageError, match="through `plainrl`"):
+        alone(name, "--resume", "--run-dir", "run", "--steps", "40")
+
+
+def test_limits_make_unbounded_actions_fit_for_td3():
+    tiny_run("td3", env_id="PolicyTestCounterUnbounded-v0", action_low=[-1, 0], action_high=[3], steps=12)
+    assert (checkpoint()["spaces"]["low"], checkpoint()["spaces"]["high"]) == ([-1, 0], [3, 3])
+
+
+@pytest.mark.parametrize("method", ["__init__", "step"])
+@pytest.mark.parametrize("tool", ["td3", "iql", "evaluate", "collect", "finetune"])
+def test_an_environments_own_traceback_is_shown(tool, method, monkeypatch, capsys):
+    def read_the_encoder(*_, **__):
+        raise KeyError("no answer")
+
+    training = {name: tiny_flags(name, run_dir="new", env_id="Pendulum-v1", steps=2) for name in ("td3", "iql")}
+    step = "run/checkpoints/step_1.pt"
+    words = training | {"evaluate": [step], "collect": [step, "--out", "log.npz"], "finetune": [step, "--no-compile"]}
+    tiny_run("iql", steps=1, env_kwargs={"max_episode_steps": 1})
+    monkeypatch.setattr(PendulumEnv, method, read_the_encoder)
+    assert plainrl(tool, *words[tool]) == (1 if method == "step" else 2)
+    *traceback, last = capsys.readouterr().err.splitlines()
+    assert any("in read_the_encoder" in line for line in traceback) and "no answer" in last
+
+
+@pytest.mark.parametrize(
+    "options, recipe", [({"cnn": True}, "ppo_pixels"), ({"frame_stack": 2}, "ppo_pixels"), ({}, "ppo")]
+)
+def test_pictures_and_stacks_go_to_the_recipe_also_on_resuming(options, recipe):
+    tiny_run("ppo", env_id="picture_envs:Dot-v0", steps=10, **options)
+    assert plainrl("ppo", "--resume", "--run-dir", "run", "--steps", 20) == 0
+    assert (settings()["algorithm"], checkpoint()["step"]) == (recipe, 20)
+    assert settings().get("cnn", False) == options.get("cnn", False)
 
 
 def test_resume_alone_takes_the_newest_run_with_these_settings(capsys):
