@@ -64,5 +64,15 @@ class Valves(gym.Env):
         return self.reset()[0], reward, False, False, {}
 
 
-for kind in Maze, Joint, Valves:
+class Gates(Maze):
+    """The maze, with two numbers in place of its members."""
+
+    observation_space = Box(-9, 9, (2,))
+
+    def observe(self):
+        _, info = super().observe()
+        return np.float32(self.np_random.normal(size=2)), info
+
+
+for kind in Maze, Joint, Valves, Gates:
     gym.register(f"Archived{kind.__name__}-v0", kind, max_episode_steps=7)

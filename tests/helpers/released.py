@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from plainrl.runs.memory import state_size, step
 from tests.helpers.commands import ROOT
 
 RELEASED = ROOT / "tests" / "upgrade" / "released"
@@ -27,5 +28,8 @@ def enter(case):
 
 
 def assert_acts_as_recorded(module, recorded):
+    """A policy with memory starts from zeros."""
+    obs = torch.tensor(recorded["obs"])
     torch.manual_seed(0)
-    np.testing.assert_allclose(module(torch.tensor(recorded["obs"])), recorded["actions"], atol=1e-4)
+    actions, _ = step(module, obs, torch.zeros(len(obs), state_size(module)))
+    np.testing.assert_allclose(actions, recorded["actions"], atol=1e-4)

@@ -11,9 +11,11 @@ import filelock
 import pytest
 import torch
 
-from plainrl import load, load_policy
+from plainrl import load, load_policy, scripts
 from plainrl.runs.migrate import todays_settings
-from tests.helpers.commands import checkpoint, plainrl, refusal
+from plainrl.runs.stored import FORMAT_VERSION
+from tests.helpers.commands import checkpoint, finish, no_flock, plainrl, refusal, start
+from tests.helpers.evaluating import results
 from tests.helpers.policy_fixtures import edited, files, train
 from tests.helpers.released import assert_acts_as_recorded, enter
 
@@ -35,13 +37,17 @@ def test_only_the_checkpoints_and_the_settings_are_rewritten_and_only_once(capsy
     before, old = contents(), [torch.load(f"run/checkpoints/step_{step}.pt") for step in (10, 20)]
     assert plainrl("upgrade", "run") == 0
     after = contents()
-    assert after.keys() == before.keys()
-    assert {path.name for path in after if after[path] != before[path]} <= {"step_10.pt", "step_20.pt", "args.json"}
+    changed = {path.stem for path in after | before if after.get(path) != before.get(path)}
+    assert changed == {"step_10", "step_20", "buffer_10", "buffer_20", "args"} and len(after) == len(before)
     for then in old:
         now = torch.load(f"run/checkpoints/step_{then['step']}.pt")
-        assert now["format_version"] == 3 and now["log"] == then["log"] and torch.equal(now["rng"], then["rng"])
+        assert (
+            now["format_version"] == FORMAT_VERSION
+            and now["log"] == then["log"]
+            and torch.equal(now["rng"], then["rng"])
+        )
         del then["settings"]["versions"]
-        assert now["settings"].items() >= then["settings"].items()
+        assert {name: now["settings"].get(name) for name in then["settings"]} == then["settings"]
         assert all(torch.equal(now["agent"][key], value) for key, value in then["agent"].items())
     assert plainrl("upgrade", "run") == 0
     assert contents() == after and "needs no upgrade" in capsys.readouterr().out
@@ -61,7 +67,7 @@ def test_a_run_of_today_is_left_alone():
     assert contents() == before and todays_settings(settings) == settings
 
 
-@pytest.mark.parametrize("writes", [0, 1, 2])
+@pytest.mark.parametrize("writes", [0, 1, 4])
 def test_a_full_disk_changes_nothing(writes, monkeypatch, capsys):
     enter("kinds_2/td3_ids")
     before, room = contents(), iter(range(writes))
@@ -73,6 +79,19 @@ def test_a_full_disk_changes_nothing(writes, monkeypatch, capsys):
     monkeypatch.setattr(os, "fsync", fsync)
     assert plainrl("upgrade", "run") == 1
     assert contents() == before and "No space left" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+@pytest.mark.long
+def test_a_write_that_is_cut_short_gets_one_line_and_changes_nothing():
+    enter("kinds_3/td3_n_step")
+    before = contents()
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))"
+    Path("sitecustomize.py").write_text(limit)
+    environment = {"PYTHONPATH": os.getcwd(), "PYTHONDONTWRITEBYTECODE": "1"}
+    _, errors = finish(start("upgrade", "run", environment=environment), 1)
+    assert errors.startswith("Failed: cannot upgrade run") and len(errors.splitlines()) == 1
+    assert contents() == before
 
 
 def test_an_upgrade_that_is_stopped_among_its_renames_is_finished_by_the_next(monkeypatch, capsys):
@@ -145,10 +164,49 @@ def test_an_edited_run_is_upgraded_only_for_a_copy_of_todays_script_that_fits(ca
 
     edited("ddpg", "nn.ReLU()", "nn.LeakyReLU(0.05)")
     assert plainrl("upgrade", "run", "--script", "copy.py") == 0
-    assert Path("run/script_until_20.py").read_bytes() == before[Path("run/script.py")]
+    (earlier,) = Path("run/checkpoints").glob("script_*.py")
+    assert earlier.read_bytes() == before[Path("run/script.py")]
     for path in "run", "run/checkpoints/step_20.pt":
         assert_acts_as_recorded(load_policy(path, "run/script.py").module, recorded)
         assert "--script" in refusal(capsys, "evaluate", path)
     assert plainrl("train", "copy.py", *RESUME[:-1], 40) == 0
     wanted = torch.load("weights_after_40.pt")
     torch.testing.assert_close({key: checkpoint()["agent"][key] for key in wanted}, wanted, atol=1e-5, rtol=1e-4)
+
+
+def test_a_run_with_a_wrapper_goes_on_with_a_copy_that_has_it():
+    recorded = enter("kinds_3/td3_wrapped")
+    wrapper = "gym.wrappers.TransformObservation(env(**args.env_kwargs), lambda obs: 1 - 3 * obs, None)"
+    edited("td3", "return env(**args.env_kwargs)", f"return {wrapper}")
+    assert plainrl("upgrade", "run", "--script", "copy.py") == 0
+    (row,) = results("run", "--script", "copy.py", "--episodes", 2, "--seed", 0)["policies"]
+    assert row["return"] == pytest.approx(recorded["mean_return"], abs=1e-4)
+    assert plainrl("train", "copy.py", *RESUME[:-1], 40) == 0
+    wanted = torch.load("weights_after_40.pt")
+    torch.testing.assert_close({key: checkpoint()["agent"][key] for key in wanted}, wanted, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "case, name",
+    [(f"format_{version}/{name}", name) for version in (2, 3) for name in scripts.NAMES]
+    + [("kinds_3/ppo_pictures", "ppo_pixels"), ("kinds_3/bcq_pictures", "bcq_pixels"), ("kinds_3/dql_chunks", "dql")]
+    + [("kinds_3/ppo_mask", "ppo"), ("kinds_3/bcq_mask", "bcq_discrete"), ("kinds_3/iql_named_targets", "iql")]
+    + [(f"kinds_3/{name}", name) for name in ("sac", "rebrac", "fql", "ppo_gru")],
+)
+def test_a_copy_that_computes_the_same_takes_over_a_run(case, name):
+    enter(case)
+    edited(name, "ALGORITHM =", "# A remark.\nALGORITHM =")
+    assert plainrl("upgrade", "run", "--script", "copy.py") == 0
+    assert plainrl("train", "copy.py", *RESUME) == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fcntl")
+def test_without_flock_a_run_is_upgraded_and_a_lock_that_was_left_is_named(monkeypatch, capsys):
+    enter("format_3/ppo")
+    monkeypatch.setattr("fcntl.flock", no_flock)
+    Path("run/.lock").write_text("4242\nanother-node\n")
+    assert refusal(capsys, "upgrade", "run").endswith("delete run/.lock")
+    Path("run/.lock").unlink()
+    assert plainrl("upgrade", "run") == 0
+    assert checkpoint()["format_version"] == FORMAT_VERSION
