@@ -1,6 +1,8 @@
 """One run of a sweep: how it starts, and what its files say about it. Imports no torch, so Slurm jobs start at once."""
 
+import hashlib
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -11,8 +13,10 @@ from typing import Any
 
 import filelock
 
+from plainrl import scripts
+from plainrl.data.minari import find_minari
 from plainrl.errors import UsageError
-from plainrl.sweeps.grid import config_settings, meanings
+from plainrl.sweeps.grid import by_flag, config_settings, meanings
 
 SAVED = "summary.json", "policy*.pt2", "checkpoints/*step_*.pt", "checkpoints/*.damaged"
 
@@ -29,6 +33,18 @@ def has_flock(path: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+def checksum_of_data(source: str) -> str:
+    """Of a dataset's file, or of all the files of a Minari dataset. It is empty if there are none."""
+    path = Path(os.path.expanduser(source))
+    folder = find_minari(path) if source else None
+    files = sorted(folder.rglob("*")) if folder else [path]
+    checksums = []
+    for file in filter(Path.is_file, files):
+        with file.open("rb") as content:
+            checksums.append(hashlib.file_digest(content, "sha256").digest())
+    return scripts.checksum(b"".join(checksums)) if checksums else ""
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,10 @@ class Job:
         """The settings of the --config files as flags, and after them the flags that override those."""
         return [*(word for _, settings in self.configs for word in settings), *self.flags]
 
+    @property
+    def dataset(self) -> str:
+        return "".join(by_flag(self.words, {}).get("dataset", []))
+
     def script_checksum(self) -> str | None:
         """Of the script that last worked on the run, where args.json gives it."""
         with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
@@ -84,8 +104,10 @@ class Job:
         except filelock.Timeout:
             return True
 
-    def changed_config(self) -> str | None:
-        """A --config file whose settings are no longer those that the sweep began with."""
+    def changed_input(self) -> str | None:
+        """A dataset or a --config file that no longer holds what the sweep began with."""
+        if self.data and checksum_of_data(self.dataset) != self.data:
+            return self.dataset
         for path, settings in self.configs:
             with suppress(UsageError):
                 if config_settings(path) == settings:
@@ -109,7 +131,7 @@ class Job:
         words = [*self.starter, *self.flags, "--threads", str(self.threads)]
         words += ["--run-dir", str(self.folder), *(["--resume"] if self.resumes() else [])]
         self.note(f"$ {shlex.join(words)}")
-        if path := self.changed_config():  # The run fails as any other does, and the sweep reports its last line.
+        if path := self.changed_input():  # The run fails as any other does, and the sweep reports its last line.
             problem = f"Error: {path} has changed since the sweep began; restore it, or choose another --out."
             words = [sys.executable, "-c", "import sys; sys.exit(sys.argv[1])", problem]
         with self.file("log").open("a") as log:

@@ -73,4 +73,5 @@ def stop(going: Sequence[tuple[Job, subprocess.Popen]]) -> None:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(10)
                 process.kill()
+                process.wait()
         raise

@@ -1,6 +1,5 @@
 """Which runs a sweep has, and the mistakes in them that can be found before any starts."""
 
-import hashlib
 import itertools
 import math
 import os
@@ -12,12 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from plainrl import scripts
-from plainrl.data.minari import find_minari
 from plainrl.errors import UsageError, flag, require, warn
 from plainrl.flags import program
 from plainrl.runs.stored import FORMAT_VERSION
 from plainrl.sweeps.grid import by_flag, configs, flag_words, meaning, name_part, read_grid
-from plainrl.sweeps.jobs import Job
+from plainrl.sweeps.jobs import Job, checksum_of_data
 from plainrl.training import arguments, resuming
 
 MAX_RUNS = 10_000  # Also as many jobs as Slurm holds by default.
@@ -49,18 +47,6 @@ def aliases_of(script: Path) -> Mapping[str, str]:
     return arguments.aliases(scripts.load(script.stem)) if is_stock(script) else {}
 
 
-def checksum_of_data(source: str) -> str:
-    """Of a dataset's file, or of all the files of a Minari dataset. It is empty if there are none."""
-    path = Path(os.path.expanduser(source))
-    folder = find_minari(path) if source else None
-    files = sorted(folder.rglob("*")) if folder else [path]
-    checksums = []
-    for file in filter(Path.is_file, files):
-        with file.open("rb") as content:
-            checksums.append(hashlib.file_digest(content, "sha256").digest())
-    return scripts.checksum(b"".join(checksums)) if checksums else ""
-
-
 def plan(out: Path, seeds: Sequence[int], varied: Sequence[str], threads: int, command: Sequence[str]) -> list[Job]:
     """Every run, one seed after another, so that a sweep that is cut short has seen each setting."""
     script, fixed = find_script(command[0]), command[1:]
@@ -74,10 +60,9 @@ def plan(out: Path, seeds: Sequence[int], varied: Sequence[str], threads: int, c
         require(len(name) < 240, f"the folder name {name} is too long; vary fewer flags.")
         flags = (*fixed, *itertools.chain(*itertools.starmap(flag_words, choice.items())))
         job = Job(out.resolve(), name, script, start, flags, threads, tuple(configs(flags)))
-        dataset = "".join(by_flag(job.words, {}).get("dataset", []))
-        if dataset not in checksums:
-            checksums[dataset] = checksum_of_data(dataset)
-        jobs.append(replace(job, data=checksums[dataset]))
+        if job.dataset not in checksums:
+            checksums[job.dataset] = checksum_of_data(job.dataset)
+        jobs.append(replace(job, data=checksums[job.dataset]))
     require(len({job.name for job in jobs}) == len(jobs), "two values in --grid give one folder name; drop one.")
     return jobs
 

@@ -24,7 +24,7 @@ from plainrl.sweeps.pages import Section, as_html, as_markdown
 from plainrl.sweeps.records import Record, find_runs, group_runs
 
 SCORES = ["Interquartile mean", "95% interval", "Mean", "By seed"]
-NO_MEASURE = "Losses and held-out errors do not say which policy is better: a better one has to differ from the log."
+NO_MEASURE = "Losses do not say which policy is better: a better one has to differ from the log."
 
 
 @dataclass
@@ -88,14 +88,17 @@ def make_section(task: str, groups: dict[str, list[Record]], args: Args, notes: 
 
     everyone = [run for runs in groups.values() for run in runs]
     scored = bool(args.metric) or any(has_logged(run, "eval_return") for run in everyone)
-    metric = args.metric or ("eval_return" if scored else "held_out_action_error")
+    losses = (name for run in everyone for name in run.log if name.endswith("loss"))
+    metric = args.metric or "eval_return"
+    if not scored:
+        metric = next(losses, metric)
     section = Section(task, metric, {}, ["Runs", "Seeds", *SCORES * scored, "Steps", "Minutes"], [])
     if re.search("loss|error", metric):
         section.remark = NO_MEASURE if scored else why_no_scores(everyone)
     for name, runs in groups.items():
         for run in runs:
             if not has_logged(run, metric):
-                notes.append(f"{run.folder} has no curve or score: it has logged no {args.metric or 'evaluation'}.")
+                notes.append(f"{run.folder} has no curve or score: it has logged no {metric}.")
                 continue
             if not run.finished:
                 notes.append(f"{run.folder} has not finished: it has a curve, but no score.")

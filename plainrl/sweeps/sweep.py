@@ -125,5 +125,5 @@ def main(words: Sequence[str]) -> None:
         if args.slurm:
             write_line(sys.stderr, f"  Slurm's: {job.out}/logs/slurm/{job.read('slurm')}_0_log.out")
     if failed:
-        raise TrainingError(f"{len(failed)} of the runs did not finish; mend the cause and run this again.")
+        raise TrainingError(f"{len(failed)} of the runs did not finish; fix the cause and run this again.")
     say(f"All finished. For curves and scores: {flags.command('report', args.out)}")

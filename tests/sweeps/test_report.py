@@ -147,19 +147,19 @@ def test_real_runs_are_scored_and_those_without_an_environment_get_a_command_tha
     assert plainrl(*words[words.index("evaluate") :], "--fqe.steps", 5) == 0
 
 
-def test_runs_are_not_scored_by_an_error_that_says_nothing_of_their_quality(capsys):
+def test_runs_are_not_scored_by_a_loss_that_says_nothing_of_their_quality(capsys):
     for index, tau in enumerate([0.7, 0.9]):
-        write_run(str(index), [0.5, 0.123 + index], metric="held_out_action_error", env_id=None, dataset="a", tau=tau)
+        write_run(str(index), [0.5, 0.123 + index], metric="policy_loss", env_id=None, dataset="a", tau=tau)
     (section,) = sections()
     assert section.rows == [["iql, tau=0.7", "1", "20", "1.0"], ["iql, tau=0.9", "1", "20", "1.0"]]
     for text in capsys.readouterr().out, Path("out/report.md").read_text(), Path("out/report.html").read_text():
         assert "0.123" not in text and "plainrl evaluate" in text
-    (section,) = sections(metric="held_out_action_error")
+    (section,) = sections(metric="policy_loss")
     assert section.rows[0][2] == "0.123" and "do not say which policy is better" in section.remark
 
 
-def test_returns_come_before_held_out_errors_where_a_task_has_both():
-    write_run("a", [0.1], metric="held_out_action_error", env_id=None, dataset="me/arm-v0")
+def test_returns_come_before_losses_where_a_task_has_both():
+    write_run("a", [0.1], metric="policy_loss", env_id=None, dataset="me/arm-v0")
     write_run("b", [7], env_id=None, dataset="me/arm-v0", seed=2)
     (section,) = sections()
     assert (section.metric, section.rows[0][:3]) == ("eval_return", ["iql", "1 of 2", "7"])

@@ -36,7 +36,7 @@ def check_it_saves_and_goes_on(process):
     finish(process)
     tiny_run("td3", run_dir="whole", seed=1, **SLOW)
     assert same_weights("out/td3_seed=1", "whole")
-    resumed = re.search(r"Resuming \S+ at step (\d+)", Path("out/logs/td3_seed=1.log").read_text())
+    resumed = re.search(r"Running in \S+ at step ([1-9]\d*)", Path("out/logs/td3_seed=1.log").read_text())
     assert 0 < int(resumed[1]) < SLOW["steps"]
 
 

@@ -11,6 +11,7 @@ from submitit.helpers import DelayedSubmission
 
 from plainrl.errors import UsageError
 from plainrl.sweeps import slurm, sweep
+from tests.helpers.commands import no_flock
 
 # Cluster `far` takes arrays of two, and its jobs are listed only when squeue is asked about it.
 COMMANDS = {
@@ -40,7 +41,7 @@ class StopsWatching(BaseException):
     pass
 
 
-def hand_over(*options, seeds=(1, 2), **more):
+def hand_over(*options, seeds=(1, 2), words=(), **more):
     """Submit the runs, and stop after one look at the queue. Says whether the sweep would have watched on."""
 
     def sleep(seconds):
@@ -50,7 +51,7 @@ def hand_over(*options, seeds=(1, 2), **more):
     waits, args = iter([False, True]), sweep.Args(Path("out"), seeds, slurm=True, slurm_options=[list(options)], **more)
     with pytest.MonkeyPatch.context() as patch, suppress(StopsWatching):
         patch.setattr("time.sleep", sleep)
-        sweep.sweep(args, ["mine.py"])
+        sweep.sweep(args, ["mine.py", *words])
         return False
     return True
 
@@ -96,7 +97,6 @@ def test_sigterm_alone_requeues_a_preempted_job_and_no_cancelled_one(state, requ
     Path("state").write_text(state)
     Path("mine.py").write_text("raise SystemExit(143)")
     hand_over(seeds=(1,))
-    (submitted,) = Path("out/logs/slurm").glob("*_submitted.pkl")
     monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr(slurm, "wait_until", lambda *_, **__: None)
@@ -104,7 +104,59 @@ def test_sigterm_alone_requeues_a_preempted_job_and_no_cancelled_one(state, requ
     before = signal.signal(signal.SIGUSR2, lambda *_: calls.append("requeue"))  # Where submitit puts its own.
     try:
         with pytest.raises(RuntimeError, match="exited with 143"):
-            DelayedSubmission.load(submitted).result()  # As submitit does on the node.
+            run_on_the_node()
     finally:
         signal.signal(signal.SIGUSR2, before)
     assert calls == ["requeue"] * requeued
+
+
+def run_on_the_node():
+    """The one job that was submitted, as submitit runs it."""
+    (submitted,) = Path("out/logs/slurm").glob("*_submitted.pkl")
+    before = signal.getsignal(signal.SIGUSR2)
+    try:
+        DelayedSubmission.load(submitted).result()
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+
+
+def last_words():
+    return Path("out/logs/mine_seed=1.log").read_text().splitlines()[-1]
+
+
+FINISHES = """
+import pathlib, sys
+folder = pathlib.Path(sys.argv[sys.argv.index("--run-dir") + 1])
+folder.mkdir()
+for name in "args.json", "summary.json":
+    (folder / name).write_text("{}")
+"""
+
+
+def test_a_replaced_dataset_fails_a_queued_job_and_refuses_a_finished_sweep():
+    Path("mine.py").write_text(FINISHES)
+    words = "--dataset", "data.npz"
+    Path("data.npz").write_text("first")
+    hand_over(seeds=(1,), words=words)
+    Path("data.npz").write_text("other")
+    with pytest.raises(RuntimeError, match="exited with 1"):
+        run_on_the_node()
+    assert "data.npz has changed since the sweep began" in last_words()
+
+    Path("data.npz").write_text("first")
+    run_on_the_node()
+    assert not hand_over(seeds=(1,), words=words)
+    Path("data.npz").write_text("other")
+    with pytest.raises(UsageError, match="trained on other data"):
+        hand_over(seeds=(1,), words=words)
+
+
+def test_without_flock_a_job_does_not_wait_for_a_lock_that_was_left(monkeypatch):
+    Path("mine.py").write_text("raise SystemExit(2)")  # As a script does, which names the lock.
+    hand_over(seeds=(1,))
+    Path("out/mine_seed=1").mkdir()
+    Path("out/mine_seed=1/.lock").write_text("4242\nanother-node\n")
+    monkeypatch.setattr("fcntl.flock", no_flock)
+    monkeypatch.setattr("time.sleep", lambda seconds: seconds < 1 or pytest.fail("the job waits for the lock"))
+    with pytest.raises(RuntimeError, match="exited with 2"):
+        run_on_the_node()

@@ -31,7 +31,7 @@ folder.mkdir(exist_ok=True)
 with (folder / "calls").open("a") as calls:
     print(json.dumps(sys.argv[1:]), file=calls)
 print("Given", os.environ["OMP_NUM_THREADS"], os.environ.get("CUDA_VISIBLE_DEVICES"))
-if "bad" in sys.argv and not pathlib.Path("mended").exists():
+if "bad" in sys.argv and not pathlib.Path("fixed").exists():
     sys.exit("Error: this value is bad.")
 (folder / "summary.json").write_text("{}")
 """
@@ -68,7 +68,7 @@ def test_a_sweep_killed_half_way_gives_the_same_policies():
     assert len(run_names("whole")) == count and run_names("killed") == run_names("whole")
     assert 0 < len(done) < count and all(log.read_text() == text for log, text in done.items())
     logs = "".join(log.read_text() for log in Path("killed/logs").glob("*.log"))
-    assert any(line.startswith("Resuming") and " at step 0 " not in line for line in logs.splitlines())
+    assert any(line.startswith("Running in") and " at step 0," not in line for line in logs.splitlines())
     for name in run_names("whole"):
         assert same_weights(f"whole/{name}", f"killed/{name}")
     biases = {checkpoint(f"whole/{name}")["agent"]["policy.q.0.bias"].sum().item() for name in run_names("whole")}
@@ -113,7 +113,7 @@ def test_one_failure_stops_nothing_else_and_is_tried_again(run):
     code, _, errors = run(*words)
     assert code == 1 and run_names("out") == ["mine_mode=good_seed=1"]
     assert "mine_mode=bad_seed=1: Error: this value is bad." in errors and "logs/mine_mode=bad_seed=1.log" in errors
-    Path("mended").touch()
+    Path("fixed").touch()
     assert run(*words)[0] == 0
     assert [len(calls(name)) for name in run_names("out")] == [2, 1]
 
@@ -164,7 +164,7 @@ def test_values_reach_the_script_as_text_and_stay_inside_the_folder(run):
         ("--grid tau=0.7 tau=0.9 -- iql.py", "--tau is given twice"),
         ("--grid batch-size=8 -- iql.py --batch_size=4", "--batch-size is given twice"),
         ("--grid tua=0.7 -- iql.py", "--tua"),
-        ("--grid expectile=0.7 tau=0.8 -- iql.py", "--tau is given twice"),
+        ("--grid discount=0.7 gamma=0.8 -- iql.py", "--gamma is given twice"),
         ("--grid tau=0.7,0.9 -- iql.py --gamma 2", "--gamma is 2"),
         ("-- iql.py --dataset missing.npz", "missing.npz does not exist"),
         ("iql.py --steps 5", "two hyphens"),
@@ -255,6 +255,69 @@ def test_a_config_that_changes_during_the_sweep_starts_no_further_run(run):
     assert code == 1 and "a.toml has changed since the sweep began" in errors and run_names("out") == ["mine_seed=1"]
 
 
+@pytest.mark.parametrize("name", ["data.npz", "me/arm-v0"])
+def test_a_dataset_may_move_and_may_not_be_replaced(name, run, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "minari")
+    file = Path(name) if name == "data.npz" else Path("minari", name, "data/metadata.json")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("first")
+    words = "--seeds", "1", "--", "mine.py", "--dataset"
+    assert run(*words, name)[0] == 0
+    file.write_text("other")
+    code, printed, errors = run(*words, name)
+    assert code == 2 and "trained on other data" in errors and "All finished" not in printed
+    Path("moved.npz").write_text("first")
+    assert run(*words, "moved.npz")[0] == 0
+
+
+def test_a_dataset_that_is_replaced_during_the_sweep_starts_no_further_run(run):
+    Path("data.npz").write_text("first")
+    Path("mine.py").write_text(STAND_IN + "pathlib.Path('data.npz').write_text('other')")
+    code, _, errors = run("--seeds", "1", "2", "--jobs", "1", "--", "mine.py", "--dataset", "data.npz")
+    assert code == 1 and "data.npz has changed since the sweep began" in errors and run_names("out") == ["mine_seed=1"]
+
+
+# It passes the first SIGTERM over, and stops the sweep again. It then saves on the second, or never ends.
+STUBBORN = """
+import os, pathlib, signal, time
+
+def first(*_):
+    signal.signal(signal.SIGTERM, {})
+    os.kill(os.getppid(), signal.SIGTERM)
+
+pathlib.Path("pid").write_text(str(os.getpid()))
+signal.signal(signal.SIGTERM, first)
+os.kill(os.getppid(), signal.SIGTERM)
+time.sleep(120)
+"""
+SAVES = "lambda *_: (open('saved', 'w'), os._exit(143))"
+
+
+@pytest.mark.parametrize(
+    "second", [SAVES, pytest.param("signal.SIG_IGN", marks=pytest.mark.long)], ids=["saves", "hangs"]
+)
+def test_a_sweep_that_is_stopped_twice_leaves_no_run_alive(second, run):
+    Path("mine.py").write_text(STUBBORN.format(second))
+    assert run("--seeds", "1", "--", "mine.py", "--device", "cpu")[0] == 143
+    assert Path("saved").exists() == (second == SAVES)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(Path("pid").read_text()), 0)
+
+
+@pytest.mark.long
+def test_without_flock_a_killed_runs_lock_is_named_and_not_waited_for():
+    Path("sitecustomize.py").write_text("import fcntl, tests.helpers.commands as c; fcntl.flock = c.no_flock")
+    environment = {"PYTHONPATH": os.pathsep.join([os.getcwd(), str(ROOT)])}
+    words = "sweep", "--out", "out", "--seeds", 1, *script_words("td3")
+    lock = Path("out/td3_seed=1/.lock").resolve()
+    lock.parent.mkdir(parents=True)
+    lock.write_text("4242\nanother-node\n")
+    assert f"delete {lock}" in finish(start(*words, environment=environment), 1)[1]
+    lock.unlink()
+    finish(start(*words, environment=environment))
+    assert run_names("out") == ["td3_seed=1"]
+
+
 def test_a_config_is_checked_before_anything_starts(run):
     Path("a.toml").write_text("tua = 0.7")
     code, _, errors = run("--", "iql.py", "--config", "a.toml")
@@ -297,7 +360,7 @@ def test_a_run_that_saved_nothing_starts_afresh_with_any_flags_and_one_that_save
 
 
 @pytest.mark.long
-def test_an_edited_script_that_failed_before_saving_is_mended_and_run_with_other_flags(run):
+def test_an_edited_script_that_failed_before_saving_is_fixed_and_run_with_other_flags(run):
     source = (ROOT / "iql.py").read_text().replace('ALGORITHM = "iql"', 'ALGORITHM = "awac"')
     Path("awac.py").write_text(source.replace("update()", "update() + 1"))
     Path("a.toml").write_text("beta = 1.0")
