@@ -1,5 +1,6 @@
 """The one command, and flags as people write them."""
 
+import re
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from tests.helpers.support import ROOT
 
 TOOLS = ["new", "convert", "describe", "collect", "evaluate", "export", "finetune", "sweep", "report", "upgrade"]
 SCRIPTS = ["iql", "dql", "bcq-discrete", "td3", "ddpg", "ppo"]
+RECIPES = ["sac", "rebrac", "fql", "ppo-gru", "ppo-distributed", "ppo-pixels", "bcq-pixels"]
 
 
 @dataclass
@@ -28,11 +30,19 @@ class Args:
 
 def test_the_help_lists_every_command(capsys):
     assert not run("--help")
-    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
+    printed = capsys.readouterr().out
+    listed = [line.split()[0] for line in printed.splitlines() if line.startswith("  ")]
     assert sorted(listed) == sorted([*TOOLS, *SCRIPTS, "train"])
+    assert all(name in printed for name in RECIPES)
 
 
-@pytest.mark.parametrize("name", TOOLS + SCRIPTS)
+def test_a_scripts_help_explains_its_own_flags_and_the_packages(capsys):
+    assert not run("ppo", "--help")
+    printed = " ".join(re.findall(r"[\w'-]+", capsys.readouterr().out))
+    assert "Discount per step" in printed and "the environment's own batch" in printed
+
+
+@pytest.mark.parametrize("name", TOOLS + SCRIPTS + RECIPES)
 def test_each_command_has_help_and_refuses_an_unknown_flag(name, capsys):
     assert not run(name, "--help") and "--help" in capsys.readouterr().out
     assert run(name, "--no-such-flag") == 2 and "Error" in capsys.readouterr().err

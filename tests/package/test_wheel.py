@@ -1,4 +1,4 @@
-"""The wheel, installed in a new environment outside the checkout. That borrows only the dependencies from this one."""
+"""A wheel and a git URL, each installed in a new environment that borrows only the dependencies from this one."""
 
 import json
 import os
@@ -28,10 +28,13 @@ def run(*words, **options):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    shutil.copytree(ROOT, folder / "clone", ignore=lambda at, names: names_to_skip(Path(at), names))
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--wheel-dir"]
-    run(sys.executable, "-m", "pip", "wheel", *options, folder, folder / "clone")
+    run(sys.executable, "-m", "pip", "wheel", *options, folder, copy_of_checkout(folder))
     return next(folder.glob("*.whl"))
+
+
+def copy_of_checkout(folder):
+    return shutil.copytree(ROOT, folder / "clone", ignore=lambda at, names: names_to_skip(Path(at), names))
 
 
 def names_to_skip(folder, names):
@@ -40,14 +43,29 @@ def names_to_skip(folder, names):
     return {"__pycache__", "released"} & set(names)
 
 
-@pytest.fixture(scope="module")
-def shell(wheel):
-    """Runs a line with the new environment activated."""
-    venv.create(home := wheel.parent / "environment", symlinks=True)
-    run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--no-deps", "--no-index", wheel)
+def installed(source, home):
+    """Runs a line with a new environment activated, in which pip has installed this."""
+    venv.create(home, symlinks=True)
     next(home.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"
+    run(sys.executable, "-m", "pip", "--python", home / "bin/python", "install", *options, source)
     variables = os.environ | {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
     return lambda line: run("sh", "-ec", line, env=variables)
+
+
+@pytest.fixture(scope="module")
+def shell(wheel):
+    return installed(wheel, wheel.parent / "environment")
+
+
+@pytest.fixture(scope="module")
+def shell_from_git(tmp_path_factory):
+    """From a repository of the files as they are now, committed or not."""
+    folder = tmp_path_factory.mktemp("git")
+    clone = copy_of_checkout(folder)
+    for words in "init -q", "add .", "-c user.name=Test -c user.email=test@example.com commit -qm Test":
+        run("git", *words.split(), cwd=clone)
+    return installed(f"git+{clone.as_uri()}", folder / "environment")
 
 
 def test_the_wheel_holds_the_scripts_the_package_and_the_configs(wheel):
@@ -63,6 +81,23 @@ def test_the_wheel_holds_the_scripts_the_package_and_the_configs(wheel):
 def test_the_first_command(shell):
     shell("plainrl iql --tau 0.9")
     assert json.loads(next(Path("runs").glob("*/summary.json")).read_text())["eval_return"] > -400
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["shell", "shell_from_git"])
+def test_scripts_and_recipes_launch_and_are_copied(source, request):
+    shell = request.getfixturevalue(source)
+    assert "/environment/" in shell("python -c 'import plainrl; print(plainrl.__file__)'")
+    short = "--steps 20 --eval-episodes 1 --no-compile"
+    shell(f"plainrl iql --tau 0.9 {short} --run-dir iql")
+    shell("plainrl new ppo_gru")
+    assert Path("ppo_gru.py").read_bytes() == (ROOT / "recipes/ppo_gru.py").read_bytes()
+    shell(f"python ppo_gru.py {short} --run-dir ppo_gru")
+    shell(f"plainrl sac {short} --learning-starts 10 --run-dir sac")
+    for name in "iql", "ppo_gru", "sac":
+        assert json.loads(Path(name, "args.json").read_text())["algorithm"] == name
+    assert "sac" in shell("plainrl evaluate iql sac --episodes 1")
+    assert "ppo_gru" in shell("plainrl evaluate ppo_gru --episodes 1")
 
 
 @pytest.mark.long
