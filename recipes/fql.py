@@ -19,7 +19,10 @@ With z ~ Normal(0, 1), t ~ Uniform(0, 1), and Q the mean of two critics:
     (1) each critic minimises  (r + gamma (1 - terminated) Q_target(s', mu(s', z)) - Q(s, a))^2
     (2) v minimises            (v(s, (1 - t) z + t a, t) - (a - z))^2
     (3) flow(s, z)             follows dx/dt = v(s, x, t) from x = z at t = 0 to t = 1
-    (4) mu minimises           alpha (mu(s, z) - flow(s, z))^2 - Q(s, mu(s, z)) / mean |Q|
+    (4) mu minimises           alpha |mu(s, z) - flow(s, z)|^2 / spread - Q(s, mu(s, z)) / mean |Q|
+
+The spread is our addition: the mean of (flow(s, z) - a)^2. It is small if the log leaves little
+choice. Q then knows little about other actions, and the actor stays closer to the log.
 
     python fql.py
     python fql.py --dataset robot.npz --horizon-steps 4 --cond-steps 2
@@ -67,7 +70,8 @@ ALGORITHM = "fql"  # Names the runs. Give a changed copy a name of its own.
 
 @dataclass
 class Args:
-    alpha: float = 10.0  # How closely the actor follows the flow, and so the log.
+    alpha: float = 0.1  # How closely the actor follows the flow, and so the log.
+    normalize_distance: bool = True  # Divide that term by the log's spread. The paper does not.
     normalize_q: bool = True  # Divide the Q term by Q's size. The paper's tables do without.
     min_q: bool = False  # Bootstrap from the lower critic, not from the mean of the two.
     flow_steps: int = 10  # Euler's steps from noise to an action.
@@ -324,7 +328,11 @@ class Agent(nn.Module):
         # one pass to go through.
         noise = torch.randn_like(action)
         own_action = self.policy.actor(obs, noise)
-        distill_loss = (own_action - self.flow(obs, noise)).square().mean()
+        flow_action = self.flow(obs, noise)
+        distill_loss = (own_action - flow_action).square().mean()
+        if args.normalize_distance:  # Times the size, since it is a sum over the dimensions.
+            spread = (flow_action - action).square().mean().clamp(min=1e-6)
+            distill_loss = self.policy.size * distill_loss / spread
         own_q = self.critics(obs, own_action.clamp(-1.0, 1.0)).mean(0)
         gain = own_q.mean()
         if args.normalize_q:

@@ -27,9 +27,13 @@ def test_eulers_steps(fql):
 
 
 @pytest.mark.parametrize(
-    "options, target, q_term", [({}, 1 + 0.5 * 15, 1), ({"min_q": True, "normalize_q": False}, 1 + 0.5 * 10, 4)]
+    "options, target, q_term, spread",
+    [
+        ({}, 1 + 0.5 * 15, 1, (0.475 + 0.7) ** 2),  # The flow lands on 0.475, and the log has -0.7.
+        ({"min_q": True, "normalize_q": False, "normalize_distance": False}, 1 + 0.5 * 10, 4, 1),
+    ],
 )
-def test_one_update_by_hand(fql, monkeypatch, options, target, q_term):
+def test_one_update_by_hand(fql, monkeypatch, options, target, q_term, spread):
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.full_like(x, 0.1))
     monkeypatch.setattr(torch, "rand_like", lambda x: torch.full_like(x, 0.25))
     agent = linear_agent(fql, alpha=3.0, target_update_rate=0.1, **options)
@@ -42,8 +46,8 @@ def test_one_update_by_hand(fql, monkeypatch, options, target, q_term):
         {
             "q_loss": ((target + 0.4) ** 2 + (target - 5) ** 2) / 2,
             "flow_loss": (-0.1 + 0.25 + 0.8) ** 2,  # A quarter of the way from 0.1 to -0.7 is -0.1.
-            "distill_loss": 1.025**2,
-            "actor_loss": 3 * 1.025**2 - q_term,
+            "distill_loss": 1.025**2 / spread,
+            "actor_loss": 3 * 1.025**2 / spread - q_term,
             "q_mean": -0.4,
             "target_q": target,
         },
