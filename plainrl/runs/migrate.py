@@ -74,6 +74,8 @@ def todays_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in PINNED.get(name, {}).items():
             if new.get(key, []) == []:
                 new[key] = value
+    if name == "fql":  # Format 3 had no such setting.
+        new.setdefault("normalize_distance", False)
     for key in ("env_id", "data_env_id"):
         if new.get(key):
             new[key] = todays_id(new[key])
