@@ -1,6 +1,7 @@
 """From an id to an environment, with the wrappers that the package and an edited script add."""
 
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,10 @@ from plainrl.envs.views import Settings, chosen_members, sorts_members
 from plainrl.errors import UsageError, fault, require, with_traceback
 
 Wrap = Callable[["Maker", Mapping[str, Any]], gym.Env]  # Makes an environment, given its maker and its options.
+
+
+def env_name(env_id: str | EnvSpec) -> str:
+    return env_id if isinstance(env_id, str) else env_id.id
 
 
 def find_spec(env_id: str | EnvSpec) -> str | EnvSpec:
@@ -100,7 +105,7 @@ class Maker:
     def __init__(self, env_id: str | EnvSpec, settings: Settings | None = None) -> None:
         self.env_id = env_id
         self.settings = settings or {}
-        self.name = env_id if isinstance(env_id, str) else env_id.id
+        self.name = env_name(env_id)
 
     def __call__(self, /, **options: Any) -> gym.Env:
         settings = self.settings
@@ -118,9 +123,16 @@ class Maker:
         return env
 
 
+def may_wrap(script: ModuleType) -> bool:
+    """Whether its make_env may add wrappers. In a clone, a stock script may have been edited where it lies."""
+    return scripts.is_named(script) or not inspect.getsource(script.make_env).endswith(
+        "return env(**args.env_kwargs)\n"
+    )
+
+
 def wrapping(script: ModuleType, args: Any) -> Wrap | None:
     """An edited script's make_env, in which it may have added wrappers. Before format 3 it had no such place."""
-    if not scripts.is_named(script) or script.FORMAT_VERSION < 3:
+    if script.FORMAT_VERSION < 3 or not may_wrap(script):
         return None
 
     def wrap(maker: Maker, options: Mapping[str, Any]) -> gym.Env:

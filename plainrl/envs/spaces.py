@@ -55,13 +55,8 @@ def part_of(key: str, space: gym.Space) -> Part:
     return part
 
 
-def space_parts(space: gym.Space) -> list[Part]:
-    """Every member, in the order of their names."""
-    return [part_of(key, leaf) for key, leaf in sorted(leaves(space).items())]
-
-
 def numeric_parts(space: gym.Space) -> list[Part]:
-    """Without the members that hold no numbers, such as text."""
+    """In the order of their names, and without the members that hold no numbers, such as text."""
     return [part_of(key, leaf) for key, leaf in sorted(leaves(space).items()) if isinstance(leaf, NUMERIC)]
 
 

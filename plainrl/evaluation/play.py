@@ -72,7 +72,7 @@ class Game:
         self.obs, _, terminated, truncated, info = self.env.step(action)
         self.over = terminated or truncated
         if info and (success := info.get("is_success", info.get("success"))) is not None:
-            self.success = bool(np.all(success))
+            self.success = bool(np.asarray(success).all())
 
     def score(self) -> Episode:
         return Episode(self.env.episode_return, self.env.episode_length, self.success)

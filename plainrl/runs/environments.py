@@ -11,7 +11,7 @@ from torch import nn
 
 from plainrl.envs.flat import FlatEnv
 from plainrl.envs.imports import check_import
-from plainrl.envs.making import Maker, open_env
+from plainrl.envs.making import Maker, env_name, open_env
 from plainrl.envs.recorded import check_entry_points, recorded_dataset, recorded_spec, warn_of_other_options
 from plainrl.envs.spaces import Part, Spaces
 from plainrl.envs.views import seen_by
@@ -59,10 +59,6 @@ def choose_env_kwargs(given: Options | None, env_id: str | None, runs: Sequence[
             own.add(text)
     require(len(own) < 2, f"the policies were trained with {' and '.join(sorted(own))}; choose with --env-kwargs.")
     return json.loads(own.pop()) if own else {}
-
-
-def env_name(env_id: str | EnvSpec) -> str:
-    return env_id if isinstance(env_id, str) else env_id.id
 
 
 def added_in_training(name: str, policies: Sequence[SavedPolicy]) -> Mapping[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from plainrl import scripts
 from plainrl.envs.views import needs_pixels
-from plainrl.errors import UsageError, fault
+from plainrl.errors import UsageError, fault, warn_once
 from plainrl.randomness import own_randomness
 from plainrl.runs.migrate import RELEASED, migrated, todays_spaces, todays_weights
 from plainrl.runs.stored import FORMAT_VERSION, Saved, find_checkpoint, kept_script, read_checkpoint
@@ -60,11 +60,17 @@ def choose_script(file: Path, settings: Settings, given: str | Path | None) -> M
     remedy = f"name the script that made it with --script FILE (the run keeps it as {kept})"
     if given and recorded not in (None, scripts.checksum(scripts.find_file(given).read_bytes())):
         raise Mismatch(f"{file} was not made by {given}; {'drop --script' if is_stock(settings) else remedy}.")
-    if is_stock(settings) and not (given and recorded is None):
-        return scripts.load(settings["algorithm"])
-    if not given:
-        raise Mismatch(f"{file} was made by an edited script; {remedy}.")
-    return scripts.load_file(given)
+    if not is_stock(settings):
+        if not given:
+            raise Mismatch(f"{file} was made by an edited script; {remedy}.")
+        return scripts.load_file(given)
+    script = scripts.load(settings["algorithm"])
+    is_faithful = script.CHECKSUM in (recorded, *RELEASED)
+    if given and not (is_faithful and recorded):
+        return scripts.load_file(given)
+    if not is_faithful:
+        warn_once(f"{scripts.label(script)} has been edited since its release. If that changes how it acts, {remedy}.")
+    return script
 
 
 def rebuild(file: Path, script: ModuleType, stored: Saved, weights: Mapping[str, Tensor]) -> Any:

@@ -131,7 +131,8 @@ class Job:
         words = [*self.starter, *self.flags, "--threads", str(self.threads)]
         words += ["--run-dir", str(self.folder), *(["--resume"] if self.resumes() else [])]
         self.note(f"$ {shlex.join(words)}")
-        if path := self.changed_input():  # The run fails as any other does, and the sweep reports its last line.
+        path = self.changed_input()
+        if path:  # The run fails as any other does, and the sweep reports its last line.
             problem = f"Error: {path} has changed since the sweep began; restore it, or choose another --out."
             words = [sys.executable, "-c", "import sys; sys.exit(sys.argv[1])", problem]
         with self.file("log").open("a") as log:

@@ -7,8 +7,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, get_args, get_type_hints
 
-import tyro
-
 from plainrl import flags, scripts
 from plainrl.envs.views import needs_pixels
 from plainrl.errors import flag, require
@@ -19,7 +17,6 @@ from plainrl.training.resuming import check_format, find_run, flags_of_run
 class Online:
     action_low: tuple[float, ...] = ()  # Narrower limits than the environment's: one value, or one for each action.
     action_high: tuple[float, ...] = ()  # Likewise.
-    sorted_members: tyro.conf.Suppress[bool] = False  # Earlier formats joined a Dict's members by name.
 
 
 @dataclass
@@ -76,7 +73,7 @@ def parse(script: ModuleType, words: Sequence[str]) -> tuple[ModuleType, Any]:
         if given.resume:
             folder = Path(given.run_dir or find_run(script, given))
             check_format(folder)
-            words = [*flags_of_run(folder, given, but=["sorted_members"]), *words, "--run-dir", str(folder)]
+            words = [*flags_of_run(folder, given), *words, "--run-dir", str(folder)]
             settings = vars(flags.parse_args(kind, script.__doc__, words, aliases(script)))
     return choose(script, settings)
 

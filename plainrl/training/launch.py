@@ -16,7 +16,7 @@ import gymnasium as gym
 
 from plainrl import scripts
 from plainrl.envs.batches import make_batch
-from plainrl.envs.making import Maker, find_spec
+from plainrl.envs.making import Maker, find_spec, may_wrap
 from plainrl.envs.native import NativeEnvs
 from plainrl.envs.spaces import choices_of, leaves
 from plainrl.envs.views import parts_seen
@@ -55,7 +55,7 @@ def env_inputs(script: ModuleType, args: Any) -> Inputs:
     if not args.env_id:
         return {}
     maker = Maker(args.env_id, asdict(args))
-    if scripts.is_named(script):  # Its make_env may change the members.
+    if may_wrap(script):  # That may change the members.
         return {"env": maker}
     notes: dict[str, Any] = {}
     return {"env": partial(Noting, maker, notes), "notes": notes}
@@ -66,7 +66,7 @@ def native_envs(script: ModuleType, args: Any) -> NativeEnvs:
     for name in "workers", "single_env":
         require(not settings[name], f"--vector native makes --env-id as one batch; drop {flag(name)}.")
     with ExitStack() as on_failure:  # From then on the script closes it.
-        if scripts.is_named(script):
+        if may_wrap(script):
             bare = on_failure.enter_context(Maker(args.env_id, settings)(**args.env_kwargs))
             problem = "the wrappers of make_env cannot reach a native batch"
             require(script.make_env(args, lambda **_: bare) is bare, f"{problem}; drop --vector native.")

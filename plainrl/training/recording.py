@@ -46,6 +46,13 @@ class Recorder(gym.Wrapper):
         self.keep(obs, info, False)
         return obs, info
 
+    def stacked(self) -> Any:
+        space = self.observation_space
+        if isinstance(space, gym.spaces.Box) and space.dtype.kind != "f":  # It may hold floats all the same.
+            return np.array(self.observations)
+        empty: Any = create_empty_array(space, len(self.observations))
+        return concatenate(space, self.observations, empty)
+
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         sent = np.copy(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
@@ -54,9 +61,8 @@ class Recorder(gym.Wrapper):
         truncated = not terminated and (truncated or self.steps_left == 0)
         self.rows.append((sent, float(np.asarray(reward).item()), bool(terminated), bool(truncated)))
         if terminated or truncated:
-            empty: Any = create_empty_array(self.observation_space, len(self.observations))
-            stacked = concatenate(self.observation_space, self.observations, empty)
-            self.episodes.append(Episode._make([stacked, *map(np.array, zip(*self.rows, strict=True)), self.masks]))
+            columns = map(np.array, zip(*self.rows, strict=True))
+            self.episodes.append(Episode._make([self.stacked(), *columns, self.masks]))
         self.on_step()
         return obs, reward, terminated, truncated, info
 

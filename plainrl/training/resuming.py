@@ -53,7 +53,7 @@ def check_format(folder: Path) -> None:
     require(is_current, f"an earlier release made this run; first run: {command('upgrade', folder)}")
 
 
-def flags_of_run(folder: Path, given: Any, but: Collection[str]) -> list[str]:
+def flags_of_run(folder: Path, given: Any, but: Collection[str] = ()) -> list[str]:
     """The words for a run's own settings, as far as they are flags of `given`."""
     saved = saved_settings(folder)
     if not given.env_id:

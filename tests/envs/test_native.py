@@ -13,6 +13,7 @@ from plainrl.errors import WARNED, UsageError
 from tests.helpers.commands import log_rows, plainrl, refusal, tiny_flags, tiny_run
 from tests.helpers.evaluating import results
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*missing AutoresetMode")
 modes = pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 
 
@@ -98,22 +99,8 @@ def test_a_batch_of_tensors_trains_within_narrower_limits_resumes_and_goes_throu
 @pytest.mark.long
 def test_1024_cart_poles_in_torch_reach_475():
     words = "--vector native --env-id tensor_envs:TensorCartPoles-v0 --num-envs 1024 --num-steps 32 --batch-size 4096"
-    assert (
-        plainrl(
-            "ppo",
-            *words.split(),
-            "--steps",
-            1_000_000,
-            "--eval-freq",
-            0,
-            "--save-freq",
-            0,
-            "--no-compile",
-            "--run-dir",
-            "run",
-        )
-        == 0
-    )
+    words += " --update-epochs 2 --gae-lambda 0.95 --steps 3e6 --eval-freq 0 --save-freq 0 --no-compile --run-dir run"
+    assert plainrl("ppo", *words.split()) == 0
     (checkpoint,) = Path("run/checkpoints").glob("*.pt")
     assert results(checkpoint, "--episodes", 20)["policies"][0]["return"] >= 475
     assert results(checkpoint, "--env-id", "CartPole-v1")["policies"][0]["return"] >= 475

@@ -6,6 +6,7 @@ import gymnasium as gym
 import imageio.v2 as imageio
 import numpy as np
 import pytest
+import torch
 
 from plainrl import collect, evaluate
 from plainrl.envs.making import open_env
@@ -13,7 +14,7 @@ from plainrl.evaluation import play
 from plainrl.evaluation.scores import known_references
 from plainrl.intervals import bootstrap_interval
 from tests.helpers.evaluating import results, save_log, uniform_actions
-from tests.helpers.policy_fixtures import constant, refusal, run_tool, save_run, train
+from tests.helpers.policy_fixtures import Counter, constant, refusal, run_tool, save_run, train
 
 COUNTER, IDS = "PolicyTestCounter-v0", "PolicyTestCounterIds-v0"
 
@@ -147,6 +148,19 @@ def test_success_is_reported_where_the_environment_does(capsys):
     assert results("run", "--episodes", 5)["policies"][0]["success"] == 0.6
     assert capsys.readouterr().out.split()[-2:] == ["60.0%", "run"]
     assert "success" not in results("run", "--episodes", 1, "--env-id", COUNTER)["policies"][0]
+
+
+def test_an_environment_may_answer_in_tensors(monkeypatch):
+    save_run("run", "td3", COUNTER, constant(0.0, 0.0))
+    step = Counter.step
+
+    def in_tensors(env, action):
+        obs, *outcome, _ = step(env, action)
+        return torch.tensor(obs[None]), *(torch.tensor([each]) for each in outcome), {"success": torch.tensor([True])}
+
+    monkeypatch.setattr(Counter, "step", in_tensors)
+    (row,) = results("run", "--episodes", 1)["policies"]
+    assert (row["return"], row["success"]) == (2.5, 1)
 
 
 def test_the_video_has_a_frame_for_every_step_of_a_chunk(tmp_path, capsys):

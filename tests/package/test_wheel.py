@@ -17,6 +17,7 @@ from tests.helpers.pages import blocks, page
 from tests.helpers.support import ROOT, SCRIPTS, random_arrays
 
 SHIPPED = ("plainrl", "configs", "recipes")
+UNSHIPPED = {"__pycache__", ".ruff_cache", "ruff.toml", "released"}
 
 
 def run(*words, **options):
@@ -40,7 +41,7 @@ def copy_of_checkout(folder):
 def names_to_skip(folder, names):
     if folder == ROOT:
         return [name for name in names if (folder / name).is_dir() and name not in (*SHIPPED, "tests")]
-    return {"__pycache__", "released"} & set(names)
+    return UNSHIPPED & set(names)
 
 
 def installed(source, home):
@@ -71,7 +72,7 @@ def shell_from_git(tmp_path_factory):
 def test_the_wheel_holds_the_scripts_the_package_and_the_configs(wheel):
     wanted = {f"{name}.py" for name in SCRIPTS}
     for name in SHIPPED:
-        files = [path for path in (ROOT / name).rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+        files = [path for path in (ROOT / name).rglob("*") if path.is_file() and not UNSHIPPED & set(path.parts)]
         wanted |= {"plainrl/" + path.relative_to(ROOT).as_posix().removeprefix("plainrl/") for path in files}
     with zipfile.ZipFile(wheel) as file:
         assert {name for name in file.namelist() if ".dist-info/" not in name} == wanted

@@ -11,6 +11,7 @@ import torch
 
 import plainrl
 from plainrl import collect, evaluate, export, finetune, load_policy, scripts
+from plainrl.runs import rebuild
 from tests.helpers import commands
 from tests.helpers.commands import checkpoint, random_log, same_weights, tiny_flags
 from tests.helpers.evaluating import results
@@ -177,6 +178,33 @@ def test_evaluate_collect_and_finetune_use_the_runs_own_make_env(capsys):
     run_tool(finetune, "run", *TOOLS[finetune], *named)
     assert float(commands.log_rows("tuned")[0]["eval_return"]) == pytest.approx(own)
     assert np.load("tuned/checkpoints/buffer_6.npy")[:, :3].min() > 90
+
+
+@pytest.fixture
+def in_the_clone(monkeypatch):
+    """Makes copy.py stand for td3.py, as if that had been edited where it lies."""
+    path = scripts.path
+    copy = Path("copy.py").resolve()
+    return lambda: monkeypatch.setattr(scripts, "path", lambda name: copy if name == "td3" else path(name))
+
+
+def test_so_does_evaluate_for_a_stock_script_that_was_edited_where_it_lies(in_the_clone):
+    with_wrapper("td3", "gym.wrappers.TransformReward(made, lambda reward: reward + 1000)")
+    in_the_clone()
+    own = commands.tiny_run("td3", steps=12, **SHORT)["eval_return"]
+    assert own > 0 and returns("run") == pytest.approx([own])
+
+
+def test_a_released_scripts_run_gets_a_warning_once_that_is_edited_and_opens_with_its_own(
+    in_the_clone, monkeypatch, capsys
+):
+    own = train("td3", **SHORT)["eval_return"]
+    monkeypatch.setattr(rebuild, "RELEASED", {scripts.load("td3").CHECKSUM})
+    edited("td3", *TANH)
+    in_the_clone()
+    assert returns("run") != pytest.approx([own])
+    assert "td3.py has been edited" in capsys.readouterr().err
+    assert returns("run", "--script", "run/script.py") == pytest.approx([own])
 
 
 def test_a_copys_own_stack_of_frames_is_not_stacked_again():

@@ -1,10 +1,12 @@
 import signal
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
+import picture_envs
 from benchmarks.studies import arm
 from plainrl.data.loader import load_dataset
 from plainrl.envs.making import open_env
@@ -165,6 +167,13 @@ def test_pictures_keep_their_shape_and_type_and_text_is_left_out():
     frames = data["observations/camera"]
     assert (frames.dtype, frames.shape) == (np.uint8, (12, 8, 10, 3)) and "observations/mission" not in data
     assert (data["next_observations/camera"][:9] == frames[1:10]).all()
+
+
+def test_floats_in_a_box_of_bytes_stay_floats(monkeypatch):
+    monkeypatch.setattr(picture_envs.Doors, "observation_space", gym.spaces.Box(0, 255, (1,), np.uint8))
+    monkeypatch.setattr(picture_envs.Doors, "step", lambda *_: (np.float32([-0.5]), 1.0, False, False, {}))
+    data = collected("random", "--env-id", "picture_envs:Doors-v0", "--steps", 3)
+    assert data["next_observations"].ravel().tolist() == [-0.5] * 3
 
 
 def test_no_dataset_is_overwritten(tmp_path, capsys):

@@ -16,7 +16,9 @@ from gymnasium.envs.classic_control import PendulumEnv
 
 from plainrl import scripts
 from plainrl.data.loader import load_dataset
+from plainrl.errors import UsageError
 from plainrl.training import onednn
+from plainrl.training.launch import launch
 from tests.helpers.commands import (
     ROOT,
     checkpoint,
@@ -233,6 +235,15 @@ def test_pictures_and_stacks_go_to_the_recipe_also_on_resuming(options, recipe):
     assert plainrl("ppo", "--resume", "--run-dir", "run", "--steps", 20) == 0
     assert (settings()["algorithm"], checkpoint()["step"]) == (recipe, 20)
     assert settings().get("cnn", False) == options.get("cnn", False)
+
+
+def test_from_python_the_packages_flags_are_keywords():
+    ppo = scripts.load("ppo")
+    args = ppo.parse_args(tiny_flags("ppo", steps=10))
+    launch(ppo, args, vector="native", frame_stack=2)
+    assert (settings()["vector"], settings()["algorithm"]) == ("native", "ppo_pixels")
+    with pytest.raises(UsageError, match="has no --vectr"):
+        launch(ppo, args, vectr="native")
 
 
 def test_resume_alone_takes_the_newest_run_with_these_settings(capsys):
