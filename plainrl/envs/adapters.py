@@ -18,7 +18,8 @@ from gymnasium.envs.registration import EnvSpec
 MODULES = [f"plainrl.envs.{name}" for name in ("atari", "minatar", "envpool", "football")]
 # As runs and datasets of earlier formats have them.
 STORED = r"^(?:tools|plainrl_tools|plainrl\.envs\.adapters)\.(atari|minatar|envpool|football):_?"
-REGISTERED: set[str] = set()
+REGISTERED: dict[str, EnvSpec] = {}  # What the adapters have put in Gymnasium's registry,
+DISPLACED: dict[str, EnvSpec] = {}  # and what was there before.
 
 
 def todays_id(env_id: str) -> str:
@@ -43,8 +44,16 @@ def register(specs: Mapping[str, EnvSpec]) -> None:
         importlib.import_module("ale_py")
     with warnings.catch_warnings(action="ignore"):
         for name, each in specs.items():
+            if name in gym.registry:
+                DISPLACED.setdefault(name, gym.registry[name])
             entry_point = partial(refuse, name) if name in REGISTERED else each.entry_point
             gym.register(name, entry_point, max_episode_steps=each.max_episode_steps, kwargs=each.kwargs)
-    REGISTERED.update(specs)
+            REGISTERED[name] = gym.registry[name]
     # Gymnasium would advise Breakout-v4, which is ALE's and no newer version of ours.
     warnings.filterwarnings("ignore", rf".*environment ({'|'.join(map(re.escape, specs))}) is out of date")
+
+
+def others_spec(name: str) -> EnvSpec | str:
+    """The registry's environment of this name, as it would be without the adapters. Else the name."""
+    spec = gym.registry.get(name, name)
+    return DISPLACED.get(name, spec) if spec is REGISTERED.get(name) else spec

@@ -41,7 +41,7 @@ def find_spec(env_id: str | EnvSpec) -> str | EnvSpec:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         importlib.import_module(module)
-    return gym.registry.get(name, name)
+    return adapters.others_spec(name)
 
 
 def make(env_id: str | EnvSpec, /, **options: Any) -> gym.Env:

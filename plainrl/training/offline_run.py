@@ -44,6 +44,9 @@ def check_script(source: Opened) -> None:
     require(hasattr(agent, "update") and hasattr(agent, "sample"), f"give the Agent of {name} the methods {needs}.")
     problem = f"{file} only cloned its data and has no critics, so it could only go on to copy itself"
     require(not only_cloned(saved), f"{problem}; train it on rewards, without the flags for cloning.")
+    if set(getattr(agent.spaces, "slope", ())) - {0, 1} and not agent.args.relative_to:
+        problem = "the offline run took actions for position targets, so they stay near a line through its log"
+        warn(f"{problem}. If a linear controller made the log, train that run with --relative-to none.")
     if scripts.is_named(script) and loop_of(Path(name)) not in map(loop_of, map(scripts.path, scripts.STOCK)):
         warn(f"fine-tuning has a loop of its own: it calls the Agent of {name}, and leaves out its changes to train().")
 

@@ -69,8 +69,9 @@ def test_a_checkpoint_exports_into_its_run_with_bounds_and_a_description(tmp_pat
     file = tmp_path / "run" / "policy.onnx"
     onnx.checker.check_model(file, full_check=True)
     model = onnx.load(file)
+    assert [each.version for each in model.opset_import] == [18]
     assert model.ir_version == onnx.helper.find_min_ir_version_for(model.opset_import) == 8
-    assert "IR version 8" in (ROOT / "docs" / "deploying.md").read_text()
+    assert "opset 18" in (ROOT / "docs" / "deploying.md").read_text()
     session = onnxruntime.InferenceSession(file)
     about = json.loads(session.get_modelmeta().custom_metadata_map["plainrl"])
     assert (about["algorithm"], about["source"], about["spaces"]["high"]) == ("iql", "step_1.pt", [1, 30])

@@ -33,7 +33,7 @@ TARGET = "toy_envs:Target-v0"
 
 def one_dimensional_log(rows=400, center=0.0):
     arrays = random_log(obs_dim=1, rows=rows, episode=5)
-    actions = np.random.default_rng(0).normal(center, 0.1, (rows, 1))
+    actions = np.random.default_rng(1).normal(center, 0.1, (rows, 1))  # With 0, they would follow the observations.
     return arrays | {"actions": actions, "rewards": -np.abs(actions - 0.6 * arrays["observations"])}
 
 
@@ -169,6 +169,15 @@ def test_it_improves_on_data_that_never_shows_the_best_actions(name, options):
     before = tiny_run(name, steps=200, hidden_sizes=[32, 32], batch_size=64, lr=3e-3, **options)["eval_return"]
     args = replace(ARGS, steps=400, save_freq=0, log_freq=0, eval_episodes=20, exploration_std=0.4)
     assert finetune(args)["eval_return"] > 0.5 * before  # Returns are negative.
+
+
+@pytest.mark.parametrize("relative_to, is_warned", [(None, True), (["none"], False)])
+def test_a_linear_controllers_log_that_passes_for_targets_is_warned_of(relative_to, is_warned, capsys):
+    log = one_dimensional_log()
+    np.savez("data.npz", **log | {"actions": 0.2 * log["observations"] + 0.1 * log["actions"]})
+    tiny_run("iql", env_id=TARGET, steps=1, relative_to=relative_to)
+    finetune(replace(ARGS, steps=1))
+    assert ("--relative-to none" in capsys.readouterr().err) == is_warned
 
 
 def test_a_fine_tuned_run_can_be_fine_tuned_but_not_taken_over_by_the_script(capsys):

@@ -288,7 +288,7 @@ def test_workers_that_are_not_forked_find_the_script_and_the_adapter(copied):
     pytest.importorskip("minatar")
     Path("sitecustomize.py").write_text("import multiprocessing; multiprocessing.set_start_method('spawn')")
     options = {"env_id": "plainrl.envs.minatar:Breakout-v0", "cnn": True, "steps": 20}
-    words = ["train", copy_of("ppo")] if copied else ["ppo"]
+    words = ["train", copy_of("ppo_pixels")] if copied else ["ppo"]
     process = start(*words, *tiny_flags("ppo", **options, workers=True), environment={"PYTHONPATH": os.getcwd()})
     finish(process)
     tiny_run("ppo", **options, run_dir="here")
