@@ -33,6 +33,7 @@ import hashlib
 import importlib.util
 import io
 import json
+import logging
 import math
 import multiprocessing
 import os
@@ -683,6 +684,7 @@ def compiled(update: Callable, run: Run, static: Iterable[Tensor] = ()) -> Calla
     say("The first update compiles, for up to a minute. --no-compile skips this.")
     torch.compiler.reset()  # An earlier run's graphs would count against the limit on graphs.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam's gradient into the graph.
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # Pages, if g++ is missing.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph copies it on each replay.
     options: dict = {"fallback_random": True}  # Draw the same numbers as eager mode.
@@ -1034,7 +1036,8 @@ class ResumableEnv(gym.Wrapper):
 
     def step_among(self, actions: np.ndarray) -> tuple:
         """All environments get the same message, and each takes its own part."""
-        return self.step(actions[self.index % len(actions)])
+        action = actions[self.index % len(actions)]  # Gymnasium fails on a % in a traceback's line.
+        return self.step(action)
 
     def pop_episodes(self) -> list[tuple[float, int]]:
         finished = self.finished
