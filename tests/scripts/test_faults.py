@@ -196,11 +196,16 @@ def test_an_evaluation_that_fails_inside_a_rollout_skips_no_update(monkeypatch, 
 
 @long
 @pytest.mark.parametrize(
-    "name, at, saved, number",
-    [("td3", 27, 26, signal.SIGINT), ("ppo", 13, 20, signal.SIGTERM), ("iql", 3, 40, signal.SIGHUP)],
+    "name, changes, at, saved, number",
+    [
+        ("td3", {}, 27, 26, signal.SIGINT),
+        ("ppo", {}, 13, 20, signal.SIGTERM),
+        ("ppo", {"workers": True}, 13, 20, signal.SIGINT),
+        ("iql", {}, 3, 40, signal.SIGHUP),
+    ],
 )
-def test_a_second_signal_saves_while_the_environment_hangs(name, at, saved, number):
-    options = FAULTY | {"save_freq": 0, "eval_freq": 0}
+def test_a_second_signal_saves_while_the_environment_hangs(name, changes, at, saved, number):
+    options = FAULTY | changes | {"save_freq": 0, "eval_freq": 0}
     small_run(name, run_dir="whole", **options)
     faulty_envs.plan("hang", at)
     with launch(name, small_options(name, **options)) as process:
@@ -216,9 +221,9 @@ def test_a_second_signal_saves_while_the_environment_hangs(name, at, saved, numb
 @long
 def test_a_dropped_connection_saves():
     """The terminal goes first, and then comes SIGHUP."""
-    options = {"steps": 100_000, "log_freq": 1, "eval_freq": 0, "save_freq": 0}
+    options = {"steps": 20_000, "log_freq": 1, "eval_freq": 0, "save_freq": 0}
     with launch("iql", small_options("iql", **options), stdout=subprocess.PIPE) as process:
-        next(line for line in process.stdout if line.startswith("step"))
+        next(line for line in process.stdout if line.startswith("step 2"))  # The first row has been written.
         process.stdout.close()
         rows = len(log_rows())
         wait_for(lambda: len(log_rows()) > rows + 5, process)
@@ -335,3 +340,10 @@ def test_from_python_one_environment_given_twice_is_refused(name):
 def test_from_python_numbers_may_be_of_any_type():
     small_run("ppo", steps=4e1, env_id="Pendulum-v1", env_kwargs={"g": np.float32(3)})
     assert checkpoint()["step"] == 40 and float(checkpoint()["settings"]["env_kwargs"]["g"]) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*ERROR")
+def test_an_error_in_a_worker_is_named_as_it_is_without_workers():
+    faulty_envs.plan("raise", 3)
+    with pytest.raises(module("ppo").TrainingError, match="the cable came loose"):
+        small_run("ppo", **FAULTY, workers=True)

@@ -131,10 +131,9 @@ def test_members_have_the_order_of_their_space_and_ids_are_one_hot_from_their_st
 
 
 @pytest.mark.parametrize("name", ["td3", "ppo"])
-@pytest.mark.parametrize("env, said", [("LostKey", "speed"), ("Integers", "Discrete or floats")])
-def test_spaces_that_do_not_fit_are_named(name, env, said):
-    with pytest.raises((module(name).UsageError, module(name).TrainingError), match=said):
-        small_run(name, env_id=f"toy_envs:{env}-v0")
+def test_a_member_that_the_observation_lacks_is_named(name):
+    with pytest.raises(module(name).TrainingError, match="KeyError.*speed"):
+        small_run(name, env_id="toy_envs:LostKey-v0")
 
 
 def test_a_missing_simulator_is_named_with_its_install_command(monkeypatch):

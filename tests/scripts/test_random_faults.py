@@ -18,7 +18,8 @@ from tests.helpers.support import SCRIPTS, checkpoint, flags, log_rows, module, 
 
 KINDS = {  # With the exit codes that each may end in.
     "kill": {-signal.SIGKILL},
-    "signal": {0, 129, 130, 143, -signal.SIGTERM, -signal.SIGHUP},  # Once the run has finished, nothing catches one.
+    # Before the run has begun and once it has finished, nothing catches one.
+    "signal": {0, 129, 130, 143, -signal.SIGINT, -signal.SIGTERM, -signal.SIGHUP},
     "full disk": {0, 1, 2},
     "changed byte": {-signal.SIGKILL},
     "environment": {1},
@@ -50,6 +51,9 @@ def run_in_child(name, options, moment=None, strike=None):
             Path("calls").write_text(str(next(calls)))
     except SystemExit as stop:
         code = stop.code
+    except KeyboardInterrupt:  # Python then ends itself by that signal.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
     finally:
         os._exit(code)
 
@@ -89,6 +93,8 @@ def survive(name, faults):
             faulty_envs.plan(rng.choice(["raise", "nan", "exit"]), rng.randint(1, 28))
         code = run_in_child(name, options, moment, strike)
         assert code in KINDS[kind], (number, kind)
+        if kind == "signal" and code < 0 and not Path("run/summary.json").exists():
+            assert not Path("run/training_log.csv").exists(), (number, "a signal cut the run short")
         if kind == "changed byte":
             newest = checkpoint()["step"]
             change_a_byte(rng.choice(sorted(Path("run/checkpoints").glob(f"*_{newest}.pt"))), rng.random())

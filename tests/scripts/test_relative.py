@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,7 +89,8 @@ def test_the_policy_gives_absolute_targets_near_the_position(name, changes, limi
 
 
 def test_the_exported_file_gives_such_targets_and_names_its_columns(real_export):
-    summary, obs = train("iql", relative_to=JOINTS), LOG["observations"]
+    summary, obs = train("iql", relative_to=JOINTS, dataset=str(Path("arm.npz").resolve())), LOG["observations"]
+    assert policy_json()["settings"]["dataset"] == "arm.npz"  # Its folder is nobody else's business.
     assert np.abs(policy()(obs) - obs[:, :3]).max() <= arm.STEP + 1e-6
     assert policy_json()["obs_names"] == summary["obs_names"] == arm.OBS_NAMES
     assert policy_json()["action_names"] == summary["action_names"] == LOG["action_names"].tolist()
