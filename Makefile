@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: run test smoke sync test-slurm lint bench gpu-check
+.PHONY: run test smoke sync test-oldest test-slurm lint bench gpu-check
 
 run: .venv/requirements.installed
 	$(BIN)/python iql.py --tau 0.9
@@ -15,6 +15,13 @@ smoke: .venv/requirements-dev.installed
 
 sync: .venv/requirements-dev.installed
 	$(BIN)/python -m tests.helpers.sync $(FROM)
+
+# Each lower limit in pyproject.toml becomes a pin. This torch is the CUDA build, of several GB.
+test-oldest:
+	$(PYTHON) -m venv .peers/oldest
+	.peers/oldest/bin/python -m pip install --quiet pytest pytest-xdist \
+	  $$(grep ^dependencies pyproject.toml | grep -o '[a-z]*>=[0-9.]*' | tr '>' '=')
+	.peers/oldest/bin/python -m pytest -n 2 --dist worksteal -m smoke tests/scripts/test_smoke.py
 
 test-slurm: .venv/requirements-dev.installed
 	tests/helpers/with_slurm.sh $(BIN)/python -m pytest -m slurm tests/sweeps/test_slurm.py
