@@ -45,7 +45,7 @@ class Offsets:
 def roll_out(system: System, policy: Policy, steps: int) -> Steps:
     obs = system.observe()
     running = np.ones(len(obs), bool)
-    rows = []
+    rows: list[tuple] = []
     while len(rows) < steps and running.any():
         action = np.asarray(policy(torch.from_numpy(obs))).reshape(len(obs), -1)
         reward, terminated = system.step(action)

@@ -1,189 +1,201 @@
-"""The verdict's benchmark: its logs, its short training runs, and what their checkpoints really earn."""
+"""The verdict's benchmark: each task's logs, its short training runs, and some written rules."""
 
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
-import torch
+from torch import Tensor
 
-from plainrl import scripts
-from plainrl.data.dataset import Arrays
-
-from . import arm, grasp
-
-GAMMA, CHECKPOINTS = 0.99, 5
-Controller = Callable[[np.ndarray, np.random.Generator], Any]
-
-
-def swing_up(obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Pumps in the energy that the pendulum lacks, and balances it near the top."""
-    angle, speed = np.arctan2(obs[1], obs[0]), obs[2]
-    lack = 15 * (1 - obs[0]) - speed**2 / 2
-    torque = -10 * angle - 2 * speed if obs[0] > 0.85 else 0.5 * lack * np.sign(speed)
-    return np.clip(np.clip([torque], -1.9, 1.9) + rng.normal(0, 0.2), -2, 2)
-
-
-def balance(obs: np.ndarray, rng: np.random.Generator) -> int:
-    """Pushes the cart under the pole, with one random push in ten."""
-    return int(rng.integers(2) if rng.random() < 0.1 else obs @ [0.1, 0.3, 5.0, 1.0] > 0)
-
-
-class Gripper(torch.nn.Module):
-    """Grasps as the operator does, but closes `early` for this share of the goals, over a distance of about `blur`.
-
-    These policies lie close to the log on both sides, where a verdict is hardest.
-    """
-
-    def __init__(self, early: float, blur: float) -> None:
-        super().__init__()
-        self.early, self.blur = early, blur
-
-    def forward(self, obs: torch.Tensor) -> torch.Tensor:
-        angles, grip, goal = obs[:, :3], obs[:, 6:7], obs[:, 7:]
-        closes_at = torch.where(goal[:, :1] < 1.6 * self.early - 0.8, 0.25, 0.06)
-        closing = ((closes_at - (goal - angles).norm(dim=1, keepdim=True)) / self.blur).sigmoid()
-        return torch.cat([angles + (0.3 * (goal - angles)).clip(-0.08, 0.08), closing.where(grip < 0.5, 1.0)], dim=1)
-
-
-def recorder(env_id: str, time_limit: int, controller: Controller | None = None) -> Callable[[int, int], Arrays]:
-    """Makes a log of so many episodes from a seed: a controller's, or else of uniformly random actions."""
-
-    def record(episodes: int, seed: int) -> Arrays:
-        env, rng, rows = gym.make(env_id, max_episode_steps=time_limit), np.random.default_rng(seed), []
-        env.action_space.seed(seed)
-        for _ in range(episodes):
-            obs, _ = env.reset(seed=int(rng.integers(1_000_000)))
-            terminated = truncated = False
-            while not (terminated or truncated):
-                action = controller(obs, rng) if controller else env.action_space.sample()
-                next_obs, reward, terminated, truncated, _ = env.step(action)
-                rows.append((obs, action, reward, next_obs, terminated, truncated))
-                obs = next_obs
-        names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
-        return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
-
-    return record
+from . import arm, building, cold_store, franka, grasp, reactor
+from .rollouts import Arrays, Policy, System, as_log, roll_out
+from .verdict_episodes import Envs, balance, grasp_rule, row_by_row, swing_up
 
 
 class Source(NamedTuple):
-    record: Callable[[int, int], Arrays]
-    episodes: int
+    """How a log is made."""
+
+    controller: Callable[[Any, int], Policy] | None  # From a system and a seed. None is the grasp's.
+    episodes: int = 1
+    steps: int | None = None  # In each, where that is not the task's own number.
+    gaps: int = 0  # How many runs of 1 to 8 rows are lost.
+
+
+class Run(NamedTuple):
+    script: str
+    options: dict[str, Any]  # Its Args.
+    checkpoints: int = 2
+    log: str = "operator"
+    flipped: bool = False  # Train on the negative rewards, for a bad policy that is near the log.
 
 
 class Task(NamedTuple):
-    env_id: str
-    time_limit: int
-    ideal: float  # The return of an episode that loses nothing.
-    trials: int  # Episodes that measure a true return.
-    logs: dict[str, Source]  # Every policy is judged against each.
-    runs: dict[str, tuple[str, str | None, dict[str, Any]]]  # The script, the log that it learns from, and its Args.
-    rules: dict[str, torch.nn.Module] = {}  # Policies that are written out.
+    system: Callable[[int, int], System]  # From a number of copies and a seed.
+    steps: int  # In an episode.
+    trials: int  # Episodes that measure the truth.
+    logs: dict[str, Source]  # Every policy is judged on each.
+    runs: dict[str, Run]
+    rules: dict[str, Policy] = {}
 
 
-HOLDING = "benchmarks.studies.arm:Holding-v0"
-ABSOLUTE, RELATIVE = {"relative_to": ("none",)}, {"relative_to": ("0", "1", "2")}
-OVERFITTED = ABSOLUTE | {"steps": 6000, "save_freq": 600, "hidden_sizes": (256, 256), "reward_scale": 1.0, "lr": 3e-4}
-LONG = {"steps": 20_000, "save_freq": 2000, "batch_size": 256, "compile": True}
-EARLY, BLURS = (0, 0.2, 0.4, 0.5, 0.6, 0.8, 1), {"firm": 1e-6, "wavering": 0.01}
-TASKS = {
-    "arm": Task(
-        arm.ENV_ID,
-        arm.PATIENCE,
-        0,
-        200,
-        {"operator": Source(recorder(arm.ENV_ID, arm.PATIENCE, arm.operator), 300)},
-        {
-            "IQL, absolute": ("iql", "operator", {"steps": 1000} | ABSOLUTE),
-            "IQL, relative": ("iql", "operator", {"steps": 2000, "save_freq": 200, "lr": 0.005} | RELATIVE),
-        },
+def record(task: Task, source: Source, seed: int) -> Arrays:
+    if source.controller is None:
+        return grasp.record(source.episodes, seed)
+    system = task.system(source.episodes, seed)
+    log = as_log(roll_out(system, source.controller(system, seed), source.steps or task.steps))
+    rng = np.random.default_rng(seed)
+    kept = np.ones(len(log["rewards"]), bool)
+    for row in rng.integers(1, len(kept), source.gaps):
+        log["truncations"][row - 1] = True
+        kept[row : row + rng.integers(1, 9)] = False
+    return {name: array[kept] for name, array in log.items()}
+
+
+def shifted_schedule(obs: Tensor, day: float, night: float, discrete: bool = False) -> np.ndarray:
+    setpoint = building.planned(building.hour_of(obs))
+    setpoint += np.where(setpoint > 20, day, night)
+    return building.nearest_level(setpoint) if discrete else setpoint
+
+
+def price_aware(obs: Tensor, setpoint: float, shift: float, discrete: bool = False) -> np.ndarray:
+    """The cold store's thermostat, with some load moved from the day to the night."""
+    load = cold_store.thermostat(obs, setpoint) + np.where(obs[:, 3] > 0.2, -shift, shift)
+    return cold_store.as_action(load, discrete)
+
+
+def rules(rule: Callable[..., Any], *settings: tuple[float, float], **more: Any) -> dict[str, Policy]:
+    def with_values(values: tuple[float, float]) -> Policy:
+        return lambda obs: rule(obs, *values, **more)
+
+    return {f"rule {values}": with_values(values) for values in settings}
+
+
+CHUNKS = {"steps": 3000, "horizon_steps": 4, "cond_steps": 2, "candidates": 8}
+CONTINUOUS_RUNS = {
+    "IQL": Run("iql", {"steps": 8000}, 4),
+    "IQL, greedy": Run("iql", {"steps": 6000, "tau": 0.9, "beta": 10.0}),
+    "IQL, flipped": Run("iql", {"steps": 6000}, 3, flipped=True),
+    "DQL": Run("dql", {"steps": 3000, "candidates": 8}),
+    "DQL, chunks": Run("dql", CHUNKS, 1),
+    "DQL, chunks, flipped": Run("dql", CHUNKS, 1, flipped=True),
+}
+DISCRETE_RUNS = {
+    "BCQ": Run("bcq_discrete", {"steps": 8000}, 4),
+    "BCQ, unconstrained": Run("bcq_discrete", {"steps": 6000, "unlikely_action_threshold": 0.0}),
+    "BCQ, flipped": Run("bcq_discrete", {"steps": 6000}, 3, flipped=True),
+}
+ABSOLUTE = {"relative_to": ("none",)}
+RELATIVE = {"relative_to": ("0", "1", "2")}
+LONG = {"steps": 20_000, "batch_size": 256, "compile": True}
+SHIFTS = (0, 0), (-0.5, 0.5), (-1, 1), (0.5, -0.5), (1, -1), (2, 2), (-1.5, -1.5), (-0.5, 2.5), (-3.5, -0.5)
+LOADS = (-21, 0), (-21, 0.1), (-21, 0.3), (-21, -0.15), (-19, 0), (-24, 0), (-19, 0.5), (-17, 0), (-27, 0.5)
+RECIPES = (70, 0.5), (74, 0.5), (78, 0.55), (66, 0.5), (70, 0.65), (64, 0.4), (85, 0.5), (95, 0.8), (78, 0.2)
+GRASPS = [(early, blur) for early in (0, 0.2, 0.4, 0.5, 0.6, 0.8, 1) for blur in (1e-6, 0.01)]
+
+TUNING = {
+    "cold store": Task(
+        cold_store.ColdStore,
+        2000,
+        50,
+        {"operator": Source(cold_store.controller, steps=6000, gaps=30)},
+        CONTINUOUS_RUNS,
+        rules(price_aware, *LOADS),
+    ),
+    "cold store, discrete": Task(
+        partial(cold_store.ColdStore, discrete=True),
+        2000,
+        50,
+        {"operator": Source(cold_store.controller, steps=6000)},
+        DISCRETE_RUNS,
+        rules(price_aware, *LOADS, discrete=True),
+    ),
+}
+REPORTED = {
+    "building": Task(
+        building.Building,
+        21 * building.DAY,
+        50,
+        {"operator": Source(building.schedule, steps=84 * building.DAY, gaps=38)},
+        CONTINUOUS_RUNS,
+        rules(shifted_schedule, *SHIFTS),
+    ),
+    "building, discrete": Task(
+        partial(building.Building, discrete=True),
+        21 * building.DAY,
+        50,
+        {"operator": Source(building.schedule, steps=84 * building.DAY)},
+        DISCRETE_RUNS,
+        rules(shifted_schedule, (0, 0), (0, 2), (2, 0), (2, -2), (-2, 0), discrete=True),
+    ),
+    "reactor": Task(
+        reactor.Reactor,
+        2000,
+        50,
+        {"operator": Source(reactor.controller, steps=10_000)},
+        CONTINUOUS_RUNS,
+        rules(reactor.recipe, *RECIPES),
     ),
     "holding": Task(
-        HOLDING,
+        partial(Envs, "benchmarks.studies.arm:Holding-v0"),
         300,
-        0,
-        40,
-        {"operator": Source(recorder(HOLDING, 300, arm.operator), 35)},
+        100,
+        {"operator": Source(row_by_row(arm.operator), 35)},
         {
-            "IQL, absolute": ("iql", "operator", {"steps": 400} | ABSOLUTE),
-            "IQL, relative": ("iql", "operator", {"steps": 400} | RELATIVE),
-            "IQL, hardly moving": ("iql", "operator", {"steps": 40, "max_step": (0.001,)} | RELATIVE),
+            "IQL, absolute": Run("iql", {"steps": 400} | ABSOLUTE, 4),
+            "IQL, relative": Run("iql", {"steps": 400} | RELATIVE, 4),
+            "IQL, hardly moving": Run("iql", {"steps": 40, "max_step": (0.001,)} | RELATIVE),
         },
     ),
     "Pendulum": Task(
-        "Pendulum-v1",
+        partial(Envs, "Pendulum-v1"),
         200,
-        0,
-        80,
+        200,
         {
-            "controller": Source(recorder("Pendulum-v1", 200, swing_up), 50),
-            "random": Source(recorder("Pendulum-v1", 200), 500),
+            "controller": Source(row_by_row(swing_up), 50),
+            "random": Source(row_by_row(lambda obs, rng: rng.uniform(-2, 2)), 500),
         },
         {
-            "IQL": ("iql", "controller", {"steps": 1000}),
-            "IQL, random data": ("iql", "random", LONG),
+            "IQL": Run("iql", {"steps": 1000}, 5, "controller"),
+            "IQL, random data": Run("iql", LONG, 5, "random"),
+        },
+    ),
+    "Franka": Task(
+        franka.Franka,
+        franka.TIME_LIMIT,
+        300,
+        {"operator": Source(franka.operators, 300)},
+        {"IQL": Run("iql", LONG, 10), "DQL": Run("dql", {"steps": 6000, "candidates": 8}, 3)},
+    ),
+    "arm": Task(
+        partial(Envs, arm.ENV_ID),
+        arm.PATIENCE,
+        200,
+        {"operator": Source(row_by_row(arm.operator), 300)},
+        {
+            "IQL, absolute": Run("iql", {"steps": 1000} | ABSOLUTE, 5),
+            "IQL, relative": Run("iql", {"steps": 2000, "lr": 0.005} | RELATIVE, 5),
         },
     ),
     "CartPole": Task(
-        "CartPole-v1",
+        partial(Envs, "CartPole-v1"),
         200,
-        200,
-        60,
+        100,
         {
-            "controller": Source(recorder("CartPole-v1", 200, balance), 50),
-            "random": Source(recorder("CartPole-v1", 200), 400),
+            "controller": Source(row_by_row(balance), 50),
+            "random": Source(row_by_row(lambda obs, rng: rng.integers(2)), 400),
         },
         {
-            "BCQ": ("bcq_discrete", "controller", {"steps": 1000}),
-            "BCQ, unconstrained": ("bcq_discrete", "controller", {"steps": 1000, "unlikely_action_threshold": 0.0}),
-            "PPO": ("ppo", None, {"steps": 5120}),
+            "BCQ": Run("bcq_discrete", {"steps": 1000}, 4, "controller"),
+            "BCQ, random data": Run("bcq_discrete", {"steps": 400}, 8, "random"),
+            "BCQ, flipped": Run("bcq_discrete", {"steps": 1000}, 2, "random", flipped=True),
         },
     ),
     "grasp": Task(
-        grasp.ENV_ID,
+        partial(Envs, grasp.ENV_ID),
         grasp.PATIENCE,
-        1,
         150,
-        {"operator": Source(grasp.record, 300)},
-        {
-            "IQL, overfitted": ("iql", "operator", OVERFITTED),
-            "IQL": ("iql", "operator", LONG | {"save_freq": 1000}),
-        },
-        {f"rule, {early:.0%} early, {name}": Gripper(early, blur) for early in EARLY for name, blur in BLURS.items()},
+        {"operator": Source(None, 300)},
+        {"IQL": Run("iql", LONG, 10)},
+        rules(grasp_rule, *GRASPS),
     ),
 }
-
-
-def checkpoints(task: Task, run: str, seed: int, logs: dict[str, Arrays], folder: Path) -> list[Path]:
-    """Trains the run, unless the folder already holds it."""
-    name, source, own = task.runs[run]
-    if not (folder / "summary.json").exists():
-        options = {"env_id": task.env_id, "seed": seed, "run_dir": str(folder), "hidden_sizes": (64, 64)}
-        options |= {"device": "cpu", "threads": 1, "compile": False, "eval_freq": 0, "eval_episodes": 1}
-        options |= {"save_freq": own["steps"] // CHECKPOINTS} | ({"batch_size": 128} if source else {})
-        script = scripts.load(name)
-        script.train(script.Args(**options | own), **({"data": logs[source]} if source else {}))
-    return sorted(folder.glob("checkpoints/*.pt"), key=lambda path: int(path.stem[5:]))
-
-
-@torch.no_grad()
-def truth(task: Task, policy: Callable[[torch.Tensor], torch.Tensor], seed: int) -> dict[str, list[float]]:
-    """Each episode's return within the time limit, and its discounted value, which goes on beyond that.
-
-    An episode that is still running 50 steps after the limit is taken to earn for ever what it did in those.
-    """
-    torch.manual_seed(seed)
-    envs = [gym.make(task.env_id).unwrapped for _ in range(task.trials)]
-    running = {number: env.reset(seed=1_000_000 * seed + number)[0] for number, env in enumerate(envs)}
-    rewards = np.zeros((task.trials, steps := task.time_limit + 50))
-    for step in range(steps):
-        for number, action in zip(list(running), policy(torch.tensor(np.array([*running.values()]))), strict=True):
-            running[number], rewards[number, step], terminated, _, _ = envs[number].step(action.numpy())
-            if terminated:
-                del running[number]
-        if not running:
-            break
-    values = rewards @ GAMMA ** np.arange(steps)
-    values[[*running]] += GAMMA**steps / (1 - GAMMA) * rewards[[*running], -50:].mean(1)
-    return {"returns": rewards[:, : task.time_limit].sum(1).tolist(), "values": values.tolist()}

@@ -1,10 +1,10 @@
 """Judge saved policies: by playing them in an environment, or from logged data alone.
 
-In an environment, each policy plays the same seeded episodes. With only --dataset, fitted Q evaluation gives each
-policy a verdict against whatever made the log: better, worse or cannot tell.
+In an environment, each policy plays the same seeded episodes. With --dataset, each policy is compared with whatever
+made the log, and gets a verdict: better, worse or cannot tell.
 
     plainrl evaluate runs/a runs/b --video episodes.mp4
-    plainrl evaluate runs/a/checkpoints/*.pt --dataset robot.npz
+    plainrl evaluate runs/a/checkpoints/*.pt --dataset plant.npz --plot plant.png
 """
 
 import json
@@ -29,7 +29,7 @@ from plainrl.evaluation.scores import known_references, summarize
 from plainrl.evaluation.tables import print_estimates, print_returns
 from plainrl.evaluation.watching import watched
 from plainrl.files import at_home, check_output, write_file
-from plainrl.flags import parse_args
+from plainrl.flags import command, parse_args
 from plainrl.randomness import own_randomness
 from plainrl.runs.fitting import Options, choose_env, env_for, env_name
 from plainrl.runs.policies import SavedPolicy, load_policies
@@ -46,22 +46,25 @@ class Args:
     window: bool = False  # Show those episodes in a live window.
     show_episodes: int = 1  # How many episodes of each policy to record or show.
 
-    dataset: str | None = None  # An .npz or HDF5 file, or a Minari id or folder, for fitted Q evaluation.
+    dataset: str | None = None  # The log to judge from: an .npz or HDF5 file, or a Minari id or folder.
     episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Overrule the file: take every episode end as this.
+    plot: Path | None = None  # Draw a stretch of a log without terminals, and what each policy would do, in this .png.
+    simulator_steps: int | None = None  # Updates of the simulator for such a log. By default up to 4,000, by its size.
     fqe: Settings = field(default_factory=Settings)
 
     time_limit: int | None = None  # Steps after which episodes are, or were, cut off. Else the environment's limit.
     seed: int = 0  # Seed of everything random. 0 plays the episodes that the scripts evaluate on.
     threads: int = 1  # CPU threads.
     json: Path | None = None  # Also write the results to this .json file.
-    overwrite: bool = False  # Replace the video and the JSON file if they exist.
+    overwrite: bool = False  # Replace the video, the plot and the JSON file if they exist.
     script: Path | None = None  # The edited copy of a script that made the run, such as RUN/script.py. It is run.
     env_kwargs: dict[str, Any] | None = None  # Options of the environment, as in '{"g": 3.0}'. Else the run's.
 
 
 def evaluate(args: Args) -> dict[str, Any]:
     """Print the results and return them: a row for each policy in the order given, and what the log itself earned."""
-    check_args(args := at_home(args, "dataset", "video", "json"))
+    args = at_home(args, "dataset", "video", "json", "plot")
+    check_args(args)
     use_threads(args)
     WARNED.clear()
     policies = load_policies(args.policies, args.script)
@@ -73,12 +76,31 @@ def evaluate(args: Args) -> dict[str, Any]:
         else:
             data, _ = read_log(args.dataset, policies, args.time_limit, args.episode_ends, None)
         if data is not None:
-            results["log"] = estimate(data, policies, results["policies"], args.fqe, args.seed)
+            results["log"] = estimate(data, policies, results["policies"], args)
             print_estimates(results, args.fqe.gamma)
+            say_what_would_settle_it(args, policies, results)
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
         write_file(args.json, json.dumps(results, indent=2))
     return results
+
+
+def say_what_would_settle_it(args: Args, policies: Sequence[SavedPolicy], results: dict[str, Any]) -> None:
+    words = [row["policy"] for row in results["policies"] if row["verdict"] == "unknown"]
+    if not words or "env_id" in results:
+        return
+    if not policies[0].settings.get("env_id"):
+        words += ["--env-id", "your_module:YourEnv-v0"]
+    if args.script:
+        words += ["--script", args.script]
+    compare = ""
+    if results["log"]:
+        trial = results["log"]["trial"]
+        compare = f" and compare their mean return with the log's {trial['return']:.4g}"
+        words += ["--episodes", trial["episodes"]]
+        if trial["time_limit"]:
+            words += ["--time-limit", trial["time_limit"]]
+    say(f"To settle it, play real episodes{compare}: {command('evaluate', *words)}")
 
 
 def score_in_env(args: Args, policies: Sequence[SavedPolicy], results: dict[str, Any]) -> Dataset | None:
@@ -113,7 +135,7 @@ def show(args: Args, env_id: str | EnvSpec, options: Options, policies: Sequence
 
 def check_args(args: Args) -> None:
     require(args.policies, "no policy was given; name a run folder, a .pt2 file or a checkpoint.")
-    check_range(args, "(0, inf)", "time_limit")
+    check_range(args, "(0, inf)", "time_limit", "simulator_steps")
     check_range(args, "(0, 1000000]", "episodes", "show_episodes")
     check_range(args, "[0, 4294967296)", "seed")
     check_range(args, "(-inf, inf)", "reference_returns")
@@ -129,6 +151,10 @@ def check_args(args: Args) -> None:
         check_output(args.video, ".mp4", args.overwrite)
         for package in "imageio", "imageio_ffmpeg":
             optional_package(package, "imageio imageio-ffmpeg")
+    if args.plot:
+        require(args.dataset, "--plot draws a stretch of a log; give one with --dataset.")
+        check_output(args.plot, ".png", args.overwrite)
+        optional_package("matplotlib", "matplotlib")
     if args.json:
         check_output(args.json, ".json", args.overwrite)
 

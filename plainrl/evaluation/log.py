@@ -1,6 +1,7 @@
-"""A log, as the estimates and the verdict ask about it.
+"""A log, prepared once for all the policies that are judged on it.
 
-For a policy with chunks or a history, an action is a chunk and an observation a history, as in dql.py.
+An observation is always a history, [..., cond_steps, obs_dim], and an action a chunk,
+[..., act_steps, act_dim], as in dql.py. For most policies both have one step.
 """
 
 import math
@@ -9,192 +10,142 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from plainrl.data.dataset import Dataset, episode_rows, obs_statistics
-from plainrl.errors import check_memory, require
-from plainrl.evaluation.fqe import Problem, Settings, errors, fit, take, value_range
-from plainrl.evaluation.interval import Estimate, corrected
-from plainrl.evaluation.support import Support, Walk, linear_trend
+from plainrl.data.dataset import Dataset, episode_starts
+from plainrl.errors import require
+from plainrl.evaluation.networks import least_squares
 from plainrl.runs.policies import SavedPolicy
-
-FEW_EPISODES = 30  # Fewer do not show how much their returns vary.
-
-
-class Table(NamedTuple):
-    obs: Tensor
-    action: Tensor
-    reward: Tensor
-    next_obs: Tensor
-    terminated: Tensor
 
 
 class Windows(NamedTuple):
     """Transitions from a history, by way of a chunk, to a later history. None leaves its episode."""
 
-    obs: Tensor  # [rows, cond_steps, obs_dim]
-    action: Tensor  # [rows, act_steps, act_dim], the last one repeated beyond the episode's end
-    reward: Tensor  # [rows], the discounted sum
-    next_obs: Tensor  # [rows, cond_steps, obs_dim]
-    discount: Tensor  # [rows], of what follows
+    obs: Tensor
+    action: Tensor  # The last one is repeated beyond the episode's end.
+    reward: Tensor  # The discounted sum.
+    next_obs: Tensor
+    discount: Tensor  # Of what follows.
 
 
-class Sample(NamedTuple):
-    """The part of a log that a policy is followed through."""
+class Stretches(NamedTuple):
+    """Runs of consecutive rows of the log, one after another."""
 
     rows: Tensor
-    starts: Tensor
-    support: Support
+    age: Tensor  # The steps since the stretch began.
+    left: Tensor  # The steps until it ends, including this one.
+
+
+def stretches(starts: Tensor, lengths: Tensor) -> Stretches:
+    owner = torch.repeat_interleave(lengths)
+    age = torch.arange(len(owner)) - (lengths.cumsum(0) - lengths)[owner]
+    return Stretches(starts[owner] + age, age, lengths[owner] - age)
 
 
 class Log:
-    """A dataset, prepared once for all the policies that are judged on it."""
+    """It shares the dataset's memory, and the fits take samples, so a large log is never copied."""
 
-    def __init__(self, data: Dataset, settings: Settings, seed: int) -> None:
-        self.data, self.settings, self.seed = data, settings, seed
-        columns = data.obs, data.action, data.reward, data.next_obs, data.terminated.astype(np.float32)
-        self.table = Table(*map(torch.from_numpy, columns))
-        self.first, self.last = map(torch.from_numpy, episode_rows(data))
-        self.starts = self.first.unique()  # Every row, if they are shuffled.
-        self.mean, std = map(torch.from_numpy, obs_statistics(data))
-        self.std = torch.where(std > 0, std, 1.0)
-        low, high = self.table.action.aminmax(dim=0)
-        radius = torch.where(high > low, (high - low) / 2, 1.0)
-        self.ids = [column.unique() for column in self.table.action.T] if data.discrete else []
-        self.samples: dict[tuple[int, int], Sample] = {}  # By the steps in a history and a chunk.
-        self.limits = value_range(data, settings.gamma)
-        self.age = torch.arange(len(self.first)) - self.first
-        self.stretch = (self.age % min(200, 1 + len(self.age) // 20) == 0).cumsum(0)
-        self.lengths = self.last[self.starts] + 1 - self.starts
-        self.count = float((self.lengths * (1 - settings.gamma)).clamp(min=1).sum())  # A long episode is worth several.
+    def __init__(self, data: Dataset, seed: int) -> None:
+        self.data = data
+        self.seed = seed
+        self.obs = torch.from_numpy(data.obs)
+        self.action = torch.from_numpy(data.action)
+        self.reward = torch.from_numpy(data.reward)
+        self.next_obs = torch.from_numpy(data.next_obs)
+        self.terminated = torch.from_numpy(data.terminated)
+        self.size, self.obs_dim = data.obs.shape
+        self.act_dim = data.action.shape[1]
+        self.obs_names = data.about.get("obs_names") or numbered("observation", self.obs_dim)
+        self.action_names = data.about.get("action_names") or numbered("action", self.act_dim)
 
-        # Where an action all but follows from the observation, as a target from an angle, Q sees only the difference.
-        every = 1 + len(data.obs) // 20_000
-        obs, action = self.standardize(self.table.obs[::every]), self.table.action[::every]
-        slopes = linear_trend(obs, action)
-        follows = 16 * (action - obs @ slopes).var(0, correction=0) < action.var(0, correction=0)
-        self.slopes = slopes * (follows & (not data.discrete))
-        low, high = (self.table.action - self.standardize(self.table.obs) @ self.slopes).aminmax(dim=0)
-        self.step_center, self.step_radius = (high + low) / 2, ((high - low) / 2).maximum(0.01 * radius)
-        self.step_radius = torch.where(follows, self.step_radius, radius)
+        shuffled = data.returns is None  # Then each row is an episode of its own.
+        self.starts = torch.from_numpy(episode_starts(data.terminated | data.truncated | shuffled))
+        self.lengths = self.starts.diff(append=torch.tensor([self.size]))
+        self.block_size = min(200, 1 + self.size // 20)  # Fits hold rows out in blocks.
+        drawn = np.random.default_rng(seed).choice(self.size, min(self.size, 100_000), replace=False)
+        self.drawn = torch.from_numpy(drawn)
+
+        self.reward_range = np.array([data.reward.min(), data.reward.max()], float)
+        self.low = torch.minimum(self.obs.amin(0), self.next_obs.amin(0))
+        self.high = torch.maximum(self.obs.amax(0), self.next_obs.amax(0))
+        rows = self.sample()
+        obs = self.obs[rows]
+        std, self.mean = torch.std_mean(obs, dim=0, correction=0)
+        self.std = std.where(std > 1e-6 * self.mean.abs(), math.inf)  # Ignore constant columns.
+
+        # An action counts by what the observation does not explain, so a target counts by its step.
+        action = self.action[rows]
+        self.levels = [column.unique() for column in action.T]
+        self.switch = torch.tensor([data.discrete or 1 < len(each) <= 4 for each in self.levels])
+        self.center = action.mean(0)
+        enough_rows = len(obs) >= 10 * self.obs_dim
+        obs = self.standardize(obs)
+        self.slopes = least_squares(obs, action - self.center) * (~self.switch & enough_rows)
+        self.span = action.amax(0) - action.amin(0)
+        finest = torch.where(self.span > 0, 0.005 * self.span, 0.01 * self.center.abs().clamp(min=1))
+        self.step_size = (action - obs @ self.slopes).std(0, correction=0).maximum(finest)
+
+    def sample(self, cond_steps: int = 1) -> Tensor:
+        """Rows in random order: all of a small log, and a few megabytes of a large one."""
+        return self.drawn[: max(2000, 2_000_000 // (cond_steps * self.obs_dim))]
+
+    def fold(self, rows: Tensor, members: int) -> Tensor:
+        """For each row, the member of an ensemble that is fitted without it."""
+        return rows // self.block_size % members
+
+    def obs_range(self, margin: float) -> tuple[Tensor, Tensor]:
+        """The logged range, widened on each side by this share of it."""
+        return self.low.lerp(self.high, -margin), self.high.lerp(self.low, -margin)
 
     def standardize(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean) / self.std).clamp(-1e6, 1e6)
+        return (obs - self.mean) / self.std
 
-    def encode(self, action: Tensor) -> Tensor:
-        """[rows, steps, act_dim] -> [rows, size]: one-hot ids, or values with the logged range mapped to [-1, 1]."""
+    def encode(self, obs: Tensor, action: Tensor) -> Tensor:
+        """A chunk as one vector of about unit size. Ids are one-hot."""
         if self.data.discrete:
-            return torch.cat([action[..., i, None] == ids for i, ids in enumerate(self.ids)], -1).flatten(1).float()
-        return ((action - self.step_center) / self.step_radius).flatten(1)
+            one_hots = [action[..., i, None] == ids for i, ids in enumerate(self.levels)]
+            return torch.cat(one_hots, dim=-1).flatten(-2).float()
+        expected = self.center + self.standardize(obs[..., -1:, :]) @ self.slopes
+        return ((action - expected) / self.step_size).flatten(-2)
 
-    def pair(self, obs: Tensor, action: Tensor) -> Tensor:
-        obs = self.standardize(obs)
-        return torch.cat([obs.flatten(1), self.encode(action - obs[:, -1:] @ self.slopes)], dim=1)
+    def features(self, obs: Tensor, action: Tensor) -> Tensor:
+        """A history and a chunk as one input of a network."""
+        return torch.cat([self.standardize(obs).flatten(-2), self.encode(obs, action)], dim=-1)
 
-    def windows(self, rows: Tensor, cond_steps: int = 1, act_steps: int = 1) -> Windows:
-        size = 4 * len(rows) * 4 * (cond_steps * self.data.obs.shape[1] + act_steps * self.data.action.shape[1])
-        check_memory(size, "cpu", "fitted Q evaluation", "give a part of the --dataset")
-        log, gamma, first, last = self.table, self.settings.gamma, self.first[rows, None], self.last[rows, None]
-        ahead, back = rows[:, None] + torch.arange(act_steps), torch.arange(1 - cond_steps, 1)
-        real, ahead = ahead <= last, ahead.minimum(last)
-        end, action = ahead[:, -1], log.action[ahead]
-        reward = (gamma ** torch.arange(act_steps) * real * log.reward[ahead]).sum(1)
-        obs, before_end = (log.obs[(row[:, None] + back).maximum(first)] for row in (rows, end))
-        next_obs = torch.cat([before_end[:, 1:], log.next_obs[end, None]], dim=1)
-        discount = gamma ** real.sum(1) * (1 - log.terminated[end])
-        return Windows(obs, action, reward, next_obs, discount)
+    def episode_of(self, rows: Tensor) -> Tensor:
+        return torch.searchsorted(self.starts, rows, right=True) - 1
 
-    def sample(self, cond_steps: int, act_steps: int) -> Sample:
-        if (cond_steps, act_steps) not in self.samples:
-            torch.manual_seed(self.seed)
-            most = min(20_000, max(2_000, 20_000_000 // (cond_steps * self.data.obs.shape[1])))
-            rows, starts = torch.randperm(len(self.first))[:most], self.starts[torch.randperm(len(self.starts))[:2000]]
-            some = self.windows(rows, cond_steps, act_steps)
-            obs = self.standardize(torch.cat([some.obs, self.windows(starts, cond_steps).obs, some.next_obs]))
-            place = torch.cat([each + 100 * self.first[each] for each in (rows, starts, rows)])
-            support = Support(obs.flatten(1), place, some.action.flatten(1), self.data.discrete)
-            self.samples[cond_steps, act_steps] = Sample(rows, starts, support)
-        return self.samples[cond_steps, act_steps]
+    def age(self, rows: Tensor) -> Tensor:
+        return rows - self.starts[self.episode_of(rows)]
 
-    def policy_value(self, policy: SavedPolicy) -> tuple[Estimate | None, Walk]:
-        """The policy's value, if the log has rewards, and its way through the log."""
-        steps = math.prod(policy.obs_shape[:-1]), policy.act_steps
-        rows, starts, support = self.sample(*steps)
-        torch.manual_seed(self.seed)
-        rewarded = not self.data.about.get("no_rewards")
-        log = self.windows(torch.arange(len(self.first)) if rewarded else rows, *steps)
-        first_obs, rows = self.windows(starts, *steps).obs, rows if rewarded else torch.arange(len(rows))
-        first_action, next_action = actions(policy, first_obs), actions(policy, log.next_obs)
-        finite = first_action.isfinite().all() and next_action.isfinite().all()
-        require(
-            finite, f"{policy.name} gives NaN or infinite actions; check the log's units, or leave that policy out."
-        )
-        walk = support.walk(torch.cat([first_action, next_action[rows]]).flatten(1), log.discount[rows])
-        if not rewarded:
-            return None, walk
-
-        pairs = self.pair(log.obs, log.action), self.pair(log.next_obs, next_action)
-        problem = Problem(pairs[0], log.reward, log.discount, pairs[1], self.stretch)
-        q, some = fit(problem, *self.limits, self.settings, policy.name), take(problem, rows)
-        first = q(self.pair(first_obs, first_action))
-        estimate = corrected(first, walk.visits * errors(q, some), some.stretch, self.limits, self.count)
-        # Where the policy leaves the log Q only guesses, and anything may follow.
-        guess = torch.cat([first, q(some.next_pair)], dim=1).mean(0)
-        down, up = (float(walk.exits @ (guess - limit).abs()) for limit in self.limits)
-        return estimate.widened(down, up, self.limits)._replace(unseen=(down + up) / 2), walk
-
-    def earned(self, reward: Tensor) -> Tensor:
-        """For each episode, the sum of these rows' rewards, discounted from its first step."""
-        worth = self.settings.gamma ** self.age.double() * reward
-        return torch.from_numpy(np.add.reduceat(worth.numpy(), self.starts.numpy()))
-
-    def deviation(self) -> float:
-        """Of the episodes' discounted returns. Where they are few, the later parts of long ones show it too."""
-        between = float(self.earned(self.table.reward).std(correction=0))
-        if len(self.starts) >= FEW_EPISODES:
-            return between
-        gamma, reward = self.settings.gamma, self.table.reward.double()
-        age = self.age % math.ceil(3 / (1 - gamma))
-        parts = torch.bincount((age == 0).cumsum(0) - 1, gamma ** age.double() * (reward - reward.mean()))
-        return max(between, float(parts.square().mean().sqrt()))
-
-    def logged_value(self) -> Estimate | None:
-        """None if no row has a successor. However long an episode is, only its start counts, and that may be lucky."""
-        found = self.earned_and_rest()
-        if found is None or len(self.starts) >= FEW_EPISODES:
-            return found
-        luck = 2 * self.deviation() / math.sqrt(len(self.starts))
-        return found.widened(luck, luck, self.limits)._replace(sampling=found.sampling + luck)
-
-    def earned_and_rest(self) -> Estimate | None:
-        """What the episodes earned, and by a fit what would have followed a cut-off."""
-        torch.manual_seed(self.seed)
-        rows, ends = torch.arange(len(self.first)), self.last[self.starts]
-        known = (rows < self.last) | (self.table.terminated > 0)
-        if self.data.returns is None or not known.any():
-            return None
-        earned, rest = self.earned(known * self.table.reward), self.earned(~known)
-        if not rest.any():
-            return corrected(earned.expand(2, -1), torch.zeros(len(rows)), self.stretch, self.limits, self.count)
-        steps = self.windows(rows)
-        pair = self.pair(steps.obs, steps.action)
-        problem = Problem(pair, steps.reward, steps.discount, pair[torch.minimum(rows + 1, self.last)], self.stretch)
-        problem = take(problem, rows[known])
-        q = fit(problem, *self.limits, self.settings, "the log")
-        visits = rest.mean() / (1 - problem.discount).sum()  # After a cut-off, any logged row may come.
-        first = earned + rest * q(pair[ends])
-        return corrected(first, visits * errors(q, problem), problem.stretch, self.limits, self.count)
-
-    def haste(self) -> float:
-        """What the discount takes from the payments at episodes' ends, which a policy could win by speed alone."""
-        ended, reward = self.table.terminated > 0, self.table.reward
-        payment = (reward - reward[~ended].mean().nan_to_num())[ended].abs()
-        return float(((1 - self.settings.gamma ** self.age[ended]) * payment).sum() / len(self.starts))
+    def windows(self, rows: Tensor, cond_steps: int = 1, act_steps: int = 1, gamma: float = 1.0) -> Windows:
+        episode = self.episode_of(rows)[:, None]
+        first = self.starts[episode]
+        last = first + self.lengths[episode] - 1
+        offsets = torch.arange(act_steps)
+        real = rows[:, None] + offsets <= last
+        ahead = last.minimum(rows[:, None] + offsets)
+        end = ahead[:, -1]
+        back = torch.arange(1 - cond_steps, 1)
+        obs = self.obs[first.maximum(rows[:, None] + back)]
+        before_end = self.obs[first.maximum(end[:, None] + back[1:])]
+        next_obs = torch.cat([before_end, self.next_obs[end, None]], dim=1)
+        reward = (gamma**offsets * real * self.reward[ahead]).sum(1)
+        discount = gamma ** real.sum(1) * ~self.terminated[end]
+        return Windows(obs, self.action[ahead], reward, next_obs, discount)
 
 
-@torch.no_grad()
+def numbered(word: str, count: int) -> list[str]:
+    return [f"{word} {number}" for number in range(count)]
+
+
+def history_length(policy: SavedPolicy) -> int:
+    return math.prod(policy.obs_shape[:-1])
+
+
 def actions(policy: SavedPolicy, obs: Tensor) -> Tensor:
-    """[rows, cond_steps, obs_dim] -> [rows, act_steps, act_dim]. A policy that samples gives one draw for each row."""
-    batches = obs.reshape(-1, *policy.obs_shape).split(max(1, 2048 // getattr(policy.module, "candidates", 1)))
-    chosen = [policy.module(batch) for batch in tqdm(batches, f"Asking {policy.name}", leave=False, disable=None)]
-    return torch.cat(chosen).float().reshape(len(obs), policy.act_steps, policy.act_dim)
+    """The policy's chunk for each history. A policy that samples gives one draw."""
+    pieces = obs.reshape(-1, *policy.obs_shape).split(256)
+    action = torch.cat([policy.module(piece) for piece in pieces]).float()
+    problem = f"{policy.name} gives NaN or infinite actions"
+    require(action.isfinite().all(), f"{problem}; check the log's units, or leave that policy out.")
+    return action.reshape(*obs.shape[:-2], policy.act_steps, policy.act_dim)

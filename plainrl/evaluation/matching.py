@@ -101,9 +101,9 @@ def check_columns(policy: SavedPolicy, data: Dataset, source: str) -> None:
         ours, theirs = policy.about.get(key), data.about.get(key)
         if ours and theirs and ours != theirs:
             problem = f"{policy.name} has the columns{policy.listed(key)}, and {source} ({', '.join(theirs[:12])})"
-            moved = any(name != other and name in theirs for name, other in zip(ours, theirs, strict=False))
-            require(not moved, f"{problem}; convert it with them in the same order, or judge that policy by itself.")
-            warn(f"{problem}. Taking them to be the same, in that order.")
+            raise UsageError(
+                f"{problem}; convert the log with the same names in the same order, or leave that policy out."
+            )
     if policy.about.get("action_table") != data.about.get("action_table"):
         problem = f"the action ids of {source} stand for other combinations of columns than those of {policy.name}"
         raise UsageError(f"{problem}; give the --dataset that it was trained on, or one with the same action_table.")

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plainrl.errors import say
-from plainrl.evaluation.verdict import MOST_EPISODES, MOSTLY_OFF
-
-Row = dict[str, Any]  # A policy's results, as --json has them.
+from plainrl.evaluation.verdict import Row
 
 
 def print_table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> None:
@@ -32,32 +30,47 @@ def print_returns(results: dict[str, Any]) -> None:
         say("The score is 0 at a return of {:g} and 100 at {:g}.".format(*references))
 
 
-def print_estimates(results: dict[str, Any], gamma: float) -> None:
-    def cells(row: Row) -> list[str]:
-        if row["value"] is None:
-            return ["-", "-"]
-        low, high = row["value_interval"]
-        shared = int(math.log10(max(-low, high) / (high - low))) if high > low else 0  # Digits that both ends have.
-        form = f".{min(max(4, shared + 3), 8)}g"
-        value = "-" if row.get("off_log", 0) > MOSTLY_OFF else format(row["value"], form)
-        return [value, f"{low:{form}} to {high:{form}}"]
+def figures(center: float | None, ends: Sequence[float] | None) -> list[str]:
+    """A value and its interval, with only the digits that the interval's width makes meaningful."""
+    if ends is None:
+        return ["-", "-"]
+    low, high = ends
+    decimals = max(0, 1 - math.floor(math.log10(high - low or abs(high) or 1)))
+    value = "-" if center is None else f"{center:z.{decimals}f}"
+    return [value, f"{low:z.{decimals}f} to {high:z.{decimals}f}"]
 
-    rows, own = sorted(results["policies"], key=lambda row: row["rank"] or 0), results["log"]
-    verdicts = [row["verdict"].replace("unknown", "cannot tell") for row in rows]
-    lines = [["rank", "verdict", "value", "interval", "off log", "policy"]]
-    for row, verdict in zip(rows, verdicts, strict=True):
-        lines.append([str(row["rank"]), verdict, *cells(row), f"{row['off_log']:.0%}", row["policy"]])
-    lines += [["", "", *cells(own), "", "(the log)"]] if own else []
-    ordered = rows[0]["rank"] != rows[-1]["rank"]
-    header, *lines = (line if ordered else line[1:] for line in lines)
-    say(f"Each policy against the log, by its return discounted by {gamma:g}:")
-    print_table(header, lines)
-    if len(rows) > 1:
-        which = "policies of one rank" if ordered else "the policies"
-        say(f"Beyond their verdicts, {which} have no order, and stand as they were given.")
-    for row in (row for row in rows if row["verdict"] == "unknown"):
-        remedy = ""
-        if count := row["episodes_needed"]:
-            amount = f"About {count:,}" + " or more" * (count == MOST_EPISODES)
-            remedy = f" {amount} real episodes of it, and as many of the log's policy, would settle it."
-        say(f"Cannot tell for {row['policy']}: {row['reason']}.{remedy}")
+
+def print_estimates(results: dict[str, Any], gamma: float) -> None:
+    rows = results["policies"]
+    own = results["log"]
+    simulated = own and own["method"] == "simulator"
+    for row in rows:
+        if "actions" in row:
+            print_columns(row, own)
+    if simulated and own["uninfluenced"]:
+        say(f"The actions show no effect on {', '.join(own['uninfluenced'])}, so those are as logged.")
+
+    lines = []
+    for row in sorted(rows, key=lambda row: -sum(row["gain_interval"] or [-math.inf])):
+        verdict = row["verdict"].replace("unknown", "cannot tell")
+        value = figures(row["value"], row["value_interval"])
+        _, gain = figures(None, row["gain_interval"])
+        lines.append([str(row["rank"] or "-"), verdict, *value, gain, f"{row['off_log']:.0%}", row["policy"]])
+    if own:
+        lines.append(["", "", *figures(own["value"], own["value_interval"]), "", "", "(the log)"])
+    measure = "mean reward per step" if simulated else f"an episode's return, discounted by {gamma:g}"
+    say(f"\nEach policy against the log, by {measure}:")
+    print_table(["rank", "verdict", "value", "interval", "gain", "off log", "policy"], lines)
+    for row in rows:
+        if row["verdict"] == "unknown":
+            say(f"Cannot tell for {row['policy']}: {row['reason']}.")
+
+
+def print_columns(row: Row, own: Row) -> None:
+    lines = []
+    for kind in "actions", "observations":
+        for name, played in row[kind].items():
+            logged = own[kind][name]
+            lines.append([*figures(*played.values()), *figures(*logged.values()), name])
+    say(f"\nWhat {row['policy']} would have done, in the simulator:")
+    print_table(["mean", "range", "log's mean", "log's range", "column"], lines)

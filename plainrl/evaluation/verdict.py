@@ -1,62 +1,36 @@
-"""Is a policy better than what made the log? Only if its whole interval lies above the log's."""
+"""Is a policy better than what made the log? Only if the whole interval of its gain is above 0."""
 
-import math
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from plainrl.evaluation.interval import Estimate
-
-MOSTLY_OFF = 0.5  # A policy that leaves the log more often has a value that is only a guess.
-MOST_EPISODES = 2000  # A smaller gap needs more, but is too poorly known to say how many.
+Row = dict[str, Any]  # A policy's results, as --json has them.
+Interval = tuple[float, float]
 
 
-class Verdict(NamedTuple):
-    verdict: Literal["better", "worse", "unknown"]
-    reason: str
-    episodes_needed: int | None = None  # Real ones, to settle an unknown.
+class Estimate(NamedTuple):
+    off_log: float
+    doubt: str  # The reason to give if there is no verdict.
+    gain_interval: Interval | None = None  # Of the value less the log's. None if it cannot be trusted.
+    value: float | None = None
+    value_interval: Interval | None = None
+    values: list[float] = []  # By each fit.
 
 
-class Baseline(NamedTuple):
-    """What the policies are compared with."""
-
-    estimate: Estimate
-    deviation: float  # Of the logged episodes' discounted returns.
-    haste: float  # How much of a gap the discount alone could make.
-
-
-def judge(policy: Estimate, log: Baseline, leaving: str, mostly_off: bool) -> Verdict:
-    """`leaving` says how often and how the policy leaves the log."""
-    gap = max(policy.low - log.estimate.high, log.estimate.low - policy.high)
-    if gap > log.haste and policy.value > log.estimate.value:
-        return Verdict("better", "its whole interval lies above the log's")
-    if gap > log.haste:
-        return Verdict("worse", "its whole interval lies below the log's")
-    fit, sampling = policy.fit + log.estimate.fit, policy.sampling + log.estimate.sampling
-    if gap > 0:
-        reason = "its speed alone could explain the gap, since later rewards count less; raise --fqe.gamma"
-    elif mostly_off or 2 * policy.unseen > max(fit, sampling):
-        reason = leaving
-    elif fit > sampling:
-        reason = "the gap is within the fit's error, which more --fqe.steps may lower"
+def judge(estimate: Estimate) -> Row:
+    """Without a verdict there are no figures, since people would choose by them all the same."""
+    low, high = estimate.gain_interval or (0, 0)
+    if low > 0:
+        row = {"verdict": "better", "reason": "the whole interval of its gain is above 0"}
+    elif high < 0:
+        row = {"verdict": "worse", "reason": "the whole interval of its gain is below 0"}
     else:
-        reason = "the gap is within the log's sampling error"
-    return Verdict("unknown", reason, episodes_needed(policy, log))
+        row = {"verdict": "unknown", "reason": estimate.doubt}
+        estimate = Estimate(estimate.off_log, estimate.doubt, values=[])
+    return row | {name: value for name, value in estimate._asdict().items() if name != "doubt"}
 
 
-def episodes_needed(policy: Estimate, log: Baseline) -> int:
-    """Lehr's rule: 16 (deviation / gap)^2 episodes of each of two policies show a gap four times in five.
-
-    The gap is the median one over the interval. The result has one significant figure, from 20 to 2,000.
-    """
-    gap = max(abs((policy.low + policy.high) / 2 - log.estimate.value), (policy.high - policy.low) / 4)
-    count = min(16 * max(log.deviation / gap, 1) ** 2, MOST_EPISODES) if gap else 16
-    return int(float(f"{count:.1g}"))
-
-
-def ranks(estimates: Sequence[Estimate], haste: float) -> list[int]:
-    """From 1. Policies share a rank if their intervals overlap or lie within `haste`, directly or through others."""
-    found, rank, floor = [0] * len(estimates), 0, math.inf
-    for number, estimate in sorted(enumerate(estimates), key=lambda item: -item[1].high):
-        rank += estimate.high + haste < floor
-        found[number], floor = rank, min(floor, estimate.low)
-    return found
+def add_ranks(rows: list[Row]) -> None:
+    """A policy's rank is 1, plus the number of policies that are clearly better than it."""
+    lows = [row["gain_interval"][0] for row in rows if row["gain_interval"]]
+    for row in rows:
+        gain = row["gain_interval"]
+        row["rank"] = 1 + sum(low > gain[1] for low in lows) if gain else None

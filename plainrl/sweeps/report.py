@@ -77,9 +77,10 @@ def table_row(name: str, runs: list[Record], metric: str, scored: bool) -> list[
 def why_no_scores(runs: list[Record]) -> str:
     dataset = str(runs[0].settings.get("dataset") or "")
     finished = [run.folder for run in runs if run.finished]
-    remedy = "Judge them with plainrl evaluate, in an environment or from their log."
+    remedy = "To score them, play them with plainrl evaluate and an --env-id."
     if dataset and Path(dataset).exists() and finished and not any(has_view(run.settings) for run in runs):
-        remedy = f"To judge them from their log: {command('evaluate', *finished, '--dataset', dataset)}"
+        verdicts = command("evaluate", *finished, "--dataset", dataset)
+        remedy += f" For a verdict on each (better, worse or cannot tell) from their log: {verdicts}"
     return f"These runs had no environment, so they have no scores. {NO_MEASURE} {remedy}"
 
 

@@ -1,61 +1,27 @@
-"""Better, worse or cannot tell, on logs whose truth is known."""
+"""Better, worse or cannot tell, on logs with terminals whose truth is known."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from plainrl.data.loader import load_dataset
-from plainrl.envs.spaces import Spaces
 from plainrl.errors import UsageError
-from plainrl.evaluation.estimate import estimate
-from plainrl.evaluation.fqe import Settings
-from plainrl.evaluation.tables import print_estimates
-from plainrl.runs.policies import SavedPolicy
-from tests.helpers.evaluating import results
+from plainrl.evaluation.tables import figures
+from tests.helpers.evaluating import NAMES, always, as_arrays, covers, judge, results, verdicts
 from tests.helpers.policy_fixtures import bandit, constant, save_run
 
 COUNTER = "PolicyTestCounter-v0"
-NAMES = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
-
-
-class Rule(torch.nn.Module):
-    def __init__(self, rule, act_steps=1):
-        super().__init__()
-        self.forward, self.act_steps = rule, act_steps
-
-
-def always(value):
-    return lambda obs: torch.full((len(obs), 1), value)
-
-
-def judge(arrays, *rules, discrete=False, act_steps=1, gamma=0.9, steps=60):
-    """Each rule's row of results, and the log's."""
-    data = load_dataset(arrays)
-    data.discrete, size, rows = discrete, data.action.shape[1], [{} for _ in rules]
-    spaces = Spaces(data.obs_parts, [-1.0] * size, [1.0] * size, discrete)
-    policies = [SavedPolicy("rule", Path(), Rule(rule, act_steps), {}, spaces) for rule in rules]
-    settings = Settings(gamma, steps, hidden_sizes=(16,), batch_size=64, lr=0.03)
-    return rows, estimate(data, policies, rows, settings, 0)
-
-
-def covers(row, truth):
-    return row["value_interval"][0] <= truth <= row["value_interval"][1]
-
-
-def verdicts(rows):
-    return [row["verdict"] for row in rows]
 
 
 @pytest.mark.parametrize("steps", [1, 100])
-def test_the_interval_holds_the_truth_however_short_the_fit(steps):
+def test_the_interval_that_is_shown_holds_the_truth_however_short_the_fit(steps):
     obs, actions = np.random.default_rng(0).uniform(-1, 1, (2, 1000, 1))
     rules = (lambda obs: 0.05 - obs), (lambda obs: obs.sign())
     (good, bad), log = judge(bandit(actions, -abs(obs + actions)[:, 0], obs), *rules, steps=steps)
-    assert covers(good, -0.05) and covers(bad, -1.5) and covers(log, -2 / 3)
-    assert [good["value"], bad["value"]] == pytest.approx([-0.05, -1.5], abs=0.15)
+    assert covers(log, -2 / 3)
+    for row, truth in (good, -0.05), (bad, -1.5):
+        assert row["verdict"] == "unknown" or (covers(row, truth) and row["value"] == pytest.approx(truth, abs=0.15))
     assert steps == 1 or verdicts([good, bad]) == ["better", "worse"]
 
 
@@ -67,10 +33,12 @@ def coins(count, seed=0):
 
 
 def test_the_same_gap_is_told_on_a_large_log_and_not_on_a_small_one():
-    for count, wanted in (2000, ["worse", "better"]), (60, ["unknown", "unknown"]):
-        rows, log = judge(coins(count), always(0), always(1), discrete=True)
-        assert verdicts(rows) == wanted and covers(rows[0], 0.3) and covers(rows[1], 0.7) and covers(log, 0.5)
-        assert all((row["episodes_needed"] is None) == (count == 2000) for row in rows)
+    rows, log = judge(coins(2000), always(0), always(1), discrete=True)
+    assert verdicts(rows) == ["worse", "better"] and covers(rows[0], 0.3) and covers(rows[1], 0.7) and covers(log, 0.5)
+    rows, _ = judge(coins(60), always(0), always(1), discrete=True)
+    assert verdicts(rows) == ["unknown", "unknown"]
+    for row in rows:
+        assert [row[name] for name in ("value", "value_interval", "gain_interval", "rank")] == [None] * 4
 
 
 def test_the_logs_interval_is_that_of_a_share():
@@ -82,15 +50,23 @@ def test_the_logs_interval_is_that_of_a_share():
     assert log["value_interval"] == pytest.approx([0.9, 1.0])
 
 
-def test_an_action_that_nobody_tried_may_earn_anything_that_the_rewards_allow():
+def test_an_action_that_nobody_tried_gets_no_verdict():
     rng = np.random.default_rng(0)
     closes = rng.integers(2, size=(600, 1)).astype(float)  # Only ever open or shut.
     log = bandit(closes, closes[:, 0], rng.normal(size=(600, 2))) | {"action_names": np.array(["gripper"])}
     (shut, half, beyond), _ = judge(log, always(0.98), always(0.7), always(5.0))
     assert verdicts([shut, half, beyond]) == ["better", "unknown", "unknown"]
-    assert half["value_interval"] == beyond["value_interval"] == pytest.approx([0, 1]) and beyond["value"] <= 1
-    assert "in 100% of episodes" in half["reason"] and "most in gripper" in half["reason"]
-    assert half["episodes_needed"] == 60  # 16 (0.5 / 0.25)^2 = 64: a deviation of 0.5, and a median gap of 0.25.
+    assert "in 100% of its episodes, mostly by its choice of gripper" in half["reason"]
+
+
+def test_where_a_policy_leaves_the_log_it_may_earn_anything_that_the_rewards_allow():
+    rng = np.random.default_rng(0)
+    ids = (rng.random(4000) < 0.3).astype(int)  # Id 1 pays 1, and nobody tried id 2.
+    log = bandit(ids, ids, rng.uniform(size=(4000, 1)))
+    (rarely, often), _ = judge(log, lambda obs: 1 + (obs < 0.1), lambda obs: 1 + (obs < 0.4), discrete=True)
+    assert verdicts([rarely, often]) == ["better", "better"]
+    assert rarely["value_interval"] == pytest.approx([0.9, 1], abs=0.04) and rarely["value"] > 0.85
+    assert covers(often, 0.6) and covers(often, 1) and not covers(often, 0.5) and often["value"] is None
 
 
 def corridor(episodes, length):
@@ -102,54 +78,67 @@ def corridor(episodes, length):
             after = place + (go := rng.integers(2))
             rows.append(([place], go, float(after == length), [after], after == length, False))
             place = after
-    return dict(zip(NAMES, map(np.array, zip(*rows, strict=True)), strict=True))
+    return as_arrays(rows)
 
 
 def test_one_step_off_the_log_among_many_is_enough():
     (row,), _ = judge(corridor(60, 20), lambda obs: 1 + (obs == 10), discrete=True, gamma=0.99)
     assert row["off_log"] == pytest.approx(0.99**10, abs=0.02) and row["verdict"] == "unknown"
-    assert row["value_interval"][0] == 0 and 0.9 < row["value_interval"][1] <= 1
 
 
 def test_a_policy_that_succeeds_as_often_but_sooner_is_not_called_better():
-    (row,), log = judge(corridor(200, 4), always(1), discrete=True, gamma=0.8, steps=200)
-    assert row["value"] == pytest.approx(0.8**3, abs=0.02) and row["value_interval"][0] > log["value_interval"][1]
+    (row,), _ = judge(corridor(200, 4), always(1), discrete=True, gamma=0.8, steps=200)
     assert row["verdict"] == "unknown" and "--fqe.gamma" in row["reason"]
 
 
-def test_nor_does_speed_alone_give_an_order():
-    rules = always(1), lambda obs: torch.randint(2, (len(obs), 1))
-    (fast, slow), _ = judge(corridor(200, 4), *rules, discrete=True, gamma=0.8, steps=300)
-    assert fast["value_interval"][0] > slow["value_interval"][1] and fast["rank"] == slow["rank"]
-
-
-@pytest.mark.parametrize("luck", [-0.8, 0.8])
-def test_one_long_recordings_lucky_start_does_not_decide(luck):
-    """The reward is the action, which averages 0, so a policy that always gives 0 is the log's equal."""
+def gamble(episodes, time_limit):
+    """Each step pays 1. Id 1 is safe, and id 0 ends the episode."""
     rng = np.random.default_rng(0)
-    obs, actions = rng.normal(size=(801, 1)), rng.uniform(-1, 1, (800, 1))
-    actions[:2] = luck
-    arrays = {"obs": obs[:-1], "next_obs": obs[1:], "actions": actions, "rewards": actions[:, 0]}
-    (row,), log = judge(arrays, always(0.0), gamma=0.5)
-    assert row["verdict"] == "unknown" and covers(log, 0.0)
+    rows = []
+    for _ in range(episodes):
+        for step in range(1, time_limit + 1):
+            safe = rng.integers(2)
+            rows.append(([0], safe, 1.0, [0], not safe, safe and step == time_limit))
+            if not safe:
+                break
+    return as_arrays(rows)
+
+
+def test_a_value_ends_at_the_time_limit_and_its_interval_within_what_an_episode_can_return():
+    (row,), log = judge(gamble(1000, 4), always(1), discrete=True, gamma=0.5, steps=200)
+    assert log["value"] == pytest.approx(1 + 1 / 4 + 1 / 16 + 1 / 64, abs=0.03) and log["trial"]["time_limit"] == 4
+    assert row["verdict"] == "better" and row["value"] == pytest.approx(1.875, abs=0.01)  # Without the limit, 2.
+    assert row["value_interval"][1] == pytest.approx(1.875)
+
+
+def test_a_prize_on_a_last_step_is_not_taken_to_be_there_at_every_step():
+    """Some successes come just at the time limit, where they are marked as cut-offs."""
+    arrays = corridor(30, 4)
+    late = np.flatnonzero(arrays["terminations"])[:3]
+    arrays["terminations"][late] = False
+    arrays["truncations"][late] = True
+    _, log = judge(arrays, gamma=0.99)
+    assert log["value_interval"][1] <= 1
+
+
+def test_a_policy_that_outlasts_every_logged_episode_has_a_verdict_and_no_value():
+    (row,), _ = judge(gamble(1000, 100), always(1), discrete=True, gamma=0.95, steps=1000)
+    assert row["verdict"] == "better" and row["value"] is None and covers(row, 19.9) and covers(row, 10)
 
 
 def test_the_reason_names_what_the_log_lacks():
     actions = np.linspace(-1, 1, 100)
     (row,), _ = judge(bandit(actions, 0 * actions), always(0.0), steps=1)
-    assert (row["reason"], row["episodes_needed"]) == ("every logged reward is 0", None)
-    stopped = bandit(actions, actions) | {"terminations": np.zeros(100), "truncations": np.ones(100)}
-    assert "--episode-ends terminal" in judge(stopped, always(0.0), steps=1)[0][0]["reason"]
-    assert "act as the log never did" in judge(bandit(actions[:2], actions[:2]), always(5.0), steps=1)[0][0]["reason"]
+    assert row["reason"].startswith("every logged reward is 0")
+    assert "leaves the log" in judge(bandit(actions[:2], actions[:2]), always(5.0), steps=1)[0][0]["reason"]
     with pytest.raises(UsageError, match="NaN or infinite actions"):
         judge(bandit(actions, actions), always(np.nan), steps=1)
 
 
-def test_the_table_shows_a_narrow_interval_and_admits_a_capped_count(capsys):
-    row = {"policy": "a", "rank": 1, "verdict": "unknown", "reason": "", "episodes_needed": 2000, "off_log": 0}
-    print_estimates({"policies": [row | {"value": 12345.6, "value_interval": [12345.2, 12346.1]}], "log": None}, 0.9)
-    said = capsys.readouterr().out
-    assert "12345.6  12345.2 to 12346.1" in said and "About 2,000 or more real episodes" in said
+def test_figures_have_only_the_digits_that_their_interval_supports():
+    assert figures(12345.678, [12344.2, 12346.1]) == ["12345.7", "12344.2 to 12346.1"]
+    assert figures(-0.123, [-31.4, 15.9]) == ["0", "-31 to 16"]
+    assert figures(None, [0.25, 0.5]) == ["-", "0.25 to 0.50"]
 
 
 def test_a_policy_that_knows_the_log_by_heart_gets_no_credit_for_its_luck():
@@ -158,7 +147,7 @@ def test_a_policy_that_knows_the_log_by_heart_gets_no_credit_for_its_luck():
     best = torch.tensor(np.where(lucky, ids, 1 - ids))  # It repeats each row that paid, and avoids the others.
     log = bandit(ids, lucky, np.arange(1000.0)[:, None])
     (row,), _ = judge(log, lambda obs: best[obs[:, 0].long()], discrete=True)
-    assert row["verdict"] == "unknown" and covers(row, 0.5)
+    assert row["verdict"] == "unknown"
 
 
 def target(obs):
@@ -184,7 +173,7 @@ def arm_log(episodes, length, goal=None):
 def test_an_error_that_is_small_in_the_range_and_large_in_the_step_is_off_the_log():
     bias = torch.tensor([0, 0.07, 0])  # A thirtieth of the range.
     (exact, biased), _ = judge(arm_log(100, 30), target, lambda obs: target(obs) + bias)
-    assert exact["off_log"] < 0.1 and biased["off_log"] > 0.9 and "most in elbow" in biased["reason"]
+    assert exact["off_log"] < 0.1 and biased["off_log"] > 0.9 and "choice of elbow" in biased["reason"]
 
 
 def test_a_log_that_mostly_holds_still_does_not_vouch_for_a_policy_that_never_moves():
@@ -211,6 +200,7 @@ def test_every_step_of_a_chunk_counts():
     rng = np.random.default_rng(0)
     obs, actions = rng.normal(size=(801, 1)), rng.normal(0, 0.1, (800, 1))
     log = {"obs": obs[:-1], "next_obs": obs[1:], "actions": actions, "rewards": actions[:, 0]}
+    log |= {"terminations": np.arange(800) % 40 == 39, "truncations": np.zeros(800)}
     rules = (lambda obs, last=last: torch.tensor([0.0, last]).expand(len(obs), 2) for last in (0.0, 1.0))
     assert [row["off_log"] for row in judge(log, *rules, act_steps=2, steps=1)[0]] == pytest.approx([0, 1], abs=0.1)
 
@@ -218,7 +208,7 @@ def test_every_step_of_a_chunk_counts():
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_a_tiny_log_tells_nothing(count):
     (row,), log = judge(bandit(np.arange(count), 1.0 + np.arange(count)), always(0.0), steps=1)
-    assert row["verdict"] == "unknown" and row["value_interval"] == pytest.approx([0, count]) == log["value_interval"]
+    assert row["verdict"] == "unknown" and log["value_interval"] == pytest.approx([0, count])
 
 
 def narrow_results(*names, **notes):
@@ -231,18 +221,21 @@ def narrow_results(*names, **notes):
     return results(*names, "--dataset", "log.npz", *fit)["policies"]
 
 
-def test_policies_that_cannot_be_told_apart_share_a_rank_and_keep_their_places(capsys):
+def test_policies_that_cannot_be_told_apart_share_a_rank(capsys):
     assert verdicts(narrow_results("low", "high", "twin")) == ["worse", "better", "better"]
-    table = [line.split() for line in capsys.readouterr().out.splitlines() if line.split()[0] in "123"]
-    wanted = [["1", "better", "high"], ["1", "better", "twin"], ["2", "worse", "low"]]
-    assert [[*line[:2], line[-1]] for line in table] == wanted
+    table = [line.split() for line in capsys.readouterr().out.splitlines()[-4:-1]]
+    assert [line[:2] for line in table] == [["1", "better"], ["1", "better"], ["3", "worse"]]
+    assert table[-1][-1] == "low"
 
 
-def test_a_guess_is_not_printed_and_the_way_to_settle_it_is(capsys):
+def test_a_guess_is_not_printed_and_the_command_that_settles_it_is(capsys):
     far, _ = narrow_results("far", "high")
-    *_, header, line, _, _, _, last = capsys.readouterr().out.splitlines()
-    assert "rank" not in header and line.split()[:3] == ["cannot", "tell", "-"]
-    assert last.startswith(f"Cannot tell for far: {far['reason']}. About 20 real episodes") and "action 0" in last
+    *_, line, _, reason, advice = capsys.readouterr().out.splitlines()
+    assert line.split() == ["-", "cannot", "tell", "-", "-", "-", "100%", "far"]
+    assert reason == f"Cannot tell for far: {far['reason']}." and "action 0" in reason
+    assert f"the log's {np.load('log.npz')['rewards'].mean():.4g}:" in advice
+    words = advice.partition(" evaluate ")[2].split()
+    assert words[0] == "far" and len(results(*words)["policies"][0]["returns"]) == 100
 
 
 def test_a_log_without_rewards_shows_only_who_leaves_it(capsys):

@@ -73,7 +73,7 @@ def test_it_is_fine_tuned_and_estimated_from_its_log(case, capsys):
     enter(case)
     assert plainrl("finetune", "run", *TUNE) == 0
     assert checkpoint("tuned")["step"] == 3
-    assert np.isfinite(results("run", "--dataset", "data.npz", "--fqe.steps", 2)["policies"][0]["value"])
+    assert 0 <= results("run", "--dataset", "data.npz", "--fqe.steps", 2)["policies"][0]["off_log"] <= 1
     assert "trained on" not in capsys.readouterr().err
 
 

@@ -1,0 +1,145 @@
+"""An ensemble of simulators that is learnt from a log, and in which a policy can be played.
+
+A step's outcome is the change in each observation, and the reward. A linear fit explains what it
+can of the outcome, and a network the rest. A second linear fit adds what the steps before say:
+without it, a noisy sensor makes a slow plant look as if it soon forgot what was done to it.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from plainrl.evaluation.log import Log, Stretches, actions, history_length
+from plainrl.evaluation.networks import Ensemble, batches, least_squares, minimize
+from plainrl.runs.policies import SavedPolicy
+
+MEMBERS = 5  # Each is fitted without one fifth of the log.
+
+
+class Played(NamedTuple):
+    """What happened in the rows of some stretches, as [members, rows, ...]."""
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+
+
+class Simulator:
+    def __init__(self, log: Log, steps: int | None) -> None:
+        self.log = log
+        rows = log.sample()
+        inputs = log.features(log.obs[rows, None], log.action[rows, None])
+        outcome = self.outcome(rows)
+        self.center = outcome.mean(0)
+        self.linear = least_squares(inputs, outcome - self.center)
+        rest = outcome - self.center - inputs @ self.linear
+        self.scale = rest.std(0).clamp(min=1e-12)
+        self.net = Ensemble(MEMBERS, inputs.shape[1], 64, 64, 64, rest.shape[1])
+        draw = batches(log.fold(rows, MEMBERS), MEMBERS, 256)
+
+        def loss() -> Tensor:
+            batch = draw()
+            errors = self.net(inputs[batch]) - rest[batch] / self.scale
+            return errors.norm(dim=1).mean()  # Not squared, so a noisy column hides no exact one.
+
+        steps = steps or min(max(len(rows) // 2, 300), 4000)
+        minimize(self.net, loss, steps, 0.01, "the simulator")
+        self.fit_memory(log.sample(cond_steps=8), inputs.shape[1])
+
+    def fit_memory(self, rows: Tensor, width: int) -> None:
+        """The memory is this step, the last, and the means of the 2, 4, 8 and 16 before those."""
+        log = self.log
+        spans = min(1 + len(rows) // (50 * width), 6)
+        self.lags = torch.arange(2 ** (spans - 1))
+        in_span = (self.lags + 1).log2().ceil() == torch.arange(spans)[:, None]
+        self.averages = in_span / in_span.sum(1, keepdim=True)
+
+        memory = self.recall(log.obs, log.action, rows, log.age(rows))
+        self.correction = torch.zeros(MEMBERS, spans * width, len(self.center))
+        rest = self.outcome(rows) - self.predict(memory)
+        for member in range(MEMBERS):
+            seen = log.fold(rows, MEMBERS) != member
+            self.correction[member] = least_squares(memory[seen].flatten(1), rest[member, seen])
+        self.influenced = self.find_influenced(rows, memory)
+
+    def find_influenced(self, rows: Tensor, memory: Tensor) -> Tensor:
+        """Which observations the actions move, directly or through others. The weather is not one.
+
+        An observation is moved if shuffling the actions, and what they are known to move, makes its
+        predictions clearly worse. Only the part that the other inputs do not explain is shuffled.
+        """
+        outcome = self.outcome(rows)
+        usual = self.unseen(self.predict(memory) - outcome, rows).square()
+        moved = torch.arange(memory.shape[-1]) >= self.log.obs_dim
+        influenced = moved[: self.log.obs_dim]  # A view, so what is found joins `moved`.
+        while True:
+            others = (memory * ~moved).flatten(1)
+            explained = others @ least_squares(others, memory.flatten(1))
+            own = moved * (memory - explained.view_as(memory))
+            shuffled = self.predict(memory - own + own.roll(1, 0))
+            harm = self.unseen(shuffled - outcome, rows).square() - usual
+            chance = 4 * harm.std(0) / len(rows) ** 0.5
+            found = (harm.mean(0) > chance.maximum(1e-3 * outcome.var(0)))[:-1]
+            if not (found & ~influenced).any():
+                return influenced
+            influenced |= found
+
+    def outcome(self, rows: Tensor) -> Tensor:
+        log = self.log
+        return torch.column_stack([log.next_obs[rows] - log.obs[rows], log.reward[rows]])
+
+    def unseen(self, values: Tensor, rows: Tensor) -> Tensor:
+        """From [members, rows, ...], each row's value by the member that never saw it."""
+        return values[self.log.fold(rows, MEMBERS), torch.arange(len(rows))]
+
+    def recall(self, obs: Tensor, action: Tensor, now: Tensor, age: Tensor) -> Tensor:
+        """The memory [..., now, spans, features] at some rows, each of which has `age` before it."""
+        past = now[:, None] - self.lags.minimum(age[:, None])
+        features = self.log.features(obs[..., past, None, :], action[..., past, None, :])
+        features[..., self.lags > age[:, None], self.log.obs_dim :] = 0  # No action before the start.
+        return self.averages @ features
+
+    def predict(self, memory: Tensor) -> Tensor:
+        """Each member's expected outcome."""
+        inputs = memory[..., 0, :]
+        expected = self.center + inputs @ self.linear + self.scale * self.net(inputs)
+        return expected + memory.flatten(-2) @ self.correction
+
+    def remembered(self, stretches: Stretches) -> Tensor:
+        """How many steps lie before each row, back to the start of its stretch or to a gap."""
+        return stretches.age.minimum(self.log.age(stretches.rows))
+
+    def disturbances(self, stretches: Stretches) -> Tensor:
+        """What each member fails to predict in each logged row."""
+        pieces = zip(stretches.rows.split(1000), self.remembered(stretches).split(1000), strict=True)
+        expected = [self.predict(self.recall(self.log.obs, self.log.action, *each)) for each in pieces]
+        return self.outcome(stretches.rows) - torch.cat(expected, dim=1)
+
+    def play(self, stretches: Stretches, noise: Tensor, policy: SavedPolicy | None = None) -> Played:
+        """Play the policy, or else the logged actions, with `noise` added to each row's outcome."""
+        log = self.log
+        rows, age, left = stretches
+        remembered = self.remembered(stretches)
+        logged = log.obs[rows]
+        lost = logged.roll(-1, 0) - log.next_obs[rows]  # What changed during a gap in the log.
+        obs = logged.repeat(MEMBERS, 1, 1)
+        action = log.action[rows].repeat(MEMBERS, 1, 1)
+        reward = torch.empty(MEMBERS, len(rows))
+        for step in range(int(left.max())):
+            (now,) = torch.where(age == step)
+            if policy and step % policy.act_steps == 0:
+                back = torch.arange(1 - history_length(policy), 1).clamp(min=-step)
+                chunk = actions(policy, obs[:, now[:, None] + back])
+                ahead = torch.arange(policy.act_steps)
+                fits = ahead < left[now, None]
+                action[:, (now[:, None] + ahead)[fits]] = chunk[:, fits]
+            outcome = self.predict(self.recall(obs, action, now, remembered[now])) + noise[:, now]
+            reward[:, now] = outcome[..., -1]
+
+            goes_on = left[now] > 1
+            now = now[goes_on]
+            next_obs = obs[:, now] + outcome[:, goes_on, :-1] + lost[now]
+            next_obs = next_obs.clamp(*log.obs_range(margin=0.05))
+            obs[:, now + 1] = next_obs.where(self.influenced, logged[now + 1])
+        return Played(obs, action, reward)
