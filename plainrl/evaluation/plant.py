@@ -62,7 +62,7 @@ class Plant:
         if not self.misfit.max() <= MOST_MISFIT:
             return f"it gets {names[self.misfit.argmax()]} wrong in a replay of rows that it never saw"
         late = self.late_effects()
-        if late.max() > max(0.02, 30 / len(self.stretches.rows)):  # Chance alone can give the second.
+        if late.max() > max(0.01, 30 / len(self.stretches.rows)):  # Chance alone can give the second.
             memory = len(self.simulator.lags)
             return f"{names[late.argmax()]} reacts to actions more than {memory} steps later; log less often"
         return ""
