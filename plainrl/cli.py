@@ -1,14 +1,14 @@
 """The one command. It imports only the tool that is asked for."""
 
-import difflib
 import importlib
 import os
 import sys
 from collections.abc import Sequence
 
 import plainrl
-from plainrl.errors import exit_codes, require, say
-from plainrl.files import PACKAGE, shipped
+from plainrl import scripts
+from plainrl.errors import exit_codes, nearest, require, say
+from plainrl.files import PACKAGE
 
 SCRIPTS = {
     "iql": "Implicit Q-learning: offline, continuous actions",
@@ -19,8 +19,9 @@ SCRIPTS = {
     "ppo": "PPO: online, any actions",
     "train": "An edited copy of a script: plainrl train FILE.py",
 }
+RECIPES = [name.replace("_", "-") for name in scripts.RECIPES]
 TOOLS = {
-    "new": "Write a script to edit: a plain copy, or a recipe such as SAC",
+    "new": "Copy a script or a recipe into your folder, to edit it",
     "convert": "Turn logs, tables and recordings into a dataset",
     "describe": "See what a dataset holds, on one page",
     "collect": "Make a dataset by playing policies",
@@ -34,21 +35,20 @@ TOOLS = {
 
 
 def usage() -> str:
-    scripts = [f"  {name:14}{text}" for name, text in SCRIPTS.items()]
+    training = [f"  {name:14}{text}" for name, text in SCRIPTS.items()]
     tools = [f"  {name:14}{text}" for name, text in TOOLS.items()]
-    lines = ["usage: plainrl COMMAND [FLAGS]", "", "Train:", *scripts, "", "Tools:", *tools]
+    recipes = f"Or train a recipe: {', '.join(RECIPES)}"
+    lines = ["usage: plainrl COMMAND [FLAGS]", "", "Train:", *training, recipes, "", "Tools:", *tools]
     return "\n".join([*lines, "", "plainrl COMMAND --help lists a command's flags."])
 
 
 def run(words: Sequence[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
         return say(usage())
-    name, known = words[0].replace("_", "-"), [*SCRIPTS, *TOOLS]
-    is_recipe = name.replace("-", "_") in [file.stem for file in shipped("recipes").glob("*.diff")]
-    require(not is_recipe, f"{words[0]} is a recipe; first write its script with: plainrl new {words[0]}")
-    close = " or ".join(difflib.get_close_matches(name, known, 2)) or f"one of {', '.join(known)}"
-    require(name in known, f"plainrl has no command {words[0]}; write {close}.")
-    if name in SCRIPTS:
+    name = words[0].replace("_", "-")
+    known = [*SCRIPTS, *RECIPES, *TOOLS]
+    require(name in known, f"plainrl has no command {words[0]}; write {nearest(name, known)}.")
+    if name not in TOOLS:
         importlib.import_module("plainrl.training.launch").main(name, list(words[1:]))
     else:
         getattr(plainrl, name).main(list(words[1:]))

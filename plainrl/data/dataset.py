@@ -2,16 +2,16 @@
 
 import hashlib
 import json
-import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from plainrl.envs.spaces import Part, action_limits
+from plainrl import scripts
+from plainrl.envs.spaces import Part
 from plainrl.errors import UsageError, require, warn
 
 Arrays = dict[str, np.ndarray]
@@ -28,10 +28,14 @@ KEYS = {  # Each role's usual names, in any letter case; the first one present i
     "start": ("episode_starts", "is_first"),
     "bootstrap": ("masks", "not_done"),
 }
-EXTRA_KEYS = ("state_mean", "state_std", "discrete_action")
+EXTRA_KEYS = ("discrete_action",)
+FIX_HOLES = "fix that value, or run plainrl convert with --holes or --infinity"
 TEXTS = ("obs_names", "action_names", "plainrl")  # The last is JSON from convert, with these keys:
 NOTES = ("no_rewards", "categories", "action_table", "action_columns", "image_encoder", "ends_assumed")
-LIKE_A_FLAG = re.compile("done|termin|trunc|time_?out|episode|traj|reset|(^|_)(ep|id|end|last|first|start)s?(_|$)")
+LIKE_AN_END = re.compile(
+    r"(^|_)(done|terminal|terminated|truncated|timed?_?out|reset|finished|ended|failed|crashed)s?(_flag)?$"
+    r"|^(episode|traj|trajectory|run|session|game|trial|rollout)(_?(id|idx|index|no|num|number|flag|over))?$"
+)
 
 
 @dataclass
@@ -47,25 +51,28 @@ class Dataset:
     returns: np.ndarray | None  # One per episode; None when the rows are shuffled.
     obs_parts: list[Part]
     discrete: bool  # Whether the file or its environment says that actions are ids.
-    statistics: np.ndarray | None = None  # The file's [state_mean, state_std].
     action_space: gym.Space | None = None
     reference_returns: Sequence[float] = ()  # Those of a random and an expert policy.
     about: dict[str, Any] = field(default_factory=dict)  # The columns' names and convert's notes, for the policy.
     masks: tuple[np.ndarray, np.ndarray] | None = None  # The legal actions, and those after the step.
     success: np.ndarray | None = None  # For convert: whether each row's episode is marked as a success.
     question: str = ""  # What must be asked about the ends, if they are to have rewards.
+    doubts: list[str] = field(default_factory=list)  # What looks wrong, unless --trust-rows is given.
+    complete: bool = False  # Whether the source has next observations and both end flags.
+    trusts_order: bool = False  # Whether successors were taken from the following rows, with no --num-envs.
+    dropped: int = 0  # How many of the source's rows are not transitions.
 
     def facts(self) -> dict[str, Any]:
+        """The checksum is the one that a script records."""
         digest = hashlib.sha256()
-        columns = self.obs, self.action, self.reward, self.next_obs, self.terminated, self.truncated
-        for array in *columns, self.statistics:
-            digest.update(b"" if array is None else np.ascontiguousarray(array).data)
+        for array in (self.obs, self.action, self.reward, self.terminated.astype(np.float32)):
+            digest.update(np.ascontiguousarray(array).data)
         episodes = None if self.returns is None else len(self.returns)
         facts = {"transitions": len(self.obs), "episodes": episodes, "data_checksum": digest.hexdigest()[:16]}
         return facts | ({"about": self.about} if self.about else {})
 
 
-def named_arrays(data: Dataset, **more_notes: Any) -> Arrays:
+def named_arrays(data: Dataset) -> Arrays:
     """Under the usual names, with both end flags. Nothing is copied."""
     arrays = {
         "observations": data.obs,
@@ -77,32 +84,11 @@ def named_arrays(data: Dataset, **more_notes: Any) -> Arrays:
     }
     if data.discrete:
         arrays["discrete_action"] = np.array(True)
-    if data.statistics is not None:
-        arrays["state_mean"], arrays["state_std"] = data.statistics
     if data.masks is not None:
         arrays["action_mask"], arrays["next_action_mask"] = data.masks
-    notes = data.about | more_notes
+    notes = dict(data.about)
     arrays |= {name: np.array(notes.pop(name), dtype=str) for name in ("obs_names", "action_names") if name in notes}
     return arrays | ({"plainrl": np.array(json.dumps(notes))} if notes else {})
-
-
-def as_mapping(data: Dataset, settings: Mapping[str, Any] | None = None) -> Arrays:
-    """What the train(data=) of a script with these settings takes. It uses `spaces` where it has no environment."""
-    size, settings = data.action.shape[1], settings or {}
-    low, high = action_limits(data.action_space) if data.action_space else ([-math.inf] * size, [math.inf] * size)
-    if "num_actions" in settings:  # The script takes ids.
-        problem = "bcq_discrete needs one id per step. Save one-hots as their argmax; for continuous actions use iql"
-        require(size == 1 and not isinstance(data.action_space, gym.spaces.Box), f"{problem}.")
-        if data.action_space is None:
-            first, last = min(0, int(data.action.min())), int(data.action.max())
-            count = settings["num_actions"] or (data.masks[0].shape[1] if data.masks else last - first + 1)
-            require(settings["num_actions"] or count <= 10_000, f"the action ids reach {last}; number them from 0.")
-            low, high = [first], [first + count - 1]
-    spaces = {"obs_parts": data.obs_parts, "low": low, "high": high}
-    notes: dict[str, Any] = {"described": True}  # The loader has printed its summary.
-    notes["spaces"] = spaces | {"discrete": data.discrete or "num_actions" in settings}
-    notes |= {"reference_returns": [*map(float, data.reference_returns)]} if data.reference_returns else {}
-    return named_arrays(replace(data, about={k: v for k, v in data.about.items() if k != "ends_assumed"}), **notes)
 
 
 def as_float32(name: str, array: Any) -> np.ndarray:
@@ -110,18 +96,49 @@ def as_float32(name: str, array: Any) -> np.ndarray:
         array = np.asarray(exact := np.asarray(array), dtype=np.float32, order="C")
     if not np.isfinite(array).all():
         row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
-        raise UsageError(f"{name} is NaN, infinite or too large for float32 in row {row}; mend or remove that row.")
+        raise UsageError(f"{name} is NaN, infinite or too large for float32 in row {row}; {FIX_HOLES}.")
     if exact.dtype != np.float32 and exact.dtype.itemsize > 2 and exact.ndim and exact.size:
         some = exact[:: 1 + len(exact) // 1000].reshape(-1, exact[0].size).astype(float)
-        lost, spread = np.abs(some - some.astype(np.float32)).max(0), some.std(0)
-        for column in np.flatnonzero((lost > 0.005 * spread) & (spread > 1e-7))[:3]:
-            problem = f"column {column} of {name} varies by {spread[column]:.3g} around {some[0, column]:.6g}"
-            warn(f"{problem}, which float32 flattens. Subtract its first value, or leave it out if it is a clock.")
+        warn_if_flattened(some, lambda column: f"{column} of {name}")
     return array
+
+
+def warn_if_flattened(exact: np.ndarray, name: Callable[[int], str]) -> None:
+    """Warn of a column whose spread, or whose change from row to row, is lost beside its size."""
+    if len(exact) < 2:
+        return
+    rounded = exact.astype(np.float32)
+    lost = np.abs(exact - rounded).max(0)
+    spread = exact.std(0)
+    stalled = np.count_nonzero(np.diff(rounded, axis=0), 0) < np.count_nonzero(np.diff(exact, axis=0), 0) / 2
+    flattened = ((lost > 0.005 * spread) & (spread > 1e-7)) | ((lost > 0.01) & stalled)
+    for at in np.flatnonzero(flattened)[:3]:
+        problem = f"column {name(at)} varies by {spread[at]:.3g} around {exact[0, at]:.6g}"
+        warn(f"{problem}, which float32 flattens. Subtract its first value, or leave it out if it is a clock.")
 
 
 def episode_starts(end: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.append(True, end[:-1]))
+
+
+def episode_returns(data: Dataset) -> np.ndarray:
+    return np.add.reduceat(data.reward, episode_starts(data.terminated | data.truncated), dtype=float)
+
+
+def drop_rows(data: Dataset, rows: np.ndarray) -> None:
+    """In place. An episode is cut off where a row is taken out of it."""
+    keep = np.ones(len(data.obs), bool)
+    keep[rows] = False
+    if keep.all():
+        return
+    require(keep.any(), "no transition is left; check the columns, or record more rows without gaps.")
+    if data.returns is not None:
+        data.truncated = data.truncated | (np.roll(~keep, -1) & ~data.terminated)
+    for name in "obs", "action", "reward", "next_obs", "terminated", "truncated", "success":
+        if getattr(data, name) is not None:
+            setattr(data, name, getattr(data, name)[keep])
+    data.returns = None if data.returns is None else episode_returns(data)
+    data.dropped += len(keep) - len(data.obs)
 
 
 def episode_rows(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -138,24 +155,21 @@ def mean_and_deviation(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def obs_statistics(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """The file's mean and standard deviation, else the data's. A column that only rounding moves has deviation 0."""
-    mean, std = mean_and_deviation(data.obs) if data.statistics is None else data.statistics
-    low, high = data.obs.min(0), data.obs.max(0)
-    return mean.astype(np.float32), np.where(high - low > 1e-6 * np.abs(high) + 1e-12, std, 0).astype(np.float32)
+    """The mean and the deviation. As in the scripts, a column that only rounding moves has none."""
+    mean, std = mean_and_deviation(data.obs)
+    moves = np.ptp(data.obs, axis=0) > 2e-7 * np.abs(mean)
+    return mean.astype(np.float32), np.where(moves, std, 0).astype(np.float32)
 
 
 def tracked_columns(data: Dataset) -> list[int | None]:
-    """For each action, the observation that it nearly equals, as a target does a joint's angle. Switches have none."""
-    rows, found = np.random.default_rng(0).integers(len(data.obs), size=1000), []
-    for action in data.action[rows].T.astype(float):
-        gaps = np.sort(np.square(data.obs[rows] - action[:, None]), axis=0)[:950].mean(0)  # Without any leaps.
-        found.append(int(gaps.argmin()) if gaps.min() < action.var() / 16 and len(set(action)) > 4 else None)
-    return found
+    """For each action, the observation that training takes it to be a target for."""
+    columns = [scripts.load("iql").find_position(data.obs, target) for target in data.action.T]
+    return [None if column < 0 else column for column in columns]
 
 
-def summary(data: Dataset, dropped: int | None = None) -> str:
+def summary(data: Dataset) -> str:
     returns = data.returns
     episodes, mean = ("unknown", "unknown") if returns is None else (f"{len(returns):,}", f"{returns.mean():,.1f}")
     ends = f"{data.terminated.sum():,} terminals, {data.truncated.sum():,} cut-offs"
-    ends += "" if dropped is None else f", {dropped:,} dropped rows"
+    ends += f", {data.dropped:,} dropped rows"
     return f"Data: {len(data.obs):,} transitions, {episodes} episodes, {ends}, mean return {mean}"

@@ -8,17 +8,19 @@ import numpy as np
 from plainrl.data.dataset import Dataset
 from plainrl.data.names import folded, natural_order, numbered
 from plainrl.data.tables.columns import shorten
-from plainrl.errors import require, say, warn
+from plainrl.errors import UsageError, require, say, warn
 
 VECTORS = {"obs": ("obs", "next_obs"), "action": ("action",)}
 
 
-def join_sources(sources: list[tuple[str, Dataset]]) -> Dataset:
+def join_sources(sources: list[tuple[str, Dataset]], trusted: bool) -> Dataset:
     """The first source sets the order of the columns."""
     (first_name, first), *others = sources
     for name, data in others:
         for role in VECTORS:
             align(role, first_name, first, name, data)
+            if not trusted:
+                check_units(role, first_name, first, name, data)
         kinds = [f"{'discrete' if each.discrete else 'continuous'} actions" for each in (data, first)]
         problem = f"{name} has {kinds[0]} and {first_name} {kinds[1]}"
         require(data.discrete == first.discrete, f"{problem}; say which they are with --action-type.")
@@ -30,16 +32,13 @@ def join_sources(sources: list[tuple[str, Dataset]]) -> Dataset:
     every = [data for _, data in sources]
     columns = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
     arrays: dict[str, Any] = {name: np.concatenate([getattr(data, name) for data in every]) for name in columns}
-    joined = replace(first, **arrays)
+    joined = replace(first, **arrays, dropped=sum(data.dropped for data in every))
     marks = [data.success for data in every if data.success is not None]
     joined.success = np.concatenate(marks) if marks else None
     joined.question = next((data.question for data in every if data.question), "")
     joined.about |= {"ends_assumed": True} if any(data.about.get("ends_assumed") for data in every) else {}
     returns = [data.returns for data in every if data.returns is not None]
     joined.returns = np.concatenate(returns) if len(returns) == len(every) else None
-    if len({None if data.statistics is None else data.statistics.tobytes() for data in every}) > 1:
-        say("The sources' state_mean and state_std differ, and are left out: training takes them from the data.")
-        joined.statistics = None
     return joined
 
 
@@ -55,13 +54,22 @@ def align(role: str, first_name: str, first: Dataset, name: str, data: Dataset) 
         order = [own.index(column) for column in wanted]
         for array in VECTORS[role]:
             setattr(data, array, getattr(data, array)[:, order])
-        if role == "obs" and data.statistics is not None:
-            data.statistics = data.statistics[:, order]
     sizes = [getattr(each, role).shape[1] for each in (data, first)]
     require(sizes[0] == sizes[1], f"{name} has {sizes[0]} {role} columns and {first_name} {sizes[1]}; {remedy}.")
     if bool(wanted) != bool(own):
         say(f"Only one of {first_name} and {name} names its {role} columns: assuming that their order is the same.")
         first.about[f"{role}_names"] = wanted or own
+
+
+def check_units(role: str, first_name: str, first: Dataset, name: str, data: Dataset) -> None:
+    """Refuse a source in which most columns are on another scale, as degrees are beside radians."""
+    one = np.abs(getattr(first, role)).max(0)
+    other = np.abs(getattr(data, role)).max(0)
+    used = (one > 0) & (other > 0)
+    ratios = other[used] / one[used]
+    if (np.abs(np.log(ratios)) > np.log(20)).sum() > len(ratios) / 2:
+        problem = f"the {role} values of {name} are about {np.median(ratios):.3g} times those of {first_name}"
+        raise UsageError(f"{problem}. Save them in the same units or, if they already are, add --trust-rows.")
 
 
 def share_categories(every: list[Dataset], exact: bool) -> None:
@@ -96,7 +104,6 @@ def recode(data: Dataset, column: str, wanted: list[str]) -> None:
         setattr(data, array, np.hstack([before, hot, after]))
     names[at : at + len(values)] = [f"{column}={value}" for value in wanted]
     data.about["categories"][column] = wanted
-    data.statistics = data.statistics if wanted == values else None
 
 
 def join_actions(data: Dataset) -> None:

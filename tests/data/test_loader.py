@@ -1,6 +1,5 @@
 """The wide loader: every layout gives the true transitions, or an error that says why not."""
 
-import json
 import shutil
 import sys
 import zipfile
@@ -14,7 +13,7 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from plainrl import UsageError
-from plainrl.data.dataset import as_mapping
+from plainrl.data.dataset import named_arrays
 from plainrl.data.loader import load_dataset
 from tests.helpers.logs import column, load, log, save
 from tests.helpers.support import random_arrays
@@ -94,10 +93,9 @@ def test_terminals_at_a_fixed_interval_are_asked_about(capsys):
         load(arrays)
     assert load(arrays, resume=True).terminated.sum() == 3
     printed = capsys.readouterr()
-    assert "assuming that all flagged ends are terminals" in printed.out and "fixed interval of 4" in printed.err
+    assert "assuming that all flagged ends are terminals" in printed.out
     assert load(arrays, time_limit=4).terminated.sum() == load(arrays, episode_ends="cut").terminated.sum() == 0
     assert load(arrays, time_limit=4, episode_ends="terminal").terminated.sum() == 3
-    assert "fixed interval" not in capsys.readouterr().err
 
 
 def test_the_environments_limit_tells_cuts_from_terminals(capsys):
@@ -116,13 +114,12 @@ def test_suspicious_files_are_reported(capsys):
     extra = {"is_last": np.zeros(120), "phase": np.zeros(120)}  # The first may not erase the truncations.
     assert len(load(random_arrays(obs_dim=5) | extra, env_id="toy_envs:Keys-v0").returns) == 6
     printed = capsys.readouterr()
-    assert "Not using these arrays: phase" in printed.out and "leads to the next episode's start" in printed.err
+    assert "Not using these arrays: phase" in printed.out
     assert "in the order obs/angle, obs/mode, obs/speed" in printed.err
 
 
 def test_odd_flags(capsys):
     assert load(log([1] * 5, dones=list(range(5)))).terminated.all()
-    assert "fixed interval" not in capsys.readouterr().err
     unflagged = load(log([5]))
     assert len(unflagged.obs) == 4 and not unflagged.terminated.any()
     assert "assuming that there are no terminals" in capsys.readouterr().out
@@ -170,7 +167,6 @@ def test_a_bad_number_is_named_with_its_row(key, bad):
         ({"next_observations": np.zeros((120, 2))}, "2 values where 3"),
         ({"terminations": np.arange(120)}, "neither 0 nor 1 in row 2"),
         ({"actions": np.array([{}] * 120)}, "object values"),
-        ({"state_mean": np.zeros(2), "state_std": np.ones(2)}, "each need 3 values"),
         ({key: array[:0] for key, array in random_arrays().items()}, "0 rows"),
     ],
 )
@@ -263,12 +259,9 @@ def test_minari_by_id_and_by_folder(minari_folder):
 
 
 def test_what_a_script_is_handed_loads_as_the_same_data():
-    names = {"obs_names": ["a", "b", "c"], "state_mean": np.zeros(3), "state_std": np.ones(3)}
+    names = {"obs_names": ["a", "b", "c"]}
     data = load(random_arrays() | names | {"plainrl": '{"no_rewards": true}'})
-    assert load_dataset(handed := as_mapping(data)).facts() == data.facts()
-    assert json.loads(str(handed["plainrl"]))["spaces"]["obs_parts"] == [
-        {"key": "obs", "size": 3, "one_hot_start": None}
-    ]
+    assert load_dataset(named_arrays(data)).facts() == data.facts()
 
 
 @pytest.mark.parametrize(

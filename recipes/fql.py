@@ -1,0 +1,1408 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "torch>=2.11", "numpy>=2", "tyro>=1", "tensorboard>=2.21", "gymnasium>=1.1", "tqdm",
+#     "filelock",
+# ]
+# ///
+"""Flow Q-learning (FQL): learn from a log of several ways to act, and then act in one step.
+
+A flow v carries noise to the logged actions, and can keep every way of acting that the log shows.
+Following it takes many steps, which is slow to act with and hard to send Q's gradient through. So
+the flow only clones. A second network, the actor mu, learns to land where the flow would from the
+same noise z, while Q pulls it towards the better actions.
+
+Park, Li and Levine, "Flow Q-Learning", arXiv:2502.02538.
+
+With z ~ Normal(0, 1), t ~ Uniform(0, 1), and Q the mean of two critics:
+
+    (1) each critic minimises  (r + gamma (1 - terminated) Q_target(s', mu(s', z)) - Q(s, a))^2
+    (2) v minimises            (v(s, (1 - t) z + t a, t) - (a - z))^2
+    (3) flow(s, z)             follows dx/dt = v(s, x, t) from x = z at t = 0 to t = 1
+    (4) mu minimises           alpha (mu(s, z) - flow(s, z))^2 - Q(s, mu(s, z)) / mean |Q|
+
+    python fql.py
+    python fql.py --dataset robot.npz --horizon-steps 4 --cond-steps 2
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import csv
+import hashlib
+import importlib.util
+import io
+import json
+import math
+import os
+import shlex
+import signal
+import sys
+import threading
+import time
+import tomllib
+import traceback
+import weakref
+import zipfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+ALGORITHM = "fql"  # Names the runs. Give a changed copy a name of its own.
+
+
+@dataclass
+class Args:
+    alpha: float = 10.0  # How closely the actor follows the flow, and so the log.
+    normalize_q: bool = True  # Divide the Q term by Q's size. The paper's tables do without.
+    min_q: bool = False  # Bootstrap from the lower critic, not from the mean of the two.
+    flow_steps: int = 10  # Euler's steps from noise to an action.
+    gamma: float = 0.99  # Discount per step.
+    lr: float = 1e-3  # Adam's learning rate.
+    actor_lr: float | None = None  # The actor's and the flow's, where it differs from --lr.
+    critic_lr: float | None = None  # The critics', where it differs from --lr.
+    anneal_lr: bool = True  # Lower the rates linearly to 0, so that the last policy settles.
+    batch_size: int = 128  # Transitions per update.
+    target_update_rate: float = 0.005  # How far the target critics move in each update.
+    hidden_sizes: tuple[int, ...] = (256, 256)  # Widths of every network's hidden layers.
+    horizon_steps: int = 1  # Actions generated at once, as a chunk.
+    act_steps: int | None = None  # How many of those are carried out and valued; by default all.
+    cond_steps: int = 1  # Observations that the policy sees, newest last.
+    reward_scale: float | None = None  # Multiplies the rewards; by default 1 / their deviation.
+    reward_shift: float | None = None  # Added after that. With it, the scale is 1 unless given.
+    normalize_returns: bool = False  # Also scale rewards by 1000 / (best - worst return).
+
+    dataset: str | None = None  # An NPZ or HDF5 file. Without one, random steps are used.
+    env_id: str | None = None  # The environment to evaluate in; Pendulum-v1 without a dataset.
+    env_kwargs: JsonFlag = field(default_factory=dict)  # Its options, such as '{"g": 3.0}'.
+    action_low: tuple[float, ...] = ()  # By default the environment's limits, else the log's.
+    action_high: tuple[float, ...] = ()  # Likewise. Give one value, or one for each action.
+    relative_to: tuple[str, ...] = ()  # Per action, the observation it is a target for, or none.
+    max_step: tuple[float, ...] = ()  # How far a target may lie from that; by default as logged.
+    time_limit: int | None = None  # The logged episodes of this length were cut off, not ended.
+    episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Take every flagged end as this.
+
+    steps: int = 0  # Updates; 0 means 100,000, or 5,000 without a dataset.
+    seed: int = 0  # Seed of everything random.
+    device: str = "auto"  # cpu, cuda or cuda:N; auto picks CUDA where there is one.
+    threads: int = 1  # CPU threads; more pay only on idle cores.
+    compile: bool = True  # Compile the update: slower to start, faster to run.
+    precision: Literal["float32", "mixed"] = "float32"  # mixed: TF32 products on a GPU.
+    run_dir: str | None = None  # Where the run's files go; by default a new folder under runs/.
+    resume: bool = False  # Go on from the newest checkpoint in --run-dir.
+    log_freq: int = 500  # Steps between log rows; 0 logs only the last.
+    save_freq: int = 2_500  # Steps between checkpoints; 0 saves only the last.
+    eval_freq: int = 2_500  # Steps between evaluations; 0 evaluates only the last.
+    eval_episodes: int = 20  # Episodes per evaluation.
+    keep_checkpoints: int = 0  # How many of the newest checkpoints to keep; 0 keeps all.
+    track: bool = False  # Mirror the log to Weights & Biases.
+    wandb_project_name: str = "plainrl"  # The project there.
+    wandb_entity: str | None = None  # The team there; by default your own.
+
+    def __post_init__(self) -> None:
+        check_range(self, 0, 1, "gamma", "target_update_rate")
+        check_range(self, 0, 1e12, "alpha")
+        check_range(self, 1e-12, 1e12, "lr", "actor_lr", "critic_lr", "reward_scale", "max_step")
+        check_range(self, 1, 1e4, "flow_steps", "horizon_steps", "cond_steps")
+        check_range(self, 1, self.horizon_steps, "act_steps")
+        check_range(self, -1e12, 1e12, "reward_shift", "action_low", "action_high")
+        check_range(self, 1, 1e6, "batch_size", "hidden_sizes", "eval_episodes", "threads")
+        check_range(self, 0, 1e12, "steps", "time_limit")
+        check_range(self, 0, 1e12, "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
+
+
+class Log(NamedTuple):
+    """Logged transitions, one to a row."""
+
+    obs: Tensor  # [rows, obs_dim]
+    action: Tensor  # [rows, act_dim]
+    reward: Tensor  # [rows]
+    next_obs: Tensor  # [rows, obs_dim]
+    terminated: Tensor  # [rows], 1.0 where the task ended. A time limit is not such an end.
+    episode: Tensor  # [rows], counted from 0
+
+
+class Batch(NamedTuple):
+    """Transitions that span a chunk."""
+
+    obs: Tensor  # [batch, cond_steps, obs_dim]
+    action: Tensor  # [batch, horizon_steps, act_dim]. Beyond an episode's end the last repeats.
+    is_real: Tensor  # [batch, horizon_steps, act_dim], false for those repeats
+    reward: Tensor  # [batch], the discounted sum over act_steps
+    next_obs: Tensor  # [batch, cond_steps, obs_dim], after act_steps
+    discount: Tensor  # [batch], of what follows
+
+
+def look_ahead(log: Log, rows: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """The n rows from each row on, as [batch, n], and which of them lie within its episode.
+
+    Beyond the episode's end, its last row repeats.
+    """
+    ahead = rows[:, None] + torch.arange(n, device=rows.device)
+    last = torch.searchsorted(log.episode, log.episode[rows, None], right=True) - 1
+    return torch.minimum(ahead, last), ahead <= last
+
+
+def n_step_return(log: Log, rows: Tensor, n: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The discounted sum of up to n rewards, the row of the last, and the discount of the rest."""
+    ahead, is_real = look_ahead(log, rows, n)
+    weights = gamma ** torch.arange(n, device=rows.device) * is_real
+    reward = (weights * log.reward[ahead]).sum(1)
+    last = ahead[:, -1]
+    discount = gamma ** is_real.sum(1) * (1 - log.terminated[last])  # 0 after a terminal.
+    return reward, last, discount
+
+
+def histories(log: Log, rows: Tensor, last: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """The latest n observations before the steps `rows`, and those after the steps `last`.
+
+    At an episode's start, its first observation repeats.
+    """
+    back = torch.arange(1 - n, 1, device=rows.device)
+    first = torch.searchsorted(log.episode, log.episode[rows, None])
+    obs = log.obs[torch.maximum(rows[:, None] + back, first)]
+    older = log.obs[torch.maximum(last[:, None] + back[1:], first)]
+    return obs, torch.cat([older, log.next_obs[last, None]], dim=1)
+
+
+def batches(log: Log, rows: Tensor, args: Args) -> Batch:
+    ahead, is_real = look_ahead(log, rows, args.horizon_steps)
+    action = log.action[ahead]
+    act_steps = args.act_steps or args.horizon_steps
+    reward, last, discount = n_step_return(log, rows, act_steps, args.gamma)
+    obs, next_obs = histories(log, rows, last, args.cond_steps)
+    return Batch(obs, action, is_real[..., None].expand_as(action), reward, next_obs, discount)
+
+
+class MLP(nn.Module):
+    """Joins its inputs. Its hidden layers have GELU and then, if normed, LayerNorm."""
+
+    def __init__(
+        self, inputs: int, widths: Sequence[int], outputs: int, normed: bool = False
+    ) -> None:
+        super().__init__()
+        self.norms = nn.ModuleList()
+        self.hidden = nn.ModuleList()
+        for width in widths:
+            self.hidden.append(nn.Linear(inputs, width))
+            self.norms.append(nn.LayerNorm(width) if normed else nn.Identity())
+            inputs = width
+        self.output = nn.Linear(inputs, outputs)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        x = torch.cat(inputs, dim=-1)
+        for layer, norm in zip(self.hidden, self.norms, strict=True):
+            x = norm(nn.functional.gelu(layer(x)))
+        return self.output(x)
+
+
+class Flow(nn.Module):
+    """The velocity v over flattened chunks in [-1, 1]."""
+
+    def __init__(self, args: Args, spaces: Spaces) -> None:
+        super().__init__()
+        self.steps = args.flow_steps
+        size = args.horizon_steps * spaces.act_dim
+        self.velocity = MLP(args.cond_steps * spaces.obs_dim + size + 1, args.hidden_sizes, size)
+
+    def loss(self, obs: Tensor, action: Tensor, is_real: Tensor) -> Tensor:
+        """Equation 2: on the straight line from noise to a logged action, v points along it."""
+        t = torch.rand_like(obs[:, :1])
+        noise = torch.randn_like(action)
+        error = self.velocity(obs, noise.lerp(action, t), t) - (action - noise)
+        return (is_real * error.square()).sum() / is_real.sum()  # Padding is left out.
+
+    @torch.no_grad()
+    def forward(self, obs: Tensor, noise: Tensor) -> Tensor:
+        """Equation 3, in Euler's steps. No gradient flows through it."""
+        x = noise
+        for k in range(self.steps):
+            t = torch.full_like(x[:, :1], k / self.steps)
+            x = x + self.velocity(obs, x, t) / self.steps
+        return x.clamp(-1.0, 1.0)
+
+
+class Critics(nn.Module):
+    """Two Q networks, which see the part of a chunk that is carried out."""
+
+    def __init__(self, args: Args, spaces: Spaces) -> None:
+        super().__init__()
+        # Where the limits leave no choice, the actor could only exploit the critics' errors.
+        movable = torch.tensor(spaces.learnt_low) < torch.tensor(spaces.learnt_high)
+        self.movable = nn.Buffer(movable[: args.act_steps].flatten())
+        inputs = args.cond_steps * spaces.obs_dim + len(self.movable)
+        self.nets = nn.ModuleList(MLP(inputs, args.hidden_sizes, 1, normed=True) for _ in range(2))
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        action = action[:, : len(self.movable)] * self.movable
+        return torch.stack([net(obs, action).squeeze(-1) for net in self.nets])  # [2, batch]
+
+
+class Policy(nn.Module):
+    """Raw observations in, an action in the user's units out: one pass, from fresh noise."""
+
+    def __init__(self, args: Args, spaces: Spaces) -> None:
+        super().__init__()
+        self.size = args.horizon_steps * spaces.act_dim
+        self.horizon_steps = args.horizon_steps
+        self.act_steps = args.act_steps or args.horizon_steps
+        self.obs_shape: tuple[int, ...] = (spaces.obs_dim,)
+        if args.cond_steps > 1:
+            self.obs_shape = (args.cond_steps, spaces.obs_dim)
+        self.standardize = Standardizer(spaces.obs_dim)
+        self.bounds = ActionScale(spaces)
+        self.actor = MLP(args.cond_steps * spaces.obs_dim + self.size, args.hidden_sizes, self.size)
+
+    def draw_noise(self, obs: Tensor) -> tuple[Tensor]:
+        """All that is random in acting, so that an ONNX file can take it as an input."""
+        return (torch.randn(obs.shape[0], self.size, device=obs.device),)
+
+    def act(self, obs: Tensor, noise: Tensor, min_std: float = 0.0) -> Tensor:
+        history = obs[:, None] if obs.ndim == 2 else obs
+        chosen = self.actor(self.standardize(history).flatten(1), noise)
+        if min_std > 0:
+            chosen = chosen + min_std * torch.randn_like(chosen)
+        chunk = self.bounds.from_unit(chosen.unflatten(1, (self.horizon_steps, -1)), history)
+        if self.horizon_steps == 1:
+            return chunk[:, 0]
+        return chunk[:, : self.act_steps]
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.act(obs, *self.draw_noise(obs))
+
+
+class Agent(nn.Module):
+    """Everything that learns. A checkpoint holds its state_dict."""
+
+    def __init__(self, args: Args, spaces: Spaces) -> None:
+        super().__init__()
+        self.args = args
+        self.spaces = spaces
+        self.policy = Policy(args, spaces)
+        self.flow = Flow(args, spaces)
+        self.critics = Critics(args, spaces)
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        self.flow_optimizer = Adam(self.flow.parameters(), args.actor_lr or args.lr)
+        self.actor_optimizer = Adam(self.policy.parameters(), args.actor_lr or args.lr)
+        self.critic_optimizer = Adam(self.critics.parameters(), args.critic_lr or args.lr)
+
+    def scaled(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Raw histories and chunks, as the networks take them."""
+        action = self.policy.bounds.to_unit(action, obs)
+        return self.policy.standardize(obs).flatten(1), action.flatten(1)
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        """The log gets the mean of each tensor that this returns."""
+        args = self.args
+        obs, action = self.scaled(batch.obs, batch.action)
+
+        # (1) The critics learn what the logged action is worth if the actor takes over after it.
+        target = self.target(batch)
+        q = self.critics(obs, action)
+        q_loss = (q - target).square().mean()
+        self.critic_optimizer.minimize(q_loss)
+
+        # (2) The flow clones the log, and never hears of Q.
+        flow_loss = self.flow.loss(obs, action, batch.is_real.flatten(1))
+        self.flow_optimizer.minimize(flow_loss)
+
+        # (4) The actor follows the flow from the same noise. Q's gradient has only the actor's
+        # one pass to go through.
+        noise = torch.randn_like(action)
+        own_action = self.policy.actor(obs, noise)
+        distill_loss = (own_action - self.flow(obs, noise)).square().mean()
+        own_q = self.critics(obs, own_action.clamp(-1.0, 1.0)).mean(0)
+        gain = own_q.mean()
+        if args.normalize_q:
+            gain = gain / own_q.detach().abs().mean().clamp(min=1e-6)
+        actor_loss = args.alpha * distill_loss - gain
+        self.actor_optimizer.minimize(actor_loss)
+
+        soft_update(self.target_critics, self.critics, args.target_update_rate)
+        losses = dict(q_loss=q_loss, flow_loss=flow_loss, distill_loss=distill_loss)
+        return losses | dict(actor_loss=actor_loss, q_mean=q[0], target_q=target)
+
+    @torch.no_grad()
+    def target(self, batch: Batch) -> Tensor:
+        """Of equation 1."""
+        next_obs = self.policy.standardize(batch.next_obs).flatten(1)
+        next_action = self.policy.actor(next_obs, *self.policy.draw_noise(next_obs))
+        both = self.target_critics(next_obs, next_action.clamp(-1.0, 1.0))
+        next_q = both.amin(0) if self.args.min_q else both.mean(0)
+        return batch.reward + batch.discount * next_q
+
+    # For using a trained agent. These take raw observations, and actions as the policy gives them.
+
+    def q_value(self, obs: Tensor, action: Tensor) -> Tensor:
+        history = obs.reshape(len(obs), -1, self.spaces.obs_dim)
+        chunk = action.reshape(len(obs), -1, self.spaces.act_dim)
+        missing = self.args.horizon_steps - chunk.shape[1]  # The critics do not see these.
+        chunk = nn.functional.pad(chunk, (0, 0, 0, missing))
+        return self.critics(*self.scaled(history, chunk)).mean(0)
+
+    def sample(self, obs: Tensor, min_std: float = 0.0) -> Tensor:
+        return self.policy.act(obs, *self.policy.draw_noise(obs), min_std)
+
+
+@torch.no_grad()
+def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
+    """Move the target's weights a little towards the source's, so that it follows with a lag."""
+    for old, new in zip(target.parameters(), source.parameters(), strict=True):
+        old.lerp_(new, rate)
+
+
+def make_env(args: Args, env: Callable | None = None) -> gym.Env:
+    """Add your wrappers here. The tools call this too, so they see the same environment."""
+    if env is None:
+        env = partial(gym.make, str(args.env_id), disable_env_checker=True)
+    return env(**args.env_kwargs)
+
+
+def train(
+    args: Args, data: Mapping | None = None, env: Callable | None = None, notes: dict | None = None
+) -> dict:
+    """Train, write the run folder and return its summary.
+
+    `data` holds arrays by name, in place of --dataset. `env` makes an environment, in place of
+    --env-id. `notes` is any JSON to keep with the run.
+    """
+    is_demo = data is None and args.dataset is None
+    if is_demo and env is None:
+        args = replace(args, env_id=args.env_id or "Pendulum-v1")
+    if args.steps == 0:
+        args = replace(args, steps=5_000 if is_demo else 100_000)
+    args = set_up(args)
+
+    eval_env = open_env(args, env) if env or args.env_id else None
+    if is_demo and eval_env:
+        data = random_steps(eval_env, args.seed)
+    elif data is None:
+        data = open_arrays(str(args.dataset))
+    log = read_log(args, data)
+    notes = notes_on(log, data) | (notes or {})
+    if args.horizon_steps > 1 or args.cond_steps > 1:
+        require_time_order(log, "give --horizon-steps 1 and --cond-steps 1")
+    require(log.reward.any(), "the data has no rewards; clone its actions with dql.py.")
+
+    agent = Agent(args, find_spaces(args, log, eval_env)).to(args.device)
+    agent.policy.standardize.fit(log.obs)
+    scale = find_reward_scale(args, log)
+    reward = log.reward.double() * scale + (args.reward_shift or 0)
+    log = log._replace(reward=reward.float())
+    log = Log(*(column.to(args.device) for column in log))
+    notes["reward_multiplier"] = scale
+    steps = torch.tensor(args.steps, dtype=torch.float64, device=args.device)
+
+    def learn() -> dict[str, Tensor]:
+        if args.anneal_lr:
+            share = 1 - agent.actor_optimizer.count / steps
+            agent.actor_optimizer.lr.copy_((args.actor_lr or args.lr) * share)
+            agent.flow_optimizer.lr.copy_((args.actor_lr or args.lr) * share)
+            agent.critic_optimizer.lr.copy_((args.critic_lr or args.lr) * share)
+        rows = torch.randint(len(log.obs), (args.batch_size,), device=args.device)
+        return agent.update(batches(log, rows, args))
+
+    with Run(args, agent, eval_env, notes) as run:
+        update = compiled(learn, run, static=[steps, *log])
+        for step in run.steps():  # From the newest checkpoint on.
+            metrics = update()
+            if run.due(args.log_freq, args.eval_freq):
+                run.log(step, metrics)
+                limit = log.reward.abs().max() / (1 - args.gamma)  # Of any true value.
+                if "q_mean" in metrics and metrics["q_mean"].mean().abs() > 1.1 * limit + 1:
+                    say("Warning: the critic has diverged; start anew with a higher --alpha.")
+            if run.due(args.eval_freq):
+                run.evaluate(step)
+            if run.due(args.save_freq):
+                run.save(step)
+        return run.finish()
+
+
+# ==================================================================================================
+# The algorithm ends here. Below: the optimiser, units, data, evaluation, the run folder, main().
+# ==================================================================================================
+
+
+class UsageError(Exception):
+    """The user's input is wrong. The message names the cause and the remedy."""
+
+
+class TrainingError(Exception):
+    """Training cannot go on. The last checkpoint is intact."""
+
+
+class Interrupted(BaseException):
+    """A signal stopped the run. The arguments are its number and the run folder."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def require_package(name: str) -> None:
+    found = importlib.util.find_spec(name)  # A mere folder of that name has no origin.
+    require(found and found.origin, f"{name} is not installed; run: pip install {name}")
+
+
+def check_range(args: Args, low: float, high: float, *names: str) -> None:
+    """Each of these settings, where it is given, must lie from low to high. NaN does not."""
+    for name in names:
+        flag = "--" + name.replace("_", "-")
+        for value in np.ravel(getattr(args, name)):
+            is_valid = value is None or low <= value <= high
+            require(is_valid, f"{flag} is {value}; give a value from {low:g} to {high:g}.")
+
+
+def say(message: str) -> None:
+    with suppress(OSError):  # A closed terminal is no reason to lose the run.
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+# The optimiser and compiling
+
+CPU_OPTIONS = {  # Call the kernels from C++, and skip the compiler's checks and trial builds.
+    "cpp_wrapper": True,
+    "size_asserts": False,
+    "cpp.vec_isa_ok": True,
+    "cpp_cache_precompile_headers": False,
+}
+
+
+def set_up(args: Args) -> Args:
+    """Choose the device, and seed everything."""
+    device = args.device
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        if device not in ("cpu", "cuda"):
+            torch.cuda.set_device(device)  # First of all, or GPU 0 is opened too.
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        raise UsageError(f"--device {device} does not work ({error}); use cpu.") from None
+    torch.backends.cuda.matmul.allow_tf32 = args.precision == "mixed"
+    torch.backends.cudnn.allow_tf32 = args.precision == "mixed"
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(args.seed)
+    np.random.seed(args.seed % 2**32)
+    return replace(args, device=device)
+
+
+class Adam(nn.Module):
+    """torch.optim.Adam's rule, written out because torch.compile splits its graph at each step."""
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
+        super().__init__()
+        self.weights = list(parameters)
+        self.lr = nn.Buffer(torch.tensor(lr))  # Tensors, since a graph freezes Python numbers.
+        self.count = nn.Buffer(torch.tensor(0))
+        for index, weight in enumerate(self.weights):
+            self.register_buffer(f"mean_{index}", torch.zeros_like(weight))
+            self.register_buffer(f"square_{index}", torch.zeros_like(weight))
+
+    def minimize(self, loss: Tensor) -> None:
+        """Take one step down the loss's gradient, for these parameters alone. It fills no .grad."""
+        grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
+        with torch.no_grad():
+            self.count.add_(1)
+            step_size = self.lr / (1 - (self.count * math.log(0.9)).exp())  # 1 - 0.9^count
+            correction = (1 - (self.count * math.log(0.999)).exp()).rsqrt()
+            for index, weight in enumerate(self.weights):
+                mean = getattr(self, f"mean_{index}").lerp_(grads[index], 0.1)
+                square = getattr(self, f"square_{index}").lerp_(grads[index].square(), 0.001)
+                weight.sub_(step_size * mean / (square.sqrt() * correction + 1e-8))
+
+
+def compiled(update: Callable, run: Run, static: Iterable[Tensor] = ()) -> Callable:
+    """The losses, gradients and Adam's steps as one graph, which a GPU replays in one launch.
+
+    `update` returns tensors by name. They stay on the device, since reading one makes the host
+    wait. On a GPU, each call overwrites those that the last call returned.
+    """
+    args = run.args
+
+    def detached(*inputs: object) -> dict[str, Tensor]:
+        return {name: tensor.detach() for name, tensor in update(*inputs).items()}
+
+    if not args.compile:
+        return detached
+    say("The first update compiles, for up to a minute. --no-compile skips this.")
+    torch.compiler.reset()  # An earlier run's graphs would count against the limit on graphs.
+    torch._dynamo.config.trace_autograd_ops = True  # Lets Adam's gradient into the graph.
+    for tensor in static:
+        torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph copies it on each replay.
+    options: dict = {"fallback_random": True}  # Draw the same numbers as eager mode.
+    if args.device == "cpu":
+        options |= CPU_OPTIONS
+    else:
+        options["triton.cudagraphs"] = True
+    errors = torch._dynamo.exc
+    graph = torch.compile(detached, fullgraph=True, dynamic=False, options=options)
+
+    def replay(*inputs: object) -> dict[str, Tensor]:
+        if args.compile:
+            try:
+                torch.compiler.cudagraph_mark_step_begin()
+                return graph(*inputs)
+            except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+                run.stop_if_signalled()  # Ctrl-C also kills the C++ compiler.
+                say(f"Warning: cannot compile, so running eager: {str(error).splitlines()[0]}")
+                args.compile = False
+        return detached(*inputs)
+
+    return replay
+
+
+# Units. The networks see standardised observations, actions in [-1, 1] and rewards near 1.
+
+
+@dataclass
+class Spaces:
+    """What a policy takes and gives, as plain values. Each list has an entry for each action."""
+
+    obs_dim: int
+    low: list[float]  # The action's limits.
+    high: list[float]
+    stated: list[list[float]]  # Both again, but vast where they are only the log's range.
+    is_switch: list[bool]  # Whether the log has only two values, as for a gripper.
+    relative_to: list[int]  # The observation that the action is a target for, or -1.
+    slope: list[float]  # That observation times this is the position, in the action's units.
+    learnt_low: list[list[float]]  # For each step of a chunk, the range that [-1, 1] spans.
+    learnt_high: list[list[float]]  # For a target, it is measured from the position.
+    max_change: list[float]  # From one action of a chunk to the next.
+
+    @property
+    def act_dim(self) -> int:
+        return len(self.low)
+
+
+class Standardizer(nn.Module):
+    """Centres and scales observations. One that never moved is ignored: its std is infinite."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.std = nn.Buffer(torch.ones(size))
+
+    def fit(self, obs: Tensor) -> None:
+        std, mean = torch.std_mean(obs, dim=0, correction=0)
+        moves = obs.amax(0) - obs.amin(0) > 2e-7 * mean.abs()  # By more than rounding.
+        self.mean.copy_(mean)
+        self.std.copy_(std.where(moves, math.inf))
+        if not moves.all():
+            say(f"Ignoring the observations that never move: {np.flatnonzero(~moves)}")
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return (obs - self.mean) / self.std
+
+
+class ActionScale(nn.Module):
+    """Maps actions to [-1, 1] and back.
+
+    A robot's target position lies very near its present one, so that a small error in the
+    target is a large one in the motion. For such an action, [-1, 1] spans only the step.
+    """
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.limits = nn.Buffer(torch.tensor([spaces.low, spaces.high]))
+        self.stated = nn.Buffer(torch.tensor(spaces.stated))
+        self.is_switch = nn.Buffer(torch.tensor(spaces.is_switch))
+        self.columns = nn.Buffer(torch.tensor(spaces.relative_to))
+        self.slope = nn.Buffer(torch.tensor(spaces.slope))
+        self.low = nn.Buffer(torch.tensor(spaces.learnt_low))
+        self.high = nn.Buffer(torch.tensor(spaces.learnt_high))
+        self.center = nn.Buffer((self.high + self.low) / 2)
+        self.radius = nn.Buffer((self.high - self.low) / 2)
+        self.max_change = nn.Buffer(torch.tensor(spaces.max_change))
+
+    def position(self, obs: Tensor) -> Tensor:
+        """By a history's newest observation. It is 0 for an action that is no target."""
+        return self.slope * obs[:, -1:, self.columns]
+
+    def to_unit(self, action: Tensor, obs: Tensor) -> Tensor:
+        middle = self.position(obs) + self.center
+        return ((action - middle) / self.radius.clamp(min=1e-30)).clamp(-1.0, 1.0)
+
+    def from_unit(self, unit: Tensor, obs: Tensor) -> Tensor:
+        position = self.position(obs)
+        lowest = position + self.low
+        highest = position + self.high
+        action = position + self.center + self.radius * unit
+        action = action.clamp(*self.limits)  # Back into the log's range,
+        action = action.clamp(lowest, highest)  # but by ordinary steps.
+        action = torch.where(self.is_switch, highest.where(unit > 0, lowest), action)
+        chunk = [action[:, 0]]
+        for later in action.unbind(1)[1:]:
+            chunk.append(later.clamp(chunk[-1] - self.max_change, chunk[-1] + self.max_change))
+        return torch.stack(chunk, 1).clamp(*self.stated)  # Into these at once.
+
+
+def find_spaces(args: Args, log: Log, env: gym.Env | None) -> Spaces:
+    obs = log.obs.numpy()
+    action = log.action.numpy()
+    check_fit(args, log, env)
+    stated = np.outer([-1e30, 1e30], np.ones(action.shape[1]))  # [2, act_dim]: low, then high.
+    stated[0] = args.action_low or stated[0]
+    stated[1] = args.action_high or stated[1]
+    require((stated[0] <= stated[1]).all(), "keep --action-low below --action-high.")
+    if env:
+        stated = stated.clip(*box_limits(env))
+    logged = np.array([action.min(0), action.max(0)]).clip(*stated)
+    limits = np.where(np.abs(stated) < 1e30, stated, logged)
+    is_switch = ((action == action.min(0)) | (action == action.max(0))).all(0)
+    learnt = np.where(is_switch, logged, limits)
+    learnt = learnt[:, None].repeat(args.horizon_steps, axis=1)  # [2, horizon_steps, act_dim]
+    max_change = np.full(len(is_switch), 1e30)
+    ahead, _ = look_ahead(log, torch.arange(len(obs)), args.horizon_steps + 1)
+
+    named = [-1 if word == "none" else int(word) for word in args.relative_to]
+    columns = np.where(is_switch, -1, named or [find_position(obs, target) for target in action.T])
+    require(columns.max() >= 0 or not args.max_step, "--max-step needs targets; add --relative-to.")
+    max_step = np.resize(args.max_step, len(columns))
+    slopes = np.zeros(len(columns))
+    for index in np.flatnonzero(columns >= 0):
+        position = obs[:, columns[index]]
+        target = action[:, index]
+        slopes[index], offset = fit_line(position, target)
+        line = slopes[index] * position + offset
+        for k in range(args.horizon_steps):
+            reach = step_range(target[ahead[:, k]] - line, target)
+            if args.max_step:
+                reach = (k + 1) * max_step[index] * np.array([-1, 1])
+            learnt[:, k, index] = offset + reach
+        changes = step_range(target[ahead[:, 1]] - target, target)
+        max_change[index] = max_step[index] or np.abs(changes).max()
+
+    say(f"Action limits: {limits[0]} to {limits[1]}. Switches: {np.flatnonzero(is_switch)}.")
+    say(f"The observation that each action is a target for, or -1: {columns}")
+    return Spaces(
+        obs_dim=obs.shape[1],
+        low=limits[0].tolist(),
+        high=limits[1].tolist(),
+        stated=rounded_inwards(stated).tolist(),
+        is_switch=is_switch.tolist(),
+        relative_to=columns.tolist(),
+        slope=slopes.tolist(),
+        learnt_low=learnt[0].tolist(),
+        learnt_high=learnt[1].tolist(),
+        max_change=max_change.tolist(),
+    )
+
+
+def check_fit(args: Args, log: Log, env: gym.Env | None) -> None:
+    """The flags and the environment must have the log's numbers of observations and actions."""
+    obs_dim = log.obs.shape[1]
+    act_dim = log.action.shape[1]
+    for given in (args.action_low, args.action_high, args.max_step, args.relative_to):
+        require(len(given) in (0, 1, act_dim), f"give one value, or {act_dim}, not {given}.")
+    is_known = set(args.relative_to) <= {"none", *map(str, range(obs_dim))}
+    require(is_known, f"give --relative-to indices below {obs_dim}, or none. {USE_THE_PACKAGE}.")
+    if env:
+        widths = (gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space))
+        problem = f"the environment has {widths} observations and actions, unlike the log"
+        require(widths == (obs_dim, act_dim), f"{problem}. {USE_THE_PACKAGE}.")
+
+
+def box_limits(env: Any) -> np.ndarray:
+    """[2, act_dim]: the lowest action, then the highest."""
+    return np.array([env.action_space.low, env.action_space.high], float).reshape(2, -1)
+
+
+def rounded_inwards(limits: np.ndarray) -> np.ndarray:
+    """[low, high] in float32. The nearest float32 value may lie just beyond a limit."""
+    nearest = limits.astype(np.float32)
+    is_within = nearest == nearest.clip(*limits)
+    return np.where(is_within, nearest, np.nextafter(nearest, nearest[::-1]))
+
+
+def find_position(obs: np.ndarray, target: np.ndarray) -> int:
+    """The best-correlated observation, if it explains two thirds of the target's spread; or -1."""
+    rows = np.random.default_rng(0).integers(len(obs), size=2000)
+    obs = obs[rows].astype(float)
+    target = target[rows]
+    covariance = (target - target.mean()) @ (obs - obs.mean(0))
+    column = int(np.argmax(np.abs(covariance) / (obs.std(0) + 1e-30)))
+    slope, offset = fit_line(obs[:, column], target)
+    rest = np.abs(target - slope * obs[:, column] - offset).mean()
+    is_explained = rest < np.abs(target - target.mean()).mean() / 3
+    counts, _ = np.histogram(target, bins=5, range=tuple(np.quantile(target, [0.01, 0.99])))
+    is_gripper = counts[1:4].sum() < 0.05 * len(target)  # Nearly always at one of its two ends.
+    return column if is_explained and not is_gripper else -1
+
+
+def fit_line(position: np.ndarray, target: np.ndarray) -> tuple[float, float]:
+    """The slope and offset from a position's units to its target's, such as ticks to radians."""
+    covariance = np.cov(position, target)
+    slope = covariance[0, 1] / (covariance[0, 0] + 1e-30)
+    if abs(slope - 1) < 0.2:  # The units are the same.
+        slope = 1.0
+    offset = np.median(target - slope * position)
+    if slope == 1 and abs(offset) < target.std():  # And so is the zero.
+        offset = 0.0
+    return slope, offset
+
+
+def step_range(step: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The lowest and the highest step, without the wraps of a joint and without stray leaps."""
+    step = step[np.abs(step) <= max(0.75 * np.ptp(target), 4 * np.median(np.abs(step)))]
+    size = np.abs(step)
+    lasting = np.minimum(size, np.roll(size, 1))  # A rare move lasts two rows, a glitch one.
+    usual = max(np.quantile(size, 0.99), np.sort(lasting)[-10:].min())
+    return np.quantile(step[size <= 4 * usual], [0, 1])
+
+
+def find_reward_scale(args: Args, log: Log) -> float:
+    """Unless a flag says otherwise, 1 / the rewards' deviation, so that units do not matter."""
+    scale = args.reward_scale or 1.0
+    if args.normalize_returns:
+        require_time_order(log, "drop --normalize-returns")
+        spread = np.ptp(np.bincount(log.episode, weights=log.reward))
+        require(spread > 0, "--normalize-returns needs episodes whose returns differ; drop it.")
+        return scale * (1000 / float(spread))
+    if args.reward_scale or args.reward_shift is not None:
+        return scale
+    reward = log.reward.double()
+    floor = max(reward.mean().abs() / 5, reward.abs().max() / 100)  # If constant, or sparse.
+    unit = float(max(reward.std(correction=0), floor))
+    return 1 / (unit or 1)
+
+
+# Data. The script reads whole transitions, one to a row, and guesses nothing.
+
+USE_THE_PACKAGE = "`plainrl fql` takes the same flags and reads more kinds of data"
+
+
+def open_arrays(path: str) -> Mapping:
+    require(os.path.isfile(path), f"there is no file {path}. {USE_THE_PACKAGE}.")
+    if path.lower().endswith((".h5", ".hdf5")):
+        require_package("h5py")
+        with suppress(OSError):
+            return importlib.import_module("h5py").File(path)
+    require(zipfile.is_zipfile(path), f"{path} is no whole NPZ or HDF5 file. {USE_THE_PACKAGE}.")
+    return np.load(path)
+
+
+def read_array(data: Mapping, *names: str) -> np.ndarray:
+    """The first of these arrays that the data has, as float32 [rows, width]."""
+    present = [name for name in names if name in data]
+    require(present, f"the data has no array called {' or '.join(names)}. {USE_THE_PACKAGE}.")
+    name = present[0]
+    try:
+        array = np.ascontiguousarray(data[name], np.float32)
+        rows = array.reshape(len(array), -1)
+    except Exception as error:  # A damaged file fails in many ways.
+        raise UsageError(f"cannot read {name} ({error}). {USE_THE_PACKAGE}.") from None
+    require(array.ndim <= 2, f"{name} has the shape {array.shape}. {USE_THE_PACKAGE}.")
+    is_finite = np.isfinite(rows).all(1)
+    require(is_finite.all(), f"{name} is not finite in row {is_finite.argmin()}; fix that row.")
+    return rows
+
+
+def read_log(args: Args, data: Mapping) -> Log:
+    require(not np.any(data.get("discrete_action")), "the actions are ids; use bcq_discrete.py.")
+    obs = read_array(data, "observations", "states")
+    terminated, ends = read_ends(args, data)
+    next_obs = obs  # If every row is a terminal, it is never used.
+    if not terminated.all():
+        next_obs = read_array(data, "next_observations", "next_states")
+    action = read_array(data, "actions")
+    reward = read_array(data, "rewards").ravel()
+    columns = (obs, action, reward, next_obs, terminated.astype(np.float32))
+    fits = obs.shape == next_obs.shape and len(set(map(len, columns))) == 1
+    require(fits, f"the arrays do not all have one row for each step. {USE_THE_PACKAGE}.")
+    is_written = any(column[-2:].any() for column in columns)
+    require(is_written, f"the data ends in rows of zeros. {USE_THE_PACKAGE}.")
+    say(f"Training on {len(obs):,} transitions, of which {terminated.sum():,} are terminals")
+    episode = np.cumsum(ends) - ends
+    return Log(*map(torch.from_numpy, (*columns, episode)))
+
+
+def read_ends(args: Args, data: Mapping) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows are terminals, and which are flagged as an episode's end of either kind.
+
+    After a time limit there is a future, and after a terminal none. Mixing them up biases values.
+    """
+    terminated = read_array(data, "terminations", "terminals", "dones").ravel() > 0
+    truncated = np.zeros_like(terminated)
+    if "truncations" in data or "timeouts" in data:
+        truncated = read_array(data, "truncations", "timeouts").ravel() > 0
+    ends = terminated | truncated
+    if args.episode_ends != "auto":
+        return ends & (args.episode_ends == "terminal"), ends
+    if "terminations" in data and "truncations" in data:  # Only these two leave no doubt.
+        return terminated, ends
+
+    lengths = np.diff(np.flatnonzero(ends), prepend=-1)
+    longest = lengths.max(initial=0)
+    if args.time_limit:
+        is_in_doubt = longest > args.time_limit
+        terminated[ends] &= lengths < args.time_limit
+    elif truncated.any():
+        is_in_doubt = (terminated & truncated).any()
+    else:
+        is_in_doubt = longest > 1 and (lengths == longest).sum() > 1
+    problem = f"the longest episode has {longest} steps, and some terminals may be time limits"
+    remedy = "Give their --time-limit, or --episode-ends terminal if they are not"
+    require(not is_in_doubt, f"{problem}. {remedy}. {USE_THE_PACKAGE}.")
+    return terminated, ends
+
+
+def require_time_order(log: Log, remedy: str) -> None:
+    """Within an episode, each row must start where the one before it led."""
+    rounding = 0.05 * log.obs[:: 1 + len(log.obs) // 1000].float().std(0, correction=0)
+    goes_on = torch.nonzero(log.episode[1:] == log.episode[:-1]).flatten()
+    for rows in goes_on.split(1024):
+        follows = (log.next_obs[rows].float() - log.obs[rows + 1]).abs() <= rounding
+        require(follows.all(), f"the rows are not in time order; {remedy}. {USE_THE_PACKAGE}.")
+
+
+def notes_on(log: Log, data: Mapping) -> dict:
+    """What the run folder keeps about the data. `plainrl convert` wrote the notes and names."""
+    notes = json.loads(str(data.get("plainrl", "{}")))
+    for name in {"obs_names", "action_names"} & set(data):
+        notes[name] = np.asarray(data[name], str).tolist()
+    digest = hashlib.sha256()
+    for column in (log.obs, log.action, log.reward, log.terminated):
+        digest.update(column.numpy().data)
+    return notes | {"transitions": len(log.obs), "data_checksum": digest.hexdigest()[:16]}
+
+
+def random_steps(env: gym.Env, seed: int, count: int = 100_000) -> dict[str, np.ndarray]:
+    """A log to try the script on. Gaussian actions explore more than uniform ones."""
+    low, high = box_limits(env)
+    require((high - low < 1e30).all(), "random actions need finite limits; give a --dataset.")
+    rng = np.random.default_rng(seed)
+    actions = rng.normal((low + high) / 2, (high - low) / 2, (count, len(low))).clip(low, high)
+    say(f"No --dataset: collecting {count:,} steps of a random policy.")
+    rows = []
+    obs, _ = env.reset(seed=seed)
+    for action in actions:
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        rows.append((obs, action, reward, next_obs, terminated, truncated))
+        obs = next_obs
+        if terminated or truncated:
+            obs, _ = env.reset()
+    names = ("states", "actions", "rewards", "next_states", "terminations", "truncations")
+    columns = map(np.array, zip(*rows, strict=True))
+    return dict(zip(names, columns, strict=True))
+
+
+# Environments and evaluation
+
+
+def open_env(args: Args, env: Callable | None) -> gym.Env:
+    """make_env's environment, with flat observations and actions."""
+    sys.path.append(os.getcwd())  # For --env-id module:Name-v0.
+    try:
+        made = make_env(args, env)
+        made.reset(seed=0)  # Some set their spaces only then.
+    except (gym.error.Error, ImportError) as error:
+        raise UsageError(f"cannot make the environment ({error}); check --env-id.") from None
+    except (Exception, SystemExit) as error:
+        remedy = "It must take the --env-kwargs, and its reset must take a seed"
+        raise UsageError(f"the environment failed to start ({error!r}). {remedy}.") from error
+
+    actions = made.action_space
+    is_float = isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"
+    remedy = "make them a Box of floats in make_env. A single Discrete needs bcq_discrete.py"
+    require(is_float, f"the actions are {actions}; {remedy}.")
+    space = made.observation_space
+    try:
+        gym.spaces.flatdim(space)
+    except (ValueError, NotImplementedError):
+        raise UsageError(f"{space} has no fixed size; filter or pad it in make_env.") from None
+    if args.dataset and isinstance(space, gym.spaces.Dict):
+        require(list(space) == sorted(space), f"{list(space)} is not sorted. {USE_THE_PACKAGE}.")
+    if not isinstance(space, gym.spaces.Box):  # This casts, so a Box is better left alone.
+        made = gym.wrappers.FlattenObservation(made)
+    flat: Any = FlatEnv(made)
+    flat.close = weakref.finalize(flat, made.close)  # It closes once, even if the run is refused.
+    return flat
+
+
+class FlatEnv(gym.ObservationWrapper):
+    """Takes flat actions, and gives flat arrays and plain numbers. All must be finite."""
+
+    def observation(self, obs: Any) -> np.ndarray:
+        row = np.asarray(obs, np.float32).flatten()  # A copy: some environments reuse their array.
+        require(math.isfinite(row.sum()), "an observation is not finite")
+        return row
+
+    def step(self, action: np.ndarray) -> tuple:
+        require(math.isfinite(sum(action.flat)), "an action is not finite")  # It may move a robot.
+        space: Any = self.action_space
+        action = np.array(action, space.dtype).reshape(space.shape)[()]
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        reward = float(np.asarray(reward).item())
+        require(math.isfinite(reward), "a reward is not finite")
+        return self.observation(obs), reward, bool(terminated), bool(truncated), info
+
+
+def frozen(policy: Policy) -> Policy:
+    """A copy on the CPU, for evaluating and exporting."""
+    return copy.deepcopy(policy).cpu().eval().requires_grad_(False)
+
+
+def evaluate(agent: Agent, env: gym.Env, episodes: int) -> dict[str, float]:
+    """Play the same seeded episodes every time."""
+    policy = frozen(agent.policy)
+    time_limit = getattr(env.spec, "max_episode_steps", None) or 30_000  # An episode may never end.
+    returns = np.zeros(episodes)
+    lengths = np.zeros(episodes)
+    successes = {}
+    for episode in range(episodes):
+        obs, _ = env.reset(seed=1_000_000 + episode)
+        history = deque([obs] * agent.args.cond_steps, maxlen=agent.args.cond_steps)
+        chunk: list[np.ndarray] = []
+        for _ in range(time_limit):
+            if not chunk:
+                actions = policy(torch.from_numpy(np.array([history])))
+                chunk = list(actions.view(policy.act_steps, -1).numpy())
+            obs, reward, terminated, truncated, info = env.step(chunk.pop(0))
+            history.append(obs)
+            returns[episode] += reward
+            lengths[episode] += 1
+            success = info.get("is_success", info.get("success"))
+            if success is not None:
+                successes[episode] = np.asarray(success).all()
+            if terminated or truncated:
+                break
+    scores = {
+        "eval_return": returns.mean(),
+        "eval_return_std": returns.std(),
+        "eval_length": lengths.mean(),
+    }
+    if successes:
+        scores["eval_success"] = sum(successes.values()) / episodes
+    return scores
+
+
+# The run folder
+
+FORMAT_VERSION = 4
+# Read now, since the file may be edited during the run. A notebook has none.
+SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""
+CHECKSUM = hashlib.sha256(SOURCE).hexdigest()[:16]
+MAY_CHANGE_ON_RESUME = {
+    *("steps", "resume", "run_dir", "dataset", "device", "threads", "compile", "precision"),
+    *("log_freq", "save_freq", "eval_freq", "eval_episodes", "eval_epsilon", "keep_checkpoints"),
+    *("workers", "track", "wandb_project_name", "wandb_entity", "wandb_id"),
+    *("script", "script_checksum", "script_libraries"),
+}
+AS_BEGUN = "Resume it with its own flags, data and script, and through `plainrl` if it began so"
+CLEANRL_TAGS = {  # TensorBoard gets these metrics under CleanRL's names too, so that runs overlay.
+    "steps_per_second": "charts/SPS",
+    "q_loss": "losses/q_loss",
+    "flow_loss": "losses/flow_loss",
+    "distill_loss": "losses/distill_loss",
+    "actor_loss": "losses/actor_loss",
+}
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A reader finds the whole old file or the whole new one, whenever the process dies."""
+    unfinished = path.with_name(".partial")
+    with open(unfinished, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+
+
+def write_state(path: Path, state: dict) -> None:
+    """Loading never unpickles, so whatever would need that is refused now."""
+    content = io.BytesIO()
+    torch.save(state, content)
+    content.seek(0)
+    kinds = torch.serialization.get_unsafe_globals_in_checkpoint(content)
+    require(not kinds, f"a checkpoint cannot hold {kinds}; use tensors, lists and numbers.")
+    write_whole(path, content.getvalue())
+
+
+def read_state(path: Path) -> dict:
+    """Empty if the file is damaged. torch.save writes checksums, but torch.load ignores them."""
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if archive.testzip() is None:
+            return torch.load(path, map_location="cpu", weights_only=True)
+    say(f"Warning: {path} is damaged or missing.")
+    return {}
+
+
+class Run(ExitStack):
+    """Counts the steps, and keeps the settings, log, checkpoints and policies in one folder.
+
+    A checkpoint holds the agent, and each of `parts`: anything with a state_dict.
+    """
+
+    def __init__(
+        self, args: Args, agent: Agent, eval_env: gym.Env | None, notes: dict, **parts: Any
+    ) -> None:
+        super().__init__()
+        self.args = args
+        self.agent = agent
+        self.eval_env = eval_env and self.enter_context(eval_env)
+        self.notes = notes
+        self.parts = parts
+        for name, value in vars(agent).items():  # What the agent's own state_dict leaves out.
+            is_bare = isinstance(value, Tensor | np.ndarray)
+            require(not is_bare, f"agent.{name} would not be saved; make it an nn.Buffer.")
+            if hasattr(value, "state_dict"):  # Such as an optimiser of torch.optim.
+                self.parts[name] = value
+        settings = {
+            "algorithm": ALGORITHM,
+            **asdict(args),
+            "data_checksum": notes.get("data_checksum"),
+            "script_checksum": CHECKSUM,
+            "wandb_id": os.urandom(4).hex(),
+        }
+        self.settings = json.loads(json.dumps(settings, default=str))
+        self.step = 0
+        self.stop_signal = 0
+        self.rows: dict[int, dict] = {}  # The log, by step.
+        self.columns: list[str] = []  # Of the CSV file.
+
+        name = f"{ALGORITHM}_seed{args.seed}_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}"
+        self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
+        self.check_folder()
+        if self.checkpoints():
+            self.restore(self.read_newest())
+        self.open_folder()
+        self.catch_signals()
+        self.logged_step = self.step
+        self.logged_time = time.time()
+        self.start_time = time.time() - self.latest().get("seconds", 0.0)
+
+    def check_folder(self) -> None:
+        """Only a run that saved nothing may be overwritten."""
+        has_begun = (self.folder / "checkpoints").exists()
+        require(has_begun or not self.args.resume, "--resume needs the --run-dir of a run.")
+        if self.checkpoints():
+            require(self.args.resume, f"{self.folder} holds a run; add --resume to go on.")
+        else:
+            for name in ["policy.pt2"] if has_begun else ["policy.pt2", "script.py"]:
+                path = self.folder / name
+                require(not path.exists(), f"{path} would be lost; choose another --run-dir.")
+
+    def open_folder(self) -> None:
+        if self.args.track:
+            require_package("wandb")
+        (self.folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+        lock = self.folder / ".lock"
+        try:
+            self.enter_context(filelock.FileLock(lock, timeout=0))
+        except filelock.Timeout:
+            raise UsageError(f"another process has this run. If none does, delete {lock}") from None
+        write_whole(self.folder / "args.json", json.dumps(self.settings, indent=2).encode())
+        write_whole(self.folder / "script.py", SOURCE)
+        write_whole(self.folder / f"checkpoints/script_{CHECKSUM}.py", SOURCE)  # It outlasts edits.
+        if self.args.track:
+            self.start_wandb()
+        self.board = self.enter_context(SummaryWriter(self.folder, purge_step=self.step + 1))
+        say(f"Running in {self.folder} at step {self.step:,}, on {self.args.device}")
+
+    def start_wandb(self) -> None:
+        tracker = importlib.import_module("wandb").init(
+            project=self.args.wandb_project_name,
+            entity=self.args.wandb_entity,
+            name=self.folder.name,
+            id=self.settings["wandb_id"],
+            resume="allow",
+            config=self.settings,
+            sync_tensorboard=True,
+        )
+        self.enter_context(tracker)
+
+    def catch_signals(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)  # Windows has no SIGHUP, and nohup ignores it.
+            if number and signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, self.stop_soon)
+                self.callback(signal.signal, number, previous)
+
+    def stop_soon(self, number: int, frame: object) -> None:
+        """The first signal lets the step finish. A second one does not wait."""
+        if not self.stop_signal:
+            self.stop_signal = number
+            self.signal_time = time.time()
+        elif time.time() > self.signal_time + 0.2:  # A closing terminal sends two at once.
+            self.stop_if_signalled()
+
+    def stop_if_signalled(self) -> None:
+        if self.stop_signal:
+            raise Interrupted(self.stop_signal, self.folder)
+
+    def steps(self) -> Iterator[int]:
+        """Each step that is left. After a signal, it saves between two steps, and stops."""
+        with tqdm(total=self.args.steps, initial=self.step, disable=None) as bar:
+            while self.step < self.args.steps:
+                self.step += 1
+                yield self.step
+                bar.update()
+                if self.stop_signal:
+                    self.save(self.step)
+                    self.stop_if_signalled()
+
+    def due(self, *intervals: int) -> bool:
+        """Whether this step is the last, or a multiple of one of the intervals."""
+        return self.step == self.args.steps or any(n and self.step % n == 0 for n in intervals)
+
+    @contextmanager
+    def saving_on_failure(self, whole_step: int) -> Iterator[None]:
+        """For acting in an environment. No update is under way then, so the run can be saved."""
+        try:
+            yield
+        except (Exception, SystemExit, Interrupted) as error:
+            if whole_step > 0:
+                self.save(whole_step)
+            self.stop_if_signalled()
+            message = f"the environment or the policy failed ({error!r}); fix that, then --resume."
+            raise TrainingError(message) from error
+
+    def evaluate(self, step: int) -> None:
+        """Score the weights of this step, with random numbers of its own. Keep the best policy."""
+        if self.eval_env is None:
+            return
+        with self.saving_on_failure(step):
+            with torch.random.fork_rng([]), torch.inference_mode():
+                torch.default_generator.manual_seed(0)
+                scores = evaluate(self.agent, self.eval_env, self.args.eval_episodes)
+            if scores["eval_return"] > self.best_return():
+                self.export("policy_best.pt2")
+        self.log(step, scores)
+
+    def best_return(self) -> float:
+        returns = [row["eval_return"] for row in self.rows.values() if "eval_return" in row]
+        return max(returns, default=-math.inf)
+
+    def latest(self) -> dict[str, float]:
+        """Each metric's last value."""
+        return {name: value for row in self.rows.values() for name, value in row.items()}
+
+    def log(self, step: int, metrics: Mapping) -> None:
+        """Add to a step's row, in TensorBoard, on the screen and in the CSV file."""
+        values = {}
+        for name, value in metrics.items():
+            values[name] = torch.as_tensor(value, dtype=torch.float64).mean().item()
+            if name.endswith("loss") and not math.isfinite(values[name]):
+                raise TrainingError(f"{name} is not finite at step {step:,}; lower --lr.")
+        is_new_row = step not in self.rows
+        if is_new_row:
+            now = time.time()
+            values["seconds"] = now - self.start_time
+            values["steps_per_second"] = (step - self.logged_step) / (now - self.logged_time + 1e-9)
+            self.rows[step] = {"step": step}
+        self.rows[step].update(values)
+
+        for name, value in values.items():
+            self.board.add_scalar(name, value, step)
+            if name in CLEANRL_TAGS:
+                self.board.add_scalar(CLEANRL_TAGS[name], value, step)
+        self.board.flush()
+        cells = [f"{name} {value:.5g}" for name, value in values.items()]
+        say(f"step {step:,}: {', '.join(cells)}")
+        if is_new_row and set(values) <= set(self.columns):
+            with open(self.folder / "training_log.csv", "a", newline="") as file:
+                csv.DictWriter(file, self.columns).writerow(self.rows[step])
+        else:
+            self.write_whole_log()
+        self.logged_step = step
+        self.logged_time = time.time()
+
+    def write_whole_log(self) -> None:
+        self.columns = list(self.latest())
+        text = io.StringIO()
+        table = csv.DictWriter(text, self.columns)
+        table.writeheader()
+        table.writerows(self.rows.values())
+        write_whole(self.folder / "training_log.csv", text.getvalue().encode())
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, the newest first."""
+        paths = self.folder.glob("checkpoints/step_*.pt")
+        steps = [(int(path.stem[5:]), path) for path in paths if path.stem[5:].isdecimal()]
+        return dict(sorted(steps, reverse=True))
+
+    def identity(self) -> dict:
+        return {
+            "format_version": FORMAT_VERSION,
+            "settings": self.settings,
+            "spaces": asdict(self.agent.spaces),
+            "layers": str(self.agent),
+        }
+
+    def save(self, step: int) -> None:
+        if any(weight.isnan().any() for weight in self.agent.parameters()):
+            raise TrainingError(f"a weight is NaN at step {step:,}; lower --lr.")
+        checkpoint = self.identity() | {
+            "step": step,
+            "agent": {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()},
+            "parts": {name: part.state_dict() for name, part in self.parts.items()},
+            "notes": self.notes,
+            "log": json.dumps(list(self.rows.values())),
+            "rng": torch.get_rng_state(),
+        }
+        if self.args.device != "cpu":
+            checkpoint["cuda_rng"] = torch.cuda.get_rng_state()
+        write_state(self.folder / "checkpoints" / f"step_{step}.pt", checkpoint)
+        if self.args.keep_checkpoints:
+            saved = [path for other, path in self.checkpoints().items() if other <= step]
+            for path in saved[self.args.keep_checkpoints :]:
+                path.unlink()
+
+    def read_newest(self) -> dict:
+        """The newest checkpoint that is intact."""
+        for checkpoint in map(read_state, self.checkpoints().values()):
+            if checkpoint:
+                return checkpoint
+        raise UsageError(f"every checkpoint in {self.folder} is damaged; start a new run.")
+
+    def restore(self, checkpoint: dict) -> None:
+        is_current = checkpoint["format_version"] == FORMAT_VERSION
+        require(is_current, f"another release made this run; run: plainrl upgrade {self.folder}")
+        for name, then in checkpoint["settings"].items():
+            fits = self.settings.get(name) == then or name in MAY_CHANGE_ON_RESUME
+            require(fits, f"{name} was {then}, not {self.settings.get(name)}. {AS_BEGUN}.")
+        has_layers = checkpoint["layers"] == self.identity()["layers"]
+        require(has_layers, f"the run's agent had other layers. {AS_BEGUN}.")
+        self.step = checkpoint["step"]
+        require(self.step <= self.args.steps, f"the run is at step {self.step}; raise --steps.")
+        if checkpoint["settings"].get("script_checksum") != CHECKSUM:
+            say("Warning: the run goes on with another script. Its earlier one is in checkpoints/.")
+        self.agent.load_state_dict(checkpoint["agent"])
+        for name, part in self.parts.items():
+            part.load_state_dict(checkpoint["parts"][name])
+        self.agent.spaces = Spaces(**checkpoint["spaces"])
+        self.notes = checkpoint["notes"] | self.notes
+        self.settings["wandb_id"] = checkpoint["settings"]["wandb_id"]
+        self.rows = {row["step"]: row for row in json.loads(checkpoint["log"])}
+        torch.set_rng_state(checkpoint["rng"])
+        if "cuda_rng" in checkpoint and self.args.device != "cpu":
+            torch.cuda.set_rng_state(checkpoint["cuda_rng"])
+
+    def export(self, name: str) -> None:
+        """A file that acts on any batch of raw observations, and needs only torch."""
+        policy = frozen(self.agent.policy)
+        any_batch = {0: torch.export.Dim("batch")}
+        obs = torch.zeros(2, *policy.obs_shape)
+        program = torch.export.export(policy, (obs,), dynamic_shapes=[any_batch])
+        for node in program.graph.nodes:  # A policy that is handed on names none of your folders.
+            node.meta.pop("stack_trace", None)
+        settings = dict(self.settings)
+        for key in ("dataset", "run_dir", "run"):
+            if settings.get(key):
+                settings[key] = Path(settings[key]).name
+        about = self.notes | self.identity() | {"settings": settings}
+        content = io.BytesIO()
+        torch.export.save(program, content, extra_files={"policy.json": json.dumps(about)})
+        write_whole(self.folder / name, content.getvalue())
+
+    def finish(self) -> dict:
+        if "eval_return" not in self.rows.get(self.step, {}):
+            self.evaluate(self.step)
+        self.export("policy.pt2")
+        self.write_whole_log()  # A resumed run may end before rows that an earlier try wrote.
+        summary = {"steps": self.step, "run_dir": str(self.folder), "compiled": self.args.compile}
+        if self.eval_env:
+            summary["best_eval_return"] = self.best_return()
+        summary |= self.latest() | self.notes
+        write_whole(self.folder / "summary.json", json.dumps(summary, indent=2).encode())
+        say(f"The policy, checkpoints, logs and summary are in {self.folder}")
+        return summary
+
+
+# The command line
+
+JsonFlag = Annotated[
+    dict,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="JSON",
+        instance_from_str=lambda words: json.loads(words[0]),
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [json.dumps(value)],
+    ),
+]
+
+
+def as_flags(settings: Mapping) -> list[str]:
+    """Settings from a file as the words of a command line, so that tyro checks them too."""
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        elif isinstance(value, dict):
+            words.append(f"--{name}={json.dumps(value)}")
+        elif isinstance(value, float) and value.is_integer():  # TOML's 1e6 is a float.
+            words.append(f"--{name}={int(value)}")
+        else:
+            words.append(f"--{name}={value}")
+    return words
+
+
+def check_import(env_id: str, folder: Path) -> None:
+    """Someone else's run must not make us import a module from its own folder."""
+    module = env_id.rpartition(":")[0].replace(".", "/")
+    for root in {".", *sys.path} - {str(folder)}:  # Whoever starts RUN/script.py trusts RUN.
+        is_inside = module and Path(root, module).resolve().is_relative_to(folder)
+        require(not is_inside, f"{env_id} may lie in the run; if you trust it, give that --env-id.")
+
+
+def parse_args(words: list[str]) -> Args:
+    """Flags override each --config FILE.toml, and those a resumed run's own settings."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", action="append", default=[])
+    known, words = parser.parse_known_args(words)
+    for path in reversed(known.config):
+        try:
+            words = as_flags(tomllib.loads(Path(path).read_text("utf-8-sig"))) + words
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot read --config {path} ({error}); give a TOML file.") from None
+    description = f"{__doc__}\n--config FILE.toml reads settings from a file."
+    args = tyro.cli(Args, args=words, description=description)
+    if args.resume and args.run_dir:
+        with suppress(OSError, ValueError):  # Then the checkpoint names any setting that differs.
+            saved = json.loads(Path(args.run_dir, "args.json").read_text())
+            own = {name: saved[name] for name in asdict(args) if name in saved}
+            resumed = tyro.cli(Args, args=as_flags(own) + words)
+            if not args.env_id:
+                check_import(str(resumed.env_id), Path(args.run_dir).resolve())
+            return resumed
+    return args
+
+
+def main() -> None:
+    try:
+        train(parse_args(sys.argv[1:]))
+    except (UsageError, TrainingError, OSError) as error:
+        if error.__cause__:  # It came from the user's own environment.
+            traceback.print_exception(error.__cause__)
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except Interrupted as stop:
+        number, folder = stop.args
+        say(f"Stopped. To go on, give: --resume --run-dir {shlex.quote(str(folder))}")
+        sys.exit(128 + number)
+
+
+if __name__ == "__main__":
+    main()
