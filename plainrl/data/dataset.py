@@ -141,13 +141,6 @@ def drop_rows(data: Dataset, rows: np.ndarray) -> None:
     data.dropped += len(keep) - len(data.obs)
 
 
-def episode_rows(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """For every row, the first and the last row of its episode. A shuffled row stands alone."""
-    starts = episode_starts(data.terminated | data.truncated | (data.returns is None))
-    lengths = np.diff(starts, append=len(data.obs))
-    return np.repeat(starts, lengths), np.repeat(starts + lengths - 1, lengths)
-
-
 def mean_and_deviation(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of each column, in float64 and without a copy of the whole table."""
     mean, pieces = table.mean(0, dtype=float), np.array_split(table, 1 + table.size // 1_000_000)
