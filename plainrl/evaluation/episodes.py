@@ -47,8 +47,7 @@ class Episodes:
         self.q_limits = self.return_range(steady, math.inf)
         self.limits = self.return_range(steady, time_limit or math.inf)
 
-        age = stretches(log.starts, log.lengths).age
-        earned = torch.segment_reduce(settings.gamma**age * log.reward, "sum", lengths=log.lengths)
+        earned = torch.cat([*map(self.returns, log.starts.split(100), log.lengths.split(100))])
         value = float(earned.mean())
         error = 2 * earned.std(correction=0) / len(earned) ** 0.5
         self.own: Row = {"method": "fqe", "value": value, "value_interval": self.interval(value, error)}
@@ -59,6 +58,11 @@ class Episodes:
         usual = steady.sum() / max(log.size - len(ends), 1)
         prizes = (log.reward[ends] - usual).abs() * ended
         self.haste = float((prizes * (1 - settings.gamma ** (log.lengths - 1))).mean())
+
+    def returns(self, starts: Tensor, lengths: Tensor) -> Tensor:
+        """The discounted returns of some logged episodes."""
+        rows, age, _ = stretches(starts, lengths)
+        return torch.segment_reduce(self.settings.gamma**age * self.log.reward[rows], "sum", lengths=lengths)
 
     def return_range(self, steady: Tensor, steps: float) -> Interval:
         """What an episode of at most so many steps can return. An end that the log lacks may pay 0."""
