@@ -81,8 +81,8 @@ def find_ends(
         ordered = within.sum() <= len(within) / 2
         end[:-1] |= jump & ordered
     starts = episode_starts(end)
-    clock = np.cumsum(np.ones(len(obs), int) + lost)
-    age = clock + 1 - np.repeat(clock[starts], np.diff(starts, append=len(obs)))
+    age = np.cumsum(np.ones(len(obs), int) + lost)
+    age -= np.repeat(age[starts] - 1, np.diff(starts, append=len(obs)))
     if not ordered:
         say("The rows are shuffled: episode returns are left out, and no time limit can be applied.")
         if episode_ends != "auto" or unsaid:

@@ -113,7 +113,9 @@ def make_transitions(
         keep = ~flags.get("terminated", terminated) | terminated | (obs != next_obs).any(1)
         next_obs = next_obs[keep]
     require(len(next_obs), "no row has a successor, so there are no transitions; add next_observations.")
-    last = end[keep] | (np.diff(np.arange(rows)[keep], append=rows + 1) > 1) & ends.ordered
+    dropped = np.ones(rows + 1, bool)
+    dropped[:-1][keep] = False
+    last = (end | dropped[1:] & ends.ordered)[keep]
     discrete = bool(np.any(arrays.get("discrete_action", False)))
     terminated = terminated[keep]
     data = Dataset(
