@@ -73,23 +73,26 @@ class Support:
         unusual = (log.encode(obs, action) - usual) / self.spread
         return states, torch.where(self.switch, (10 * action / log.span).flatten(1), unusual)
 
-    def nearest(self, rows: Tensor, obs: Tensor, action: Tensor) -> list[Tensor]:
+    def nearest(self, rows: Tensor, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The ways, their distances in spreads, and the column that differs most."""
-        pieces = []
-        for some in torch.arange(len(rows)).split(250):
+        ways = torch.zeros(len(rows), min(WAYS, len(self.rows)), dtype=torch.long)
+        distances = torch.zeros(ways.shape)
+        columns = torch.zeros_like(rows)
+        for some in torch.arange(len(rows)).split(100):
             states, unusual = self.describe(obs[some], action[some])
             apart = torch.cdist(states, self.states)
             # The moments around a row share its operator's slips, and a policy may know it by heart.
-            apart[(self.place(rows[some])[:, None] - self.places).abs() <= MOMENT] = torch.inf
+            steps_apart = self.place(rows[some])[:, None] - self.places
+            apart.masked_fill_(steps_apart.abs_() <= MOMENT, torch.inf)
             apart, near = apart.topk(min(self.count, len(self.rows)), largest=False)
             gaps = (self.unusual[near] - unusual[:, None]).abs()
-            gaps[self.switch & (gaps >= 1)] = torch.inf
+            gaps.masked_fill_(self.switch & (gaps >= 1), torch.inf)
             distance = gaps.norm(dim=-1).where(apart.isfinite(), torch.inf)
-            distance, order = distance.sort(stable=True)  # Ties go to the nearer states.
-            order = order[:, :WAYS]
-            column = gaps[torch.arange(len(some)), order[:, -1]].argmax(1)
-            pieces.append((near.gather(1, order), distance[:, :WAYS], column))
-        return [torch.cat(each) for each in zip(*pieces, strict=True)]
+            order = distance.argsort(stable=True)[:, :WAYS]  # Ties go to the nearer states.
+            ways[some] = near.gather(1, order)
+            distances[some] = distance.gather(1, order)
+            columns[some] = gaps[torch.arange(len(some)), order[:, -1]].argmax(1)
+        return ways, distances, columns
 
     def match(self, rows: Tensor, obs: Tensor, action: Tensor) -> Match:
         """`rows` are the logged moments at which these actions are taken."""
