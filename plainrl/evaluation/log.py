@@ -63,6 +63,7 @@ class Log:
         self.block_size = min(200, 1 + self.size // 20)  # Fits hold rows out in blocks.
         drawn = np.random.default_rng(seed).choice(self.size, min(self.size, 100_000), replace=False)
         self.drawn = torch.from_numpy(drawn)
+        self.budget = min(len(self.sample()), 20_000)  # About how many rows a simulator plays.
 
         self.reward_range = np.array([data.reward.min(), data.reward.max()], float)
         self.low = torch.minimum(self.obs.amin(0), self.next_obs.amin(0))
@@ -87,6 +88,12 @@ class Log:
     def sample(self, cond_steps: int = 1) -> Tensor:
         """Rows in random order: all of a small log, and a few megabytes of a large one."""
         return self.drawn[: max(2000, 2_000_000 // (cond_steps * self.obs_dim))]
+
+    def some_stretches(self, starts: Tensor, lengths: Tensor) -> Stretches:
+        """As many of these as the budget allows, chosen at random and kept in time order."""
+        count = math.ceil(self.budget / lengths.float().mean())
+        chosen = torch.randperm(len(starts))[:count].sort().values
+        return stretches(starts[chosen], lengths[chosen])
 
     def fold(self, rows: Tensor, members: int) -> Tensor:
         """For each row, the member of an ensemble that is fitted without it."""

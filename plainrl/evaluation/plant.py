@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plainrl.evaluation.log import Log, Stretches, stretches
+from plainrl.evaluation.log import Log
 from plainrl.evaluation.simulator import MEMBERS, Played, Simulator
+from plainrl.evaluation.simulator_checks import check
 from plainrl.evaluation.support import MOST_OFF_LOG, Support
 from plainrl.evaluation.verdict import Estimate, Interval, Row
 from plainrl.runs.policies import SavedPolicy
 
 FEWEST_ROWS = 200
-MOST_MISFIT = 0.5  # In deviations of a column. A simulator that errs more in a replay has failed.
 
 
 class Plant:
@@ -26,17 +26,16 @@ class Plant:
         self.log = log
         self.support = Support(log)
         self.simulator = Simulator(log, steps)
-        self.budget = min(len(log.sample()), 20_000)  # About how many rows are played.
 
+        # A stretch is an episode, or a part of a long episode or recording.
         starts = log.starts if has_resets(log) else log.starts[:1]
-        longest = min(math.ceil(self.budget / 10), 1000)
+        longest = min(math.ceil(log.budget / 10), 1000)
         cuts = torch.arange(0, log.size, longest)
         age = cuts - starts[torch.searchsorted(starts, cuts, right=True) - 1]
         starts = torch.cat([starts, cuts[age >= longest]]).sort().values
-        self.stretches = self.choose(starts, starts.diff(append=torch.tensor([log.size])))
+        self.stretches = log.some_stretches(starts, starts.diff(append=torch.tensor([log.size])))
         self.noise = self.simulator.disturbances(self.stretches)
-        self.misfit = self.replay_errors()
-        self.failure = self.check()
+        self.misfit, self.failure = check(self.simulator, self.stretches, self.noise)
 
         rows = self.stretches.rows[None]  # As if by one member.
         self.logged = Played(log.obs[rows], log.action[rows], log.reward[rows])
@@ -49,64 +48,6 @@ class Plant:
         self.own["value_interval"] = self.interval(self.value, self.luck)
         self.own["uninfluenced"] = list(compress(log.obs_names, ~self.simulator.influenced))
         self.own |= self.columns(self.logged)
-
-    def choose(self, starts: Tensor, lengths: Tensor) -> Stretches:
-        """As many of these stretches as the budget allows, at random and in time order."""
-        count = math.ceil(self.budget / lengths.float().mean())
-        chosen = torch.randperm(len(starts))[:count].sort().values
-        return stretches(starts[chosen], lengths[chosen])
-
-    def check(self) -> str:
-        """Why the simulator cannot be trusted. It is empty if it can."""
-        names = [*self.log.obs_names, "the reward"]
-        if not self.misfit.max() <= MOST_MISFIT:
-            return f"it gets {names[self.misfit.argmax()]} wrong in a replay of rows that it never saw"
-        late = self.late_effects()
-        if late.max() > max(0.01, 30 / len(self.stretches.rows)):  # Chance alone can give the second.
-            memory = len(self.simulator.lags)
-            return f"{names[late.argmax()]} reacts to actions more than {memory} steps later; log less often"
-        return ""
-
-    def late_effects(self) -> Tensor:
-        """The share of each outcome's variance that follows an action's change after a long delay.
-
-        The simulator would take such an effect for a disturbance, and no replay would show that.
-        """
-        rows = self.stretches.rows
-        noise = self.simulator.unseen(self.noise, rows) / self.simulator.outcome(rows).std(0)
-        spectrum = torch.fft.rfft(noise.T, 2 * len(rows))
-        shares = []
-        for change in self.log.action[rows].diff(dim=0).sign().T:
-            by_delay = torch.fft.irfft(spectrum * torch.fft.rfft(change, 2 * len(rows)).conj())
-            late = by_delay[:, 1 + len(self.simulator.lags) : len(rows) // 4].square().amax(1)
-            shares.append(late / change.square().sum() / len(rows))
-        return torch.stack(shares).nan_to_num(posinf=0).amax(0)
-
-    def replay_errors(self) -> Tensor:
-        """For each observation and the reward, how far a replay of the logged actions strays.
-
-        Each block of the log is replayed twice by the member that never saw it, with random
-        disturbances. Only what goes beyond the difference between the two is the simulator's fault.
-        """
-        log = self.log
-        simulator = self.simulator
-        starts = torch.arange(0, log.size, log.block_size)
-        left = (log.starts + log.lengths)[log.episode_of(starts)] - starts
-        blocks = self.choose(starts, left.clamp(max=log.block_size))
-        rows = blocks.rows
-        noise = simulator.unseen(simulator.disturbances(blocks), rows)
-        # A block that starts within an episode first follows the log, to fill the memory.
-        follows = blocks.age < log.age(rows - blocks.age).clamp(max=len(simulator.lags))
-        replays = []
-        for _ in range(2):
-            shuffled = noise.where(follows[:, None], noise[torch.randperm(len(rows))])
-            obs, _, reward = simulator.play(blocks, shuffled[None])
-            replays.append(simulator.unseen(torch.dstack([obs, reward]), rows))
-        real = torch.column_stack([log.obs[rows], log.reward[rows]])
-        errors = torch.stack(replays) - real
-        chance = (replays[0] - replays[1]).square().mean(0)
-        misfit = (errors.square().mean((0, 1)) - chance).clamp(min=0).sqrt()
-        return misfit / torch.cat([log.std, log.reward.std()[None]])
 
     def estimate(self, policy: SavedPolicy) -> tuple[Estimate, Played | None]:
         """Also what the policy would have done, if the simulator can be trusted with that."""
@@ -129,8 +70,8 @@ class Plant:
         error = math.hypot(
             sampling_error(gains.mean(0)),
             4 * gains.mean(1).std(),  # The members share most of their rows, and so agree too well.
-            (0.2 + self.misfit.max()) * gain,  # They also share their mistakes.
-            1.25 * off_log * self.log.reward.std(),
+            (0.2 + self.misfit) * gain,  # They also share their mistakes.
+            (0.001 + 1.25 * off_log) * self.log.reward.std(),
         )
         value, _ = self.interval(self.value + gain, 0)
         low, high = self.interval(value, error)

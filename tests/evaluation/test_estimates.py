@@ -74,7 +74,7 @@ def test_a_figure_or_a_fit_that_cannot_be_made_is_refused(words, cause, capsys):
 )
 def test_a_log_whose_columns_have_other_names_is_refused(names, theirs, capsys):
     ours = {"obs_names": ["count"], "action_names": ["pay", "idle"]}
-    save_run("run", "td3", COUNTER, facts={"about": ours})
+    save_run("run", "td3", COUNTER, notes=ours)
     save_log(uniform_actions(20), **ours | names)
     line = refusal(capsys, evaluate, "run", "--dataset", "log.npz")
     assert theirs in line and "the same names" in line

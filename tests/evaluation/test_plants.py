@@ -118,7 +118,7 @@ def test_a_delay_that_the_simulator_cannot_follow_gives_no_verdict():
     inside = np.convolve(arriving, 0.05 * 0.95 ** np.arange(200))[: len(power), None]
     log = {"obs": inside[:-1], "next_obs": inside[1:], "actions": power[1:], "rewards": inside[1:, 0] - power[1:] / 2}
     rows, _ = judge(log, always(0.3), always(-0.3))  # The first is better, and the first steps say the opposite.
-    assert verdicts(rows) == ["unknown", "unknown"] and "more than 32 steps later" in rows[0]["reason"]
+    assert verdicts(rows) == ["unknown", "unknown"] and "later than the 32 steps" in rows[0]["reason"]
     assert "actions" not in rows[0]
 
 
