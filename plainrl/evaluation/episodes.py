@@ -17,7 +17,7 @@ from torch import Tensor
 from plainrl.evaluation.fqe import Problem, Settings, fit
 from plainrl.evaluation.log import Log, actions, history_length, stretches
 from plainrl.evaluation.support import MOST_OFF_LOG, Match, Support
-from plainrl.evaluation.verdict import Estimate, Interval, Row
+from plainrl.evaluation.verdict import WITHIN_ERROR, Estimate, Interval, Row
 from plainrl.runs.policies import SavedPolicy
 
 
@@ -152,7 +152,7 @@ class Episodes:
         elif off_log > MOST_OFF_LOG or down + up > max(sampling, fitting):
             doubt = leaving
         else:
-            doubt = "its gain is within the error of the estimate"
+            doubt = WITHIN_ERROR
         gain = (low - log_high - self.haste, high - log_low + self.haste)
         if off_log > MOST_OFF_LOG:  # The interval allows for that, but the value is only a guess.
             return Estimate(off_log, doubt, gain, None, (low, high))

@@ -15,7 +15,7 @@ from plainrl.evaluation.log import Log
 from plainrl.evaluation.simulator import MEMBERS, Played, Simulator
 from plainrl.evaluation.simulator_checks import check
 from plainrl.evaluation.support import MOST_OFF_LOG, Support
-from plainrl.evaluation.verdict import Estimate, Interval, Row
+from plainrl.evaluation.verdict import WITHIN_ERROR, Estimate, Interval, Row
 from plainrl.runs.policies import SavedPolicy
 
 FEWEST_ROWS = 200
@@ -61,24 +61,25 @@ class Plant:
         off_log = float(off.mean())
         if self.failure:
             return Estimate(off_log, f"the simulator fails its check: {self.failure}"), None
+        leaving = f"it leaves the log in {off_log:.0%} of its steps, {self.support.main_cause(match, off)}"
         if not off_log <= MOST_OFF_LOG:
-            cause = self.support.main_cause(match, off)
-            return Estimate(off_log, f"it leaves the log in {off_log:.0%} of its steps, {cause}"), None
+            return Estimate(off_log, leaving), None
 
         gains = played.reward - self.logged.reward
         gain = float(gains.mean())
+        unknown = (0.001 + 1.25 * off_log) * self.log.reward.std()
         error = math.hypot(
+            unknown,
             sampling_error(gains.mean(0)),
             4 * gains.mean(1).std(),  # The members share most of their rows, and so agree too well.
             (0.2 + self.misfit) * gain,  # They also share their mistakes.
-            (0.001 + 1.25 * off_log) * self.log.reward.std(),
         )
         value, _ = self.interval(self.value + gain, 0)
         low, high = self.interval(value, error)
         gain_interval = (low - self.value, high - self.value)
         value_interval = self.interval(value, math.hypot(error, self.luck))
         values = (self.value + gains.mean(1)).tolist()
-        doubt = "it is too close to the log to tell them apart"
+        doubt = leaving if off_log > 0.01 and unknown > 0.7 * error else WITHIN_ERROR
         return Estimate(off_log, doubt, gain_interval, value, value_interval, values), played
 
     def interval(self, value: float, error: float) -> Interval:

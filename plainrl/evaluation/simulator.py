@@ -61,13 +61,14 @@ class Simulator:
         for member in range(MEMBERS):
             seen = log.fold(rows, MEMBERS) != member
             self.correction[member] = least_squares(memory[seen].flatten(1), rest[member, seen])
-        self.influenced = self.find_influenced(rows, memory)
+        self.influenced = self.find_influenced(rows[:10_000], memory[:10_000])
 
     def find_influenced(self, rows: Tensor, memory: Tensor) -> Tensor:
         """Which observations the actions move, directly or through others. The weather is not one.
 
-        An observation is moved if shuffling the actions, and what they are known to move, makes its
-        predictions clearly worse. Only the part that the other inputs do not explain is shuffled.
+        An observation is moved if its predictions get clearly worse when the actions, and what they
+        are known to move, are swapped with those of a row that is otherwise alike. With an unlike
+        row, a set-point that follows a schedule would seem to move the clock.
         """
         outcome = self.outcome(rows)
         usual = self.unseen(self.predict(memory) - outcome, rows).square()
@@ -77,13 +78,14 @@ class Simulator:
             others = (memory * ~moved).flatten(1)
             explained = others @ least_squares(others, memory.flatten(1))
             own = moved * (memory - explained.view_as(memory))
-            shuffled = self.predict(memory - own + own.roll(1, 0))
-            harm = self.unseen(shuffled - outcome, rows).square() - usual
-            chance = 4 * harm.std(0) / len(rows) ** 0.5
-            found = (harm.mean(0) > chance.maximum(1e-3 * outcome.var(0)))[:-1]
-            if not (found & ~influenced).any():
+            swapped = self.predict(memory - own + own[twins(rows, others)])
+            harm = self.unseen(swapped - outcome, rows).square() - usual
+            matters = harm.mean(0) > 1e-3 * outcome.var(0)
+            score = harm.mean(0) / harm.std(0) * len(rows) ** 0.5
+            score = score.where(matters, 0)[:-1].masked_fill(influenced, 0)
+            if not score.max() > 5:
                 return influenced
-            influenced |= found
+            influenced |= score > score.max() / 2  # The others are tried again, with closer twins.
 
     def outcome(self, rows: Tensor) -> Tensor:
         log = self.log
@@ -143,3 +145,12 @@ class Simulator:
             next_obs = next_obs.clamp(*log.obs_range(margin=0.05))
             obs[:, now + 1] = next_obs.where(self.influenced, logged[now + 1])
         return Played(obs, action, reward)
+
+
+def twins(rows: Tensor, features: Tensor) -> Tensor:
+    """For each row, the place of the most similar one from another time."""
+    found = torch.zeros_like(rows)
+    for some in torch.arange(len(rows)).split(100):
+        apart = torch.cdist(features[some], features)
+        found[some] = apart.masked_fill_((rows[some, None] - rows).abs_() < 32, torch.inf).argmin(1)
+    return found

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 Row = dict[str, Any]  # A policy's results, as --json has them.
 Interval = tuple[float, float]
+WITHIN_ERROR = "its gain is within the error of the estimate"
 
 
 class Estimate(NamedTuple):

@@ -48,7 +48,7 @@ def test_one_recording_gives_each_policys_mean_reward_and_says_why_it_cannot_tel
     assert [warm["value"], cold["value"]] == pytest.approx(from_weather(log) + np.array([0.4, -0.4]), abs=0.03)
     assert covers(warm, 0.4) and covers(cold, -0.4) and covers(own, 0)
     assert [row["rank"] for row in rows] == [1, 2, None, None]
-    assert "too close to the log" in same["reason"] and "leaves the log in 100% of its steps" in far["reason"]
+    assert "within the error" in same["reason"] and "leaves the log in 100% of its steps" in far["reason"]
     for row in same, far:
         assert (row["value"], row["value_interval"], row["gain_interval"], row["values"]) == (None, None, None, [])
 
@@ -58,6 +58,17 @@ def test_one_recording_gives_each_policys_mean_reward_and_says_why_it_cannot_tel
     assert "actions" in same and "actions" not in far
     assert own["uninfluenced"] == ["weather"]
     assert warm["observations"]["weather"]["range"] == pytest.approx(own["observations"]["weather"]["range"], abs=0.02)
+
+
+def test_a_clock_that_the_actions_follow_is_not_taken_to_follow_them():
+    log = room(4000)
+    hour = np.arange(4001) % 48 / 2
+    price = 1.0 + ((hour >= 7) & (hour < 19))
+    log["actions"] += 2 * price[:-1, None]
+    log["observations"] = np.column_stack([log["observations"], hour[:-1], price[:-1]])
+    log["next_observations"] = np.column_stack([log["next_observations"], hour[1:], price[1:]])
+    _, own = judge(log | {"obs_names": np.array(["inside", "weather", "hour", "price"])}, steps=200)
+    assert own["uninfluenced"] == ["weather", "hour", "price"]
 
 
 def test_ids_are_played_too():
