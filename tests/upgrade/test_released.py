@@ -101,7 +101,7 @@ def test_it_is_fine_tuned_and_estimated_from_its_log(case, capsys):
     if "returns" in recorded and "/iql" in case:  # The other policies are random.
         assert float(log_rows("tuned")[0]["eval_return"]) == pytest.approx(recorded["returns"][0], abs=1e-3)
     assert plainrl("finetune", "--resume", "--run-dir", "tuned", "--steps", 4) == 0
-    assert np.isfinite(results("run", "--dataset", "data.npz", "--fqe.steps", 2)["policies"][0]["value"])
+    assert 0 <= results("run", "--dataset", "data.npz", "--fqe.steps", 2)["policies"][0]["off_log"] <= 1
     assert "trained on" not in capsys.readouterr().err
 
 
