@@ -2,7 +2,8 @@
 
 A step's outcome is the change in each observation, and the reward. A linear fit explains what it
 can of the outcome, and a network the rest. A second linear fit adds what the steps before say:
-without it, a noisy sensor makes a slow plant look as if it soon forgot what was done to it.
+without it, a noisy sensor makes a slow plant look as if it soon forgot what was done to it. That
+fit also gets products, such as a flow times a temperature, which a network gets wrong.
 """
 
 from typing import NamedTuple
@@ -45,7 +46,14 @@ class Simulator:
 
         steps = steps or min(max(len(rows) // 2, 300), 4000)
         minimize(self.net, loss, steps, 0.01, "the simulator")
+        self.scale = self.earned_scale(rows[:10_000], inputs[:10_000], rest[:10_000])
         self.fit_memory(log.sample(cond_steps=8), inputs.shape[1])
+
+    def earned_scale(self, rows: Tensor, inputs: Tensor, rest: Tensor) -> Tensor:
+        """A network learns the noise too, so it counts only as far as it helps on unseen rows."""
+        guess = self.unseen(self.net(inputs), rows)
+        best = (guess * rest).sum(0) / guess.square().sum(0)
+        return best.clamp(min=0).minimum(self.scale)
 
     def fit_memory(self, rows: Tensor, width: int) -> None:
         """The memory is this step, the last, and the means of the 2, 4, 8 and 16 before those."""
@@ -54,14 +62,29 @@ class Simulator:
         self.lags = torch.arange(2 ** (spans - 1))
         in_span = (self.lags + 1).log2().ceil() == torch.arange(spans)[:, None]
         self.averages = in_span / in_span.sum(1, keepdim=True)
+        self.pairs = torch.triu_indices(width, width)
+        if self.pairs.shape[1] > min(len(rows) // 50, 150):  # Too many to learn.
+            self.pairs = self.pairs[:, :0]
 
         memory = self.recall(log.obs, log.action, rows, log.age(rows))
-        self.correction = torch.zeros(MEMBERS, spans * width, len(self.center))
+        terms = self.terms(memory)
+        self.correction = torch.zeros(MEMBERS, terms.shape[1], len(self.center))
         rest = self.outcome(rows) - self.predict(memory)
-        for member in range(MEMBERS):
-            seen = log.fold(rows, MEMBERS) != member
-            self.correction[member] = least_squares(memory[seen].flatten(1), rest[member, seen])
+        without, error_without = self.fit_members(rows, memory.flatten(1), rest)
+        self.correction, error = self.fit_members(rows, terms, rest)
+        useless = error >= error_without  # In these columns the products would only add noise.
+        self.correction[..., useless] = 0
+        self.correction[:, : spans * width, useless] = without[..., useless]
         self.influenced = self.find_influenced(rows[:10_000], memory[:10_000])
+
+    def fit_members(self, rows: Tensor, terms: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
+        """Each member's linear weights, and each column's squared error on unseen rows."""
+        weights = []
+        for member in range(MEMBERS):
+            seen = self.log.fold(rows, MEMBERS) != member
+            weights.append(least_squares(terms[seen], rest[member, seen]))
+        errors = self.unseen(terms @ torch.stack(weights) - rest, rows)
+        return torch.stack(weights), errors.square().mean(0)
 
     def find_influenced(self, rows: Tensor, memory: Tensor) -> Tensor:
         """Which observations the actions move, directly or through others. The weather is not one.
@@ -102,11 +125,17 @@ class Simulator:
         features[..., self.lags > age[:, None], self.log.obs_dim :] = 0  # No action before the start.
         return self.averages @ features
 
+    def terms(self, memory: Tensor) -> Tensor:
+        """The second fit's inputs: the memory, this step's features multiplied in pairs, and 1."""
+        inputs = memory[..., 0, :]
+        products = inputs[..., self.pairs[0]] * inputs[..., self.pairs[1]]
+        return torch.cat([memory.flatten(-2), products, torch.ones_like(inputs[..., :1])], dim=-1)
+
     def predict(self, memory: Tensor) -> Tensor:
         """Each member's expected outcome."""
         inputs = memory[..., 0, :]
         expected = self.center + inputs @ self.linear + self.scale * self.net(inputs)
-        return expected + memory.flatten(-2) @ self.correction
+        return expected + self.terms(memory) @ self.correction
 
     def remembered(self, stretches: Stretches) -> Tensor:
         """How many steps lie before each row, back to the start of its stretch or to a gap."""
