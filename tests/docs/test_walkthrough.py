@@ -11,14 +11,14 @@ import pytest
 from tests.helpers.converting import plainrl
 from tests.helpers.pages import blocks, page
 
-FROM_CSV, FROM_LEROBOT, FROM_BAG, FROM_PYTHON = page("walkthrough.md").split("\n## From ")
+FROM_CSV, FROM_BUILDING, FROM_LEROBOT, FROM_BAG, FROM_PYTHON = page("walkthrough.md").split("\n## From ")
 SHORTER = {  # Appended to the page's own flags.
     "iql": "--steps 400 --save-freq 200 --lr 0.003 --target-update-rate 0.1 --no-compile --threads 1 --device cpu",
-    "evaluate": "--fqe.steps 600 --fqe.seeds 2",
+    "evaluate": "--simulator-steps 500",
 }
 
 
-def run_blocks(text):
+def run_blocks(text, more_flags=SHORTER):
     variables = {}
     for language, block in blocks(text):
         if language == "python":
@@ -26,7 +26,7 @@ def run_blocks(text):
             continue
         for program, *words in map(shlex.split, block.replace("\\\n", "").splitlines()):
             expanded = [match for word in words for match in sorted(glob.glob(word)) or [word]]  # As a shell does.
-            assert program == "plainrl" and not plainrl(*expanded, *SHORTER.get(words[0], "").split())
+            assert program == "plainrl" and not plainrl(*expanded, *more_flags.get(words[0], "").split())
     return variables
 
 
@@ -52,6 +52,17 @@ def test_the_page_leads_from_a_csv_to_a_policy_that_beats_the_log():
     results = json.loads(Path("verdicts.json").read_text())
     assert len(results["policies"]) == 2 and results["policies"][-1]["verdict"] == "better"
     assert abs(variables["angle"]) < 0.2  # The ONNX policy brought it there from 0.8.
+
+
+@pytest.mark.long
+def test_the_page_leads_from_a_buildings_csv_to_a_verdict_and_a_figure_in_three_commands():
+    assert FROM_BUILDING.count("\nplainrl ") == 3
+    run_blocks(FROM_BUILDING, {"iql": "--no-compile --device cpu"})
+    results = json.loads(Path("building.json").read_text())
+    (row,) = results["policies"]
+    assert row["verdict"] == "better" and "room_temp" in row["observations"]
+    assert results["log"]["uninfluenced"] == ["outdoor_temp", "price", "hour", "office"]
+    assert Path("building.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_page_trains_asks_and_judges_an_agent_from_python():
