@@ -18,7 +18,7 @@ Curves = list[tuple[str, Tensor]]  # Each with its column's name.
 def curves(plant: Plant, played: Played) -> Curves:
     """The longest stretch, by the simulator's first member: a mean of several would blur the actions."""
     length, start = plant.stretches.left.max(0)
-    shown = slice(start, start + min(length, MOST_STEPS))
+    shown = slice(start, start + length.clamp(max=MOST_STEPS))
     obs, action, reward = (values[0, shown] for values in played)
     names = ["reward", *plant.log.action_names, *plant.log.obs_names]
     return list(zip(names, torch.column_stack([reward, action, obs]).T, strict=True))[:MOST_PANELS]

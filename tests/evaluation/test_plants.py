@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.studies import reactor
+from benchmarks.studies.rollouts import roll_out
 from benchmarks.studies.verdict_tasks import REPORTED, record
 from tests.helpers.evaluating import always, as_arrays, covers, judge, verdicts
 
@@ -114,6 +116,20 @@ def test_a_noisy_sensor_does_not_hide_what_a_slow_plant_remembers():
     (row,), _ = judge(log, always(0.25))
     truth = 0.25 * (1 - 20 / 400) + from_weather(log)  # Each stretch of 400 takes 20 steps to settle.
     assert row["value"] == pytest.approx(truth, abs=0.03)
+
+
+def test_a_worse_policy_near_the_edge_of_the_log_is_not_called_better():
+    """The reactor's flow multiplies its concentration, which a network alone gets wrong there."""
+
+    def low_flow(obs):
+        return torch.from_numpy(reactor.recipe(obs, temperature=72, flow=0.3))
+
+    task = REPORTED["reactor"]
+    log = record(task, task.logs["operator"], 100)
+    truth = roll_out(task.system(1, 100), low_flow, len(log["rewards"])).reward.mean()  # With the log's weather.
+    (row,), own = judge(log, low_flow, steps=1000)
+    assert truth < own["value"] and row["off_log"] < 0.01
+    assert row["verdict"] != "better"
 
 
 def test_a_policy_that_takes_the_plant_where_it_never_was_gets_no_verdict():
