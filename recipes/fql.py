@@ -248,7 +248,7 @@ class Critics(nn.Module):
         super().__init__()
         # Where the limits leave no choice, the actor could only exploit the critics' errors.
         movable = torch.tensor(spaces.learnt_low) < torch.tensor(spaces.learnt_high)
-        self.movable = nn.Buffer(movable[: args.act_steps].flatten())
+        self.movable = nn.Buffer(movable[: args.act_steps].flatten().clone())
         inputs = args.cond_steps * spaces.obs_dim + len(self.movable)
         self.nets = nn.ModuleList(MLP(inputs, args.hidden_sizes, 1, normed=True) for _ in range(2))
 
@@ -788,7 +788,8 @@ def find_reward_scale(args: Args, log: Log) -> float:
     if args.reward_scale or args.reward_shift is not None:
         return scale
     reward = log.reward.double()
-    floor = max(reward.mean().abs() / 5, reward.abs().max() / 100)  # If constant, or sparse.
+    # Constant or sparse rewards have almost no deviation, so the unit has a floor.
+    floor = max(reward.mean().abs() / 5, reward.abs().max() / 100)
     unit = float(max(reward.std(correction=0), floor))
     return 1 / (unit or 1)
 

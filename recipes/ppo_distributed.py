@@ -288,9 +288,8 @@ class Masked(nn.Module):
         super().__init__()
         self.actor = actor
         place = (head.padding.flatten() == 0).cumsum(0)
-        self.columns = nn.Buffer(
-            place - 1 - place[-1]
-        )  # For each logit, from an observation's end.
+        # Where each logit's mask lies, counted back from the end of an observation.
+        self.columns = nn.Buffer(place - 1 - place[-1])
 
     def forward(self, obs: Tensor) -> Tensor:
         logits = self.actor(obs)
@@ -338,9 +337,8 @@ class Agent(nn.Module):
         self.value = mlp(spaces.obs_dim, 1, args, output_gain=1.0)
         self.obs_moments = RunningMoments(spaces.obs_dim)
         self.reward_scaler = RewardScaler(1 if args.single_env else args.num_envs, args.gamma)
-        self.optimizer = Adam(
-            self.parameters(), args.lr, args.max_grad_norm, eps=1e-5
-        )  # Keep last.
+        # This comes last, since it takes the parameters of everything above.
+        self.optimizer = Adam(self.parameters(), args.lr, args.max_grad_norm, eps=1e-5)
 
     def explorer(self, rng: np.random.Generator) -> Callable:
         """Draws actions for an array of observations, from the policy as it is now."""

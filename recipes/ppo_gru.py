@@ -261,9 +261,8 @@ class Masked(nn.Module):
     def __init__(self, head: Any) -> None:
         super().__init__()
         place = (head.padding.flatten() == 0).cumsum(0)
-        self.columns = nn.Buffer(
-            place - 1 - place[-1]
-        )  # For each logit, from an observation's end.
+        # Where each logit's mask lies, counted back from the end of an observation.
+        self.columns = nn.Buffer(place - 1 - place[-1])
 
     def forward(self, logits: Tensor, obs: Tensor) -> Tensor:
         logits = logits.where(logits == logits, 0.0)  # A NaN would upset the argmax.
@@ -279,7 +278,7 @@ class Policy(nn.Module):
         self.head = Categorical(spaces) if spaces.discrete else Gaussian(spaces)
         self.state_size = args.state_size
         self.gru = GRU(spaces.obs_dim, args.state_size)
-        self.actor = mlp(args.state_size, self.head.size, args, output_gain=0.01)  # No preference.
+        self.actor = mlp(args.state_size, self.head.size, args, output_gain=0.01)
         self.mask = Masked(self.head) if args.action_mask else None
 
     def remember(self, obs: Tensor, state: Tensor) -> Tensor:
@@ -331,9 +330,8 @@ class Agent(nn.Module):
         self.obs_moments = RunningMoments(spaces.obs_dim)
         self.reward_scaler = RewardScaler(1 if args.single_env else args.num_envs, args.gamma)
         self.memory = nn.Buffer(torch.zeros(len(self.reward_scaler.discounted), args.state_size))
-        self.optimizer = Adam(
-            self.parameters(), args.lr, args.max_grad_norm, eps=1e-5
-        )  # Keep last.
+        # This comes last, since it takes the parameters of everything above.
+        self.optimizer = Adam(self.parameters(), args.lr, args.max_grad_norm, eps=1e-5)
 
     def explorer(self, rng: np.random.Generator) -> Callable:
         """Draws actions for an array of observations, from the policy as it is now."""

@@ -660,7 +660,8 @@ def find_reward_scale(args: Args, log: Log) -> float:
     if args.reward_scale or args.reward_shift is not None:
         return scale
     reward = log.reward.double()
-    floor = max(reward.mean().abs() / 5, reward.abs().max() / 100)  # If constant, or sparse.
+    # Constant or sparse rewards have almost no deviation, so the unit has a floor.
+    floor = max(reward.mean().abs() / 5, reward.abs().max() / 100)
     unit = float(max(reward.std(correction=0), floor))
     return 1 / (unit or 1)
 

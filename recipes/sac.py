@@ -310,9 +310,8 @@ class Agent(nn.Module):
             self.policy.standardize.fit(seen.obs[::stride])
         if self.args.norm_reward:
             reward = seen.reward
-            floor = max(
-                reward.mean().abs() / 5, reward.abs().max() / 100
-            )  # If constant, or sparse.
+            # Constant or sparse rewards have almost no deviation, so the unit has a floor.
+            floor = max(reward.mean().abs() / 5, reward.abs().max() / 100)
             unit = max(reward.std(correction=0), floor)
             self.reward_scale.fill_(1 / unit if unit else 0)  # A first reward waits to be measured.
 

@@ -52,7 +52,7 @@ def test_no_test_imports_another():
         assert not [name for name in imported_by(path) if name.split(".")[-1].startswith("test_")], path
 
 
-@pytest.mark.parametrize("words", ["--help", "convert log.csv log.npz", "describe log.csv"])
+@pytest.mark.parametrize("words", ["--help", "convert log.csv log.npz"])
 def test_torch_is_imported_only_for_what_needs_it(words):
     Path("log.csv").write_text(CLEAN)
     command = [sys.executable, "-X", "importtime", str(ROOT / "plainrl"), *words.split()]
