@@ -156,8 +156,17 @@ def obs_statistics(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
 
 def tracked_columns(data: Dataset) -> list[int | None]:
     """For each action, the observation that training takes it to be a target for."""
-    columns = [scripts.load("iql").find_position(data.obs, target) for target in data.action.T]
-    return [None if column < 0 else column for column in columns]
+    find_position = scripts.load("iql").find_position
+    is_switch = ((data.action == data.action.min(0)) | (data.action == data.action.max(0))).all(0)
+    columns = np.where(is_switch, -1, [find_position(data.obs, target) for target in data.action.T])
+    return [None if column < 0 else int(column) for column in columns]
+
+
+def positions(data: Dataset, action: int, obs: int) -> np.ndarray:
+    """An observation in the units of the action that is a target for it."""
+    position = data.obs[:, obs].astype(float)
+    slope, offset = scripts.load("iql").fit_line(position, data.action[:, action])
+    return slope * position + offset
 
 
 def summary(data: Dataset) -> str:

@@ -23,7 +23,7 @@ from plainrl.data.columns import (
     one_hot_names,
     sample_size,
 )
-from plainrl.data.dataset import Dataset
+from plainrl.data.dataset import Dataset, positions
 from plainrl.data.svg import Plot, bars, level, number
 
 MOST_ROWS = 500  # Of a table.
@@ -110,7 +110,7 @@ def remark(column: Column) -> str:
 @dataclass
 class Page:
     data: Dataset
-    tracked: list[int | None]  # For each action, the observation that it nearly equals.
+    tracked: list[int | None]  # For each action, the observation that it is a target for.
 
     def __post_init__(self) -> None:
         data, self.sample = self.data, sample_size(self.data)
@@ -127,9 +127,10 @@ class Page:
         """What deserves a look before training, as sentences."""
         found = []
         for action, obs in self.pairs:
-            steps = self.data.action[:, action].astype(float) - self.data.obs[:, obs]
+            position = positions(self.data, action, obs)
+            steps = self.data.action[:, action] - position
             usual, row = np.quantile(np.abs(steps), 0.95), np.abs(steps).argmax()
-            if count := int((np.abs(steps) > max(10 * usual, np.ptp(self.data.obs[:, obs]) / 4)).sum()):
+            if count := int((np.abs(steps) > max(10 * usual, np.ptp(position) / 4)).sum()):
                 leap = f"{short(self.actions[action].name)} lies {number(steps[row])} from {short(self.obs[obs].name)}"
                 where = f"in row {row:,}" + f", and far from it in {count - 1:,} more" * (count > 1)
                 cause = "A joint may wrap around there, or a reading be stray; unwrap or fix it"
@@ -186,7 +187,7 @@ class Page:
     def steps(self) -> list[Html]:
         rows = []
         for action, obs in self.pairs[:MOST_ROWS]:
-            gaps = self.data.action[:, action].astype(float) - self.data.obs[:, obs]
+            gaps = self.data.action[:, action] - positions(self.data, action, obs)
             (gap,), own = measure(gaps[:, None], [""], self.sample), self.actions[action]
             share = f"spans {(gap.high - gap.low) / (own.high - own.low):.0%} of its range"
             name = f"{short(own.name)} \u2212 {short(self.obs[obs].name)}"

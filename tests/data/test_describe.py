@@ -83,7 +83,7 @@ def test_an_arm_s_log_is_summed_up_and_its_command_trains():
     assert [words_of(each) for each in found.texts["pre"]] == [
         [[name, "--dataset", "data.npz"]] for name in ("iql", "dql")
     ]
-    assert follow(found.texts["pre"][0])["facts"]["episodes"] == 30
+    assert follow(found.texts["pre"][0])["notes"]["episodes"] == 30
 
 
 def test_a_table_is_described_and_its_command_converts_and_trains():
@@ -121,7 +121,7 @@ def test_the_command_trains(kind, without_export):
         order = np.random.default_rng(0).permutation(120)
         arrays = {name: values[order] if values.ndim else values for name, values in arrays.items()}
     np.savez("data.npz", **arrays)
-    assert follow(Parsed(describe.describe(describe.Args(source))).texts["pre"][0])["facts"]["transitions"]
+    assert follow(Parsed(describe.describe(describe.Args(source))).texts["pre"][0])["step"] == 3
     assert Path("log.csv.npz").read_text() == Path("joined.npz").read_text() == "mine"
 
 
@@ -305,3 +305,14 @@ def test_a_joint_that_wraps_is_found(speed, more, capsys):
 def test_pictures_and_masks_get_their_flags():
     arrays = bandit(np.arange(20) % 2, np.arange(20.0), np.zeros((20, 8, 8, 3), np.uint8))
     assert page(arrays | {"action_mask": np.ones((20, 2))}).texts["pre"][0].endswith("--cnn --action-mask")
+
+
+def test_targets_are_those_of_training_whatever_their_units():
+    arrays = random_arrays(rows=400)
+    ticks = 4000 * arrays["observations"][:, 0]
+    steps = np.random.default_rng(0).uniform(-0.01, 0.01, 400)
+    arrays["actions"] = np.column_stack([arrays["observations"][:, 0] + steps, np.full(400, 0.3)]).astype("f")
+    arrays["observations"][:, 0] = ticks
+    arrays["next_observations"][:, 0] *= 4000
+    (row,) = page(arrays).rows["Actions that track an observation"][1:]
+    assert float(row[2]) == pytest.approx(-0.01, abs=0.002)

@@ -15,6 +15,7 @@ from minari.data_collector import EpisodeBuffer
 from plainrl import UsageError
 from plainrl.data.dataset import named_arrays
 from plainrl.data.loader import load_dataset
+from plainrl.runs.migrate import earlier_checksum
 from tests.helpers.logs import column, load, log, save
 from tests.helpers.support import random_arrays
 
@@ -279,4 +280,4 @@ def test_real_datasets(real_data, path, transitions, episodes, terminals, mean_r
     data = load_dataset(real_data / path, {"resume": True})
     assert (len(data.obs), len(data.returns), data.terminated.sum()) == (transitions, episodes, terminals)
     assert data.returns.mean() == pytest.approx(mean_return, abs=0.06)
-    assert data.facts()["data_checksum"] == checksum
+    assert earlier_checksum(data, str(real_data / path)) == checksum

@@ -180,4 +180,4 @@ def test_a_folder_of_bags_has_an_episode_for_each():
 def test_real_recordings_train_in_two_commands(name, words, transitions, without_export):
     assert not command(real_data(name), "data.npz", *words.split(), "--reward", "none")
     assert not plainrl("iql", "--dataset", "data.npz", *flags(TINY | {"steps": 2, "run_dir": "run"}))
-    assert checkpoint()["facts"]["transitions"] == transitions
+    assert len(np.load("data.npz")["actions"]) == transitions and checkpoint()["step"] == 2

@@ -81,4 +81,4 @@ def test_push_t_converts_describes_and_trains(real_data, capsys, without_export)
     assert not plainrl("describe", "pusht.npz")
     assert not plainrl("dql", "--dataset", "pusht.npz", *flags(TINY | {"steps": 2, "run_dir": "run"}))
     assert capsys.readouterr().out.count("25,444 transitions, 206 episodes") >= 3
-    assert np.load("pusht.npz")["observations"].shape[1] == 5 and checkpoint()["facts"]["episodes"] == 206
+    assert np.load("pusht.npz")["observations"].shape[1] == 5 and checkpoint()["notes"]["episodes"] == 206

@@ -311,7 +311,7 @@ def test_onednn_gives_the_usual_products_and_a_resumed_run_keeps_its_choice(monk
     def used_onednn(*words):
         with torch.profiler.profile() as profile:
             assert plainrl("iql", *words) == 0
-        return any(event.name == "plainrl::matrix_product" for event in profile.events())
+        return any(event.name == "plainrl::linear" for event in profile.events())
 
     def words(folder):
         return tiny_flags("iql", compile=True, hidden_sizes=[128, 128], batch_size=128, steps=3, run_dir=folder)
@@ -325,7 +325,23 @@ def test_onednn_gives_the_usual_products_and_a_resumed_run_keeps_its_choice(monk
     assert not used_onednn("--resume", "--run-dir", "False", "--steps", 4)
 
 
-@pytest.mark.skipif(not onednn.has_bfloat16(), reason="this CPU has no bfloat16")
+@pytest.mark.long
+def test_onednn_gives_a_networks_usual_outputs_and_gradients():
+    """With a narrow input, a fused ReLU, a thin layer and a value head."""
+    widths = [20, 160, 128, 6, 32, 1]
+    layers = [torch.nn.Linear(*pair) for pair in zip(widths, widths[1:], strict=False)]
+    net = torch.nn.Sequential(*(part for layer in layers for part in (layer, torch.nn.ReLU())))[:-1]
+    x = torch.randn(192, 20, requires_grad=True)
+
+    def outputs(x):
+        y = net(x)
+        return [each.detach() for each in (y, *torch.autograd.grad(y.square().sum(), [x, *net.parameters()]))]
+
+    with onednn.in_use("float32"), torch._dynamo.config.patch(trace_autograd_ops=True):
+        compiled = torch.compile(outputs, fullgraph=True)(x)
+    torch.testing.assert_close(compiled, outputs(x), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.long
 def test_mixed_precision_rounds_large_products_and_their_gradients_to_bfloat16():
     layer, x = torch.nn.Linear(128, 256), torch.randn(192, 128, requires_grad=True)
