@@ -4,6 +4,7 @@ from __future__ import annotations
 
 SEEDS = (1, 2, 3)
 OTHER_SEEDS: dict[str, tuple[int, ...]] = {  # By task.
+    "breakout-ppo": (4,),
     "football": (1, 2, 3, 4, 5),
     "halfcheetah-1m": (1,),
     "hopper-peer": (1, 2, 3, 4, 5),
@@ -50,7 +51,6 @@ PEER = "benchmarks.scores.sb3_td3"  # A command that starts with this runs in St
 COLLECTED = {  # For a task on collected data: the file, and the module that makes it.
     "hopper-medium": ("hopper-medium.npz", "benchmarks.scores.hopper_data"),
     "hopper-medium-replay": ("hopper-medium-replay.npz", "benchmarks.scores.hopper_data"),
-    "breakout-noisy": ("breakout.npz", "benchmarks.scores.breakout_data"),
 }
 FROM_PUBLIC = {  # The same, for data that is made from a file in the folder of public datasets.
     "pusht": ("pusht.npz", "benchmarks.scores.pusht_data"),
@@ -95,15 +95,6 @@ TASKS = {
     "cartpole": {"TD3": f"td3 {CARTPOLE}", "DDPG": f"ddpg {CARTPOLE}"},
     "football": {"TD3": f"td3 {FOOTBALL}", "DDPG": f"ddpg {FOOTBALL}"},
     "cartpole-ppo": {"PPO": "ppo --eval-freq 20000 --eval-episodes 100"},
-    "pendulum-ppo": {"PPO": "ppo --env-id Pendulum-v1 --steps 200000 --eval-episodes 100"},
-    "acrobot-ppo": {"PPO": "ppo --env-id Acrobot-v1 --steps 300000 --eval-freq 50000 --eval-episodes 100"},
-    "cartpole-native": {
-        "Gymnasium": "ppo --vector native --eval-episodes 100",
-        "envpool": "ppo --vector native --env-id plainrl.envs.envpool:CartPole-v1 --eval-episodes 100",
-    },
     "taxi-ppo": {"PPO": "ppo --config configs/ppo_taxi.toml"},
     "breakout-ppo": {"PPO": f"ppo --config configs/ppo_minatar.toml {BREAKOUT}"},
-    "breakout-noisy": {
-        "BCQ": f"bcq_discrete --config configs/bcq_discrete_minatar.toml --dataset {{out}}/breakout.npz {BREAKOUT}"
-    },
 }

@@ -32,15 +32,9 @@ PLOTS = {  # By file: each task's title.
         "pendulum": "Pendulum-v1",
         "cartpole": "CartPole-v1",
         "cartpole-ppo": "CartPole-v1",
-        "pendulum-ppo": "Pendulum-v1",
-        "acrobot-ppo": "Acrobot-v1",
-        "football": "Football, academy_empty_goal_close",
-    },
-    "pictures": {
-        "breakout-ppo": "MinAtar Breakout",
-        "breakout-noisy": "MinAtar Breakout, from a noisy log",
         "taxi-ppo": "Taxi-v4, with masks",
-        "cartpole-native": "CartPole-v1, batched",
+        "breakout-ppo": "MinAtar Breakout, one seed",
+        "football": "Football, academy_empty_goal_close",
     },
 }
 
