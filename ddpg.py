@@ -35,6 +35,7 @@ import json
 import logging
 import math
 import os
+import random
 import shlex
 import signal
 import sys
@@ -66,7 +67,7 @@ ALGORITHM = "ddpg"  # Names the runs. Give a changed copy a name of its own.
 
 @dataclass
 class Args:
-    exploration_noise: float = 0.1  # Box actions: deviation of the noise added, in half-ranges.
+    exploration_noise: float = 0.1  # Deviation of the noise on Box actions, in [-1, 1].
     epsilon: float = 0.1  # Discrete actions: share of random ones while training.
     logit_penalty: float = 1e-3  # Discrete actions: weight of the actor's squared logits.
     n_step: int = 1  # Rewards summed before bootstrapping. Raise it if actions pay only later.
@@ -121,7 +122,7 @@ class Batch(NamedTuple):
     action: Tensor  # [batch, act_size], in [-1, 1] or one-hot
     reward: Tensor  # [batch]
     next_obs: Tensor  # [batch, obs_dim]
-    discount: Tensor  # [batch], of what follows: gamma, or 0 after a terminal (not a time limit)
+    discount: Tensor  # [batch]: gamma (gamma^n after n steps), or 0 if the task terminated
 
 
 class ReplayBuffer:
@@ -145,7 +146,7 @@ class ReplayBuffer:
         self.added += 1
 
     def lengthen(self, count: int) -> None:
-        """For n-step returns: let the `count` rows before the newest run on through that step."""
+        """For n-step returns: extend the `count` rows before the newest by the newest step."""
         rows = self.take(slice(None))
         new = (self.added - 1) % len(self.rows)
         old = (new - torch.arange(1, count + 1, device=self.rows.device)) % len(self.rows)
@@ -327,14 +328,16 @@ class Agent(nn.Module):
     def adapt(self, seen: Batch) -> None:
         """Measure the units of observations and rewards, so that they do not matter."""
         if self.args.norm_obs:
-            stride = 1 + len(seen.obs) // 65_536  # A sample is enough.
-            self.policy.standardize.fit(seen.obs[::stride])
+            obs = seen.obs
+            if len(obs) > 65_536:  # Sample at random: every nth row could miss a periodic signal.
+                obs = obs[np.random.default_rng(0).integers(len(obs), size=65_536)]
+            self.policy.standardize.fit(obs)
         if self.args.norm_reward:
             reward = seen.reward
             # Constant or sparse rewards have almost no deviation, so the unit has a floor.
             floor = max(reward.mean().abs() / 5, reward.abs().max() / 100)
             unit = max(reward.std(correction=0), floor)
-            self.reward_scale.fill_(1 / unit if unit else 0)  # A first reward waits to be measured.
+            self.reward_scale.fill_(1 / unit if unit else 0)  # 0 while every reward so far is 0.
 
     def explore(self, obs: Tensor, at_random: bool = False) -> dict[str, Tensor]:
         """An action to try: as the networks see it, and as the environment takes it."""
@@ -362,7 +365,10 @@ def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> N
 
 
 def make_env(args: Args, env: Callable | None = None) -> gym.Env:
-    """Add your wrappers here. The tools call this too, so they see the same environment."""
+    """Add your wrappers here. The tools call this too, so they see the same environment.
+
+    Leave out NormalizeObservation and NormalizeReward: the policy would not keep their statistics.
+    """
     if env is None:
         env = partial(gym.make, str(args.env_id), disable_env_checker=True)
     return env(**args.env_kwargs)
@@ -391,7 +397,7 @@ def train(args: Args, env: Callable | None = None, notes: dict | None = None) ->
     with closing(train_env), Run(args, agent, eval_env, notes, env=train_env, buffer=buffer) as run:
         update = compiled(learn, run, static=[buffer.rows])
         explore: Callable = agent.explore
-        if args.device != "cpu" and not agent.spaces.discrete:  # There it pays for acting too.
+        if args.device != "cpu" and not agent.spaces.discrete:  # On a GPU, it speeds up acting too.
             explore = compiled(explore, run)
         metrics = {}
         is_evaluation_due = False
@@ -410,8 +416,9 @@ def train(args: Args, env: Callable | None = None, notes: dict | None = None) ->
             buffer.add(obs, as_array(action["own"]), reward, next_obs, discount)
             if args.n_step > 1:
                 buffer.lengthen(min(args.n_step, len(train_env.actions), buffer.added) - 1)
-            is_round = step % 1000 == 0 or step.bit_count() == 1  # Early on, each power of 2.
-            if is_round and buffer.added >= step:  # After losing its buffer, a run keeps its units.
+            is_round = step % 1000 == 0 or step.bit_count() == 1  # Also at each power of 2.
+            # A run that lost its buffer keeps its units, unless it has yet to see a reward.
+            if is_round and (buffer.added >= step or agent.reward_scale == 0):
                 agent.adapt(buffer.take(slice(len(buffer))))
 
             if buffer.added > args.learning_starts:
@@ -504,6 +511,7 @@ def set_up(args: Args) -> Args:
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     np.random.seed(args.seed % 2**32)
+    random.seed(args.seed)
     return replace(args, device=device)
 
 
@@ -548,7 +556,7 @@ def compiled(update: Callable, run: Run, static: Iterable[Tensor] = ()) -> Calla
     say("The first update compiles, for up to a minute. --no-compile skips this.")
     torch.compiler.reset()  # An earlier run's graphs would count against the limit on graphs.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam's gradient into the graph.
-    logging.getLogger("torch._inductor.scheduler").disabled = True  # Pages, if g++ is missing.
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # Noisy if g++ is missing.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph copies it on each replay.
     options: dict = {"fallback_random": True}  # Draw the same numbers as eager mode.
@@ -658,7 +666,7 @@ def open_env(args: Args, env: Callable | None) -> gym.Env:
         gym.spaces.flatdim(space)
     except (ValueError, NotImplementedError):
         raise UsageError(f"{space} has no fixed size; filter or pad it in make_env.") from None
-    if not isinstance(space, gym.spaces.Box):  # This casts, so a Box is better left alone.
+    if not isinstance(space, gym.spaces.Box):  # Flattening casts, so leave a Box as it is.
         made = gym.wrappers.FlattenObservation(made)
     flat: Any = FlatEnv(made)
     flat.close = weakref.finalize(flat, made.close)  # It closes once, even if the run is refused.
@@ -707,9 +715,7 @@ class ResumableEnv(gym.Wrapper):
         self.obs = np.empty(0)
         self.score = 0.0
         self.actions: list[list[float]] = []
-        self.finished: list[
-            tuple[float, int]
-        ] = []  # Each return and length that is not yet logged.
+        self.finished: list[tuple[float, int]] = []  # Returns and lengths, not yet logged.
 
     def observe(self) -> np.ndarray:
         """The observation to act on, which after an episode's end is the first of a new one."""
@@ -746,8 +752,9 @@ class ResumableEnv(gym.Wrapper):
         }
 
     def load_state_dict(self, state: dict) -> None:
+        """Rebuild the unfinished episode: reset with its seed, and repeat its actions."""
         self.episode = state["episode"]
-        if not state["ended"] and not self.args.single_env:  # A real machine repeats no action.
+        if not state["ended"] and not self.args.single_env:  # Never replay on a real machine.
             self.episode -= 1
             self.observe()
             for action in state["actions"]:
@@ -813,7 +820,8 @@ MAY_CHANGE_ON_RESUME = {
     *("workers", "track", "wandb_project_name", "wandb_entity", "wandb_id"),
     *("script", "script_checksum", "script_libraries"),
 }
-AS_BEGUN = "Resume it with its own flags, data and script, and through `plainrl` if it began so"
+START_ANEW = "start a new run with a lower --lr"
+AS_BEGUN = "Resume with the same flags, data and script, and use `plainrl` if that started it"
 CLEANRL_TAGS = {  # TensorBoard gets these metrics under CleanRL's names too, so that runs overlay.
     "steps_per_second": "charts/SPS",
     "episodic_return": "charts/episodic_return",
@@ -1012,7 +1020,7 @@ class Run(ExitStack):
         for name, value in metrics.items():
             values[name] = torch.as_tensor(value, dtype=torch.float64).mean().item()
             if name.endswith("loss") and not math.isfinite(values[name]):
-                raise TrainingError(f"{name} is not finite at step {step:,}; lower --lr.")
+                raise TrainingError(f"{name} is not finite at step {step:,}; {START_ANEW}.")
         is_new_row = step not in self.rows
         if is_new_row:
             now = time.time()
@@ -1063,7 +1071,7 @@ class Run(ExitStack):
 
     def save(self, step: int) -> None:
         if any(weight.isnan().any() for weight in self.agent.parameters()):
-            raise TrainingError(f"a weight is NaN at step {step:,}; lower --lr.")
+            raise TrainingError(f"a weight is NaN at step {step:,}; {START_ANEW}.")
         checkpoint = self.identity() | {
             "step": step,
             "agent": {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()},
@@ -1187,7 +1195,7 @@ def as_flags(settings: Mapping) -> list[str]:
 
 
 def check_import(env_id: str, folder: Path) -> None:
-    """Someone else's run must not make us import a module from its own folder."""
+    """Refuse a saved env_id whose module lies in the run's folder: importing runs its code."""
     module = env_id.rpartition(":")[0].replace(".", "/")
     for root in {".", *sys.path} - {str(folder)}:  # Whoever starts RUN/script.py trusts RUN.
         is_inside = module and Path(root, module).resolve().is_relative_to(folder)
@@ -1195,7 +1203,7 @@ def check_import(env_id: str, folder: Path) -> None:
 
 
 def parse_args(words: list[str]) -> Args:
-    """Flags override each --config FILE.toml, and those a resumed run's own settings."""
+    """Flags override --config files, which override a resumed run's saved settings."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", action="append", default=[])
     known, words = parser.parse_known_args(words)

@@ -36,6 +36,7 @@ import json
 import logging
 import math
 import os
+import random
 import shlex
 import signal
 import sys
@@ -77,18 +78,18 @@ class Args:
     dropout: float = 0.0  # Dropout in the policy; the paper uses 0.1 on small datasets.
     state_dependent_std: bool = False  # Let the policy's deviation depend on the observation.
     reward_scale: float | None = None  # Multiplies the rewards; by default 1 / their deviation.
-    reward_shift: float | None = None  # Added after that. With it, the scale is 1 unless given.
-    normalize_returns: bool = False  # Also scale rewards by 1000 / (best - worst return).
+    reward_shift: float | None = None  # Added after scaling. It makes the default scale 1.
+    normalize_returns: bool = False  # Scale by 1000 / (best - worst return) instead.
 
     dataset: str | None = None  # An NPZ or HDF5 file. Without one, random steps are used.
     env_id: str | None = None  # The environment to evaluate in; Pendulum-v1 without a dataset.
     env_kwargs: JsonFlag = field(default_factory=dict)  # Its options, such as '{"g": 3.0}'.
     action_low: tuple[float, ...] = ()  # By default the environment's limits, else the log's.
     action_high: tuple[float, ...] = ()  # Likewise. Give one value, or one for each action.
-    relative_to: tuple[str, ...] = ()  # Per action, the observation it is a target for, or none.
-    max_step: tuple[float, ...] = ()  # How far a target may lie from that; by default as logged.
+    relative_to: tuple[str, ...] = ()  # Per action: the observation that it sets, or none.
+    max_step: tuple[float, ...] = ()  # Limit of |target - position|; by default as logged.
     time_limit: int | None = None  # The logged episodes of this length were cut off, not ended.
-    episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Take every flagged end as this.
+    episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # What all ends are, timeouts too.
 
     # Updates; 0 means 100,000, or 10,000 without a dataset.
     steps: Annotated[int, arg(aliases=["--num-iterations"])] = 0
@@ -273,7 +274,10 @@ def soft_update(target: nn.Module, source: nn.Module, rate: float | Tensor) -> N
 
 
 def make_env(args: Args, env: Callable | None = None) -> gym.Env:
-    """Add your wrappers here. The tools call this too, so they see the same environment."""
+    """Add your wrappers here. The tools call this too, so they see the same environment.
+
+    Leave out NormalizeObservation and NormalizeReward: the policy would not keep their statistics.
+    """
     if env is None:
         env = partial(gym.make, str(args.env_id), disable_env_checker=True)
     return env(**args.env_kwargs)
@@ -404,6 +408,7 @@ def set_up(args: Args) -> Args:
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     np.random.seed(args.seed % 2**32)
+    random.seed(args.seed)
     return replace(args, device=device)
 
 
@@ -448,7 +453,7 @@ def compiled(update: Callable, run: Run, static: Iterable[Tensor] = ()) -> Calla
     say("The first update compiles, for up to a minute. --no-compile skips this.")
     torch.compiler.reset()  # An earlier run's graphs would count against the limit on graphs.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam's gradient into the graph.
-    logging.getLogger("torch._inductor.scheduler").disabled = True  # Pages, if g++ is missing.
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # Noisy if g++ is missing.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph copies it on each replay.
     options: dict = {"fallback_random": True}  # Draw the same numbers as eager mode.
@@ -483,7 +488,7 @@ class Spaces:
     obs_dim: int
     low: list[float]  # The action's limits.
     high: list[float]
-    stated: list[list[float]]  # Both again, but vast where they are only the log's range.
+    stated: list[list[float]]  # The limits from the flags or the environment; else +-1e30.
     is_switch: list[bool]  # Whether the log has only two values, as for a gripper.
     relative_to: list[int]  # The observation that the action is a target for, or -1.
     slope: list[float]  # That observation times this is the position, in the action's units.
@@ -547,13 +552,14 @@ class ActionScale(nn.Module):
         lowest = position + self.low
         highest = position + self.high
         action = position + self.center + self.radius * unit
-        action = action.clamp(*self.limits)  # Back into the log's range,
-        action = action.clamp(lowest, highest)  # but by ordinary steps.
+        action = action.clamp(*self.limits)
+        action = action.clamp(lowest, highest)  # From outside the limits, return by ordinary steps.
         action = torch.where(self.is_switch, highest.where(unit > 0, lowest), action)
-        return action.clamp(*self.stated)  # Into these at once.
+        return action.clamp(*self.stated)  # Stated limits hold even if that takes a larger step.
 
 
 def find_spaces(args: Args, log: Log, env: gym.Env | None) -> Spaces:
+    """Find each action's limits, whether it is a switch or a target, and the range to learn."""
     obs = log.obs.numpy()
     action = log.action.numpy()
     check_fit(args, log, env)
@@ -563,7 +569,10 @@ def find_spaces(args: Args, log: Log, env: gym.Env | None) -> Spaces:
     require((stated[0] <= stated[1]).all(), "keep --action-low below --action-high.")
     if env:
         stated = stated.clip(*box_limits(env))
-    logged = np.array([action.min(0), action.max(0)]).clip(*stated)
+    logged = np.array([action.min(0), action.max(0)])
+    if np.isclose(action, action.clip(*stated)).mean(0).min() < 0.5:
+        say(f"Warning: clipping most logged actions, which span {logged[0]} to {logged[1]}.")
+    logged = logged.clip(*stated)
     limits = np.where(np.abs(stated) < 1e30, stated, logged)
     is_switch = ((action == action.min(0)) | (action == action.max(0))).all(0)
     learnt = np.where(is_switch, logged, limits)
@@ -603,6 +612,8 @@ def check_fit(args: Args, log: Log, env: gym.Env | None) -> None:
     act_dim = log.action.shape[1]
     for given in (args.action_low, args.action_high, args.max_step, args.relative_to):
         require(len(given) in (0, 1, act_dim), f"give one value, or {act_dim}, not {given}.")
+    is_for_each = len(args.relative_to) == act_dim or set(args.relative_to) <= {"none"}
+    require(is_for_each, f"give --relative-to an index or none for each of the {act_dim} actions.")
     is_known = set(args.relative_to) <= {"none", *map(str, range(obs_dim))}
     require(is_known, f"give --relative-to indices below {obs_dim}, or none. {USE_THE_PACKAGE}.")
     if env:
@@ -642,7 +653,9 @@ def fit_line(position: np.ndarray, target: np.ndarray) -> tuple[float, float]:
     """The slope and offset from a position's units to its target's, such as ticks to radians."""
     covariance = np.cov(position, target)
     slope = covariance[0, 1] / (covariance[0, 0] + 1e-30)
-    if abs(slope - 1) < 0.2:  # The units are the same.
+    is_poor_fit = slope * covariance[0, 1] < 0.8 * covariance[1, 1]  # A joint may barely move.
+    is_near = np.median(np.abs(target - position)) < 10 * target.std()
+    if abs(slope - 1) < 0.2 or (is_poor_fit and is_near):  # The units are the same.
         slope = 1.0
     offset = np.median(target - slope * position)
     if slope == 1 and abs(offset) < target.std():  # And so is the zero.
@@ -651,7 +664,7 @@ def fit_line(position: np.ndarray, target: np.ndarray) -> tuple[float, float]:
 
 
 def step_range(step: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The lowest and the highest step, without the wraps of a joint and without stray leaps."""
+    """The range of target - position, without an angle's wrap-arounds and one-row glitches."""
     step = step[np.abs(step) <= max(0.75 * np.ptp(target), 4 * np.median(np.abs(step)))]
     size = np.abs(step)
     lasting = np.minimum(size, np.roll(size, 1))  # A rare move lasts two rows, a glitch one.
@@ -676,7 +689,7 @@ def find_reward_scale(args: Args, log: Log) -> float:
     return 1 / (unit or 1)
 
 
-# Data. The script reads whole transitions, one to a row, and guesses nothing.
+# Data. The script reads whole transitions, one to a row.
 
 USE_THE_PACKAGE = "`plainrl iql` takes the same flags and reads more kinds of data"
 
@@ -719,6 +732,8 @@ def read_log(args: Args, data: Mapping) -> Log:
     columns = (obs, action, reward, next_obs, terminated.astype(np.float32))
     fits = obs.shape == next_obs.shape and len(set(map(len, columns))) == 1
     require(fits, f"the arrays do not all have one row for each step. {USE_THE_PACKAGE}.")
+    is_copy = np.array_equal(obs, next_obs) and (obs != obs[0]).any() and not terminated.all()
+    require(not is_copy, "each next observation equals its observation; log a copy of the array.")
     is_written = any(column[-2:].any() for column in columns)
     require(is_written, f"the data ends in rows of zeros. {USE_THE_PACKAGE}.")
     say(f"Training on {len(obs):,} transitions, of which {terminated.sum():,} are terminals")
@@ -735,6 +750,7 @@ def read_ends(args: Args, data: Mapping) -> tuple[np.ndarray, np.ndarray]:
     truncated = np.zeros_like(terminated)
     if "truncations" in data or "timeouts" in data:
         truncated = read_array(data, "truncations", "timeouts").ravel() > 0
+    require(len(truncated) == len(terminated), "the two end flags differ in length; fix the log.")
     ends = terminated | truncated
     if args.episode_ends != "auto":
         return ends & (args.episode_ends == "terminal"), ends
@@ -743,15 +759,17 @@ def read_ends(args: Args, data: Mapping) -> tuple[np.ndarray, np.ndarray]:
 
     lengths = np.diff(np.flatnonzero(ends), prepend=-1)
     longest = lengths.max(initial=0)
+    is_shared = longest > 1 and (lengths == longest).sum() > 1  # That suggests a time limit.
+    remedy = "Give their --time-limit, or --episode-ends terminal if they are not"
     if args.time_limit:
-        is_in_doubt = longest > args.time_limit
+        is_in_doubt = longest > args.time_limit or (is_shared and longest == args.time_limit - 1)
         terminated[ends] &= lengths < args.time_limit
     elif truncated.any():
         is_in_doubt = (terminated & truncated).any()
+        remedy = "Save the true terminals as terminations, and the time limits as truncations"
     else:
-        is_in_doubt = longest > 1 and (lengths == longest).sum() > 1
+        is_in_doubt = is_shared
     problem = f"the longest episode has {longest} steps, and some terminals may be time limits"
-    remedy = "Give their --time-limit, or --episode-ends terminal if they are not"
     require(not is_in_doubt, f"{problem}. {remedy}. {USE_THE_PACKAGE}.")
     return terminated, ends
 
@@ -759,10 +777,11 @@ def read_ends(args: Args, data: Mapping) -> tuple[np.ndarray, np.ndarray]:
 def require_time_order(log: Log, remedy: str) -> None:
     """Within an episode, each row must start where the one before it led."""
     rounding = 0.05 * log.obs[:: 1 + len(log.obs) // 1000].float().std(0, correction=0)
+    problem = "the rows are not in time order, or an episode's end has no flag"
     goes_on = torch.nonzero(log.episode[1:] == log.episode[:-1]).flatten()
     for rows in goes_on.split(1024):
         follows = (log.next_obs[rows].float() - log.obs[rows + 1]).abs() <= rounding
-        require(follows.all(), f"the rows are not in time order; {remedy}. {USE_THE_PACKAGE}.")
+        require(follows.all(), f"{problem}; {remedy}. {USE_THE_PACKAGE}.")
 
 
 def notes_on(log: Log, data: Mapping) -> dict:
@@ -822,7 +841,7 @@ def open_env(args: Args, env: Callable | None) -> gym.Env:
         raise UsageError(f"{space} has no fixed size; filter or pad it in make_env.") from None
     if args.dataset and isinstance(space, gym.spaces.Dict):
         require(list(space) == sorted(space), f"{list(space)} is not sorted. {USE_THE_PACKAGE}.")
-    if not isinstance(space, gym.spaces.Box):  # This casts, so a Box is better left alone.
+    if not isinstance(space, gym.spaces.Box):  # Flattening casts, so leave a Box as it is.
         made = gym.wrappers.FlattenObservation(made)
     flat: Any = FlatEnv(made)
     flat.close = weakref.finalize(flat, made.close)  # It closes once, even if the run is refused.
@@ -893,7 +912,8 @@ MAY_CHANGE_ON_RESUME = {
     *("workers", "track", "wandb_project_name", "wandb_entity", "wandb_id"),
     *("script", "script_checksum", "script_libraries"),
 }
-AS_BEGUN = "Resume it with its own flags, data and script, and through `plainrl` if it began so"
+START_ANEW = "start a new run with a lower --lr"
+AS_BEGUN = "Resume with the same flags, data and script, and use `plainrl` if that started it"
 CLEANRL_TAGS = {  # TensorBoard gets these metrics under CleanRL's names too, so that runs overlay.
     "steps_per_second": "charts/SPS",
     "v_loss": "losses/v_loss",
@@ -1089,7 +1109,7 @@ class Run(ExitStack):
         for name, value in metrics.items():
             values[name] = torch.as_tensor(value, dtype=torch.float64).mean().item()
             if name.endswith("loss") and not math.isfinite(values[name]):
-                raise TrainingError(f"{name} is not finite at step {step:,}; lower --lr.")
+                raise TrainingError(f"{name} is not finite at step {step:,}; {START_ANEW}.")
         is_new_row = step not in self.rows
         if is_new_row:
             now = time.time()
@@ -1137,7 +1157,7 @@ class Run(ExitStack):
 
     def save(self, step: int) -> None:
         if any(weight.isnan().any() for weight in self.agent.parameters()):
-            raise TrainingError(f"a weight is NaN at step {step:,}; lower --lr.")
+            raise TrainingError(f"a weight is NaN at step {step:,}; {START_ANEW}.")
         checkpoint = self.identity() | {
             "step": step,
             "agent": {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()},
@@ -1247,7 +1267,7 @@ def as_flags(settings: Mapping) -> list[str]:
 
 
 def check_import(env_id: str, folder: Path) -> None:
-    """Someone else's run must not make us import a module from its own folder."""
+    """Refuse a saved env_id whose module lies in the run's folder: importing runs its code."""
     module = env_id.rpartition(":")[0].replace(".", "/")
     for root in {".", *sys.path} - {str(folder)}:  # Whoever starts RUN/script.py trusts RUN.
         is_inside = module and Path(root, module).resolve().is_relative_to(folder)
@@ -1255,7 +1275,7 @@ def check_import(env_id: str, folder: Path) -> None:
 
 
 def parse_args(words: list[str]) -> Args:
-    """Flags override each --config FILE.toml, and those a resumed run's own settings."""
+    """Flags override --config files, which override a resumed run's saved settings."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", action="append", default=[])
     known, words = parser.parse_known_args(words)

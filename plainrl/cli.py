@@ -14,8 +14,8 @@ SCRIPTS = {
     "iql": "Implicit Q-learning: offline, continuous actions",
     "dql": "Diffusion Q-learning: offline, continuous actions",
     "bcq-discrete": "Discrete BCQ: offline, discrete actions",
-    "td3": "TD3: online, continuous actions",
-    "ddpg": "DDPG: online, continuous actions",
+    "td3": "TD3: online, continuous or discrete actions",
+    "ddpg": "DDPG: online, continuous or discrete actions",
     "ppo": "PPO: online, any actions",
     "train": "An edited copy of a script: plainrl train FILE.py",
 }

@@ -18,9 +18,9 @@ Algorithms", arXiv:1910.01708.
     (2) y = r_0 + ... + gamma^(n-1) r_(n-1) + gamma^n (1 - terminated) Q_target(s_n, pi(s_n))
     (3) Q and p minimise  huber(Q(s, a) - y) - log p(a | s) + penalty * logits^2
 
-One addition: p can learn a small log by heart, and then bars good actions. So it does not train on
-a tenth of the rows. Those train one number instead, its doubt, which flattens p as far as it fails
-to predict them.
+One addition: p can learn a small log by heart, and then bars good actions. So a tenth of the rows
+are kept from p, and used to fit its temperature, called the doubt. The worse p predicts those rows,
+the flatter it becomes.
 
     python bcq_pixels.py --dataset frames.npz --frame-stack 4
     python bcq_pixels.py --dataset breakout.npz --env-id plainrl.envs.minatar:Breakout-v0
@@ -38,6 +38,7 @@ import json
 import logging
 import math
 import os
+import random
 import shlex
 import signal
 import sys
@@ -83,14 +84,14 @@ class Args:
     batch_size: int = 64  # Transitions per update.
     hidden_sizes: tuple[int, ...] = (64, 64)  # Widths of both networks' hidden layers.
     reward_scale: float | None = None  # Multiplies the rewards; by default the largest becomes 1.
-    reward_shift: float | None = None  # Added after that. With it, the scale is 1 unless given.
+    reward_shift: float | None = None  # Added after scaling. It makes the default scale 1.
 
     dataset: str | None = None  # An NPZ or HDF5 file. Without one, random steps are used.
     env_id: str | None = None  # The environment to evaluate in; CartPole-v1 without a dataset.
     env_kwargs: JsonFlag = field(default_factory=dict)  # Its options, such as '{"g": 3.0}'.
     num_actions: int | None = None  # How many there are, if there is no environment to say.
     time_limit: int | None = None  # The logged episodes of this length were cut off, not ended.
-    episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # Take every flagged end as this.
+    episode_ends: Literal["auto", "terminal", "cut"] = "auto"  # What all ends are, timeouts too.
     action_mask: bool = False  # Choose only among the actions that action_mask marks with 1.
 
     steps: int = 0  # Updates; 0 means 100,000, or 10,000 without a dataset.
@@ -167,7 +168,7 @@ def n_step_return(log: Log, rows: Tensor, n: int, gamma: float) -> tuple[Tensor,
 
 
 def histories(log: Log, rows: Tensor, last: Tensor, n: int) -> tuple[Tensor, Tensor]:
-    """The latest n observations before the steps `rows`, and those after the steps `last`.
+    """The n observations up to each of `rows`, and the n up to the next_obs of each of `last`.
 
     At an episode's start, its first observation repeats.
     """
@@ -189,7 +190,7 @@ def is_in_tenth(rows: Tensor) -> Tensor:
 
 
 def join_frames(history: Tensor, members: list[dict]) -> Tensor:
-    """[batch, frames, width] as rows: each member with its frames, and of a mask the newest."""
+    """Flatten [batch, frames, width] member by member. A mask keeps only its newest frame."""
     widths = [member["size"] // member.get("frames", 1) for member in members]
     columns = []
     for member, frames in zip(members, history.split(widths, dim=2), strict=True):
@@ -270,7 +271,7 @@ class Encoder(nn.Module):
         return torch.cat(features, dim=1)
 
     def join(self, obs: Tensor | dict[str, Tensor]) -> Tensor:
-        """An exported policy takes a picture as it comes, and a dict if there is more than that."""
+        """Flatten a picture, or a dict of members, into the rows that forward takes."""
         if not isinstance(obs, dict):
             return obs.flatten(1)
         names = [member["key"].removeprefix("obs/") for member in self.members]
@@ -290,7 +291,7 @@ class Encoder(nn.Module):
 
 
 class Policy(nn.Module):
-    """A raw observation in, the id of an action out. With a mask, that ends the observation."""
+    """A raw observation in, an action's id out. Any mask is the observation's last columns."""
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
@@ -399,7 +400,10 @@ class Agent(nn.Module):
 
 
 def make_env(args: Args, env: Callable | None = None) -> gym.Env:
-    """Add your wrappers here. The tools call this too, so they see the same environment."""
+    """Add your wrappers here. The tools call this too, so they see the same environment.
+
+    Leave out NormalizeObservation and NormalizeReward: the policy would not keep their statistics.
+    """
     if env is None:
         env = partial(gym.make, str(args.env_id), disable_env_checker=True)
     return env(**args.env_kwargs)
@@ -543,6 +547,7 @@ def set_up(args: Args) -> Args:
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     np.random.seed(args.seed % 2**32)
+    random.seed(args.seed)
     return replace(args, device=device)
 
 
@@ -587,7 +592,7 @@ def compiled(update: Callable, run: Run, static: Iterable[Tensor] = ()) -> Calla
     say("The first update compiles, for up to a minute. --no-compile skips this.")
     torch.compiler.reset()  # An earlier run's graphs would count against the limit on graphs.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam's gradient into the graph.
-    logging.getLogger("torch._inductor.scheduler").disabled = True  # Pages, if g++ is missing.
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # Noisy if g++ is missing.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph copies it on each replay.
     options: dict = {"fallback_random": True}  # Draw the same numbers as eager mode.
@@ -636,7 +641,7 @@ class Standardizer(nn.Module):
         self.std = nn.Buffer(torch.ones(size))
 
     def fit(self, obs: Tensor) -> None:
-        """To the columns of obs. Any later ones, such as a mask, stay as they are."""
+        """Fit as many columns as obs has. Any later ones, such as a mask, stay unscaled."""
         std, mean = torch.std_mean(obs, dim=0, correction=0)
         moves = obs.amax(0) - obs.amin(0) > 2e-7 * mean.abs()  # By more than rounding.
         self.mean[: len(mean)] = mean
@@ -697,6 +702,9 @@ def find_members(args: Args, data: Mapping, env: Any, notes: dict, choices: int)
         space = gym.spaces.Box(0, max(obs.max(), 0) or 1, obs.shape[1:], dtype)
         return describe_members(space, args, choices)
     members = env.get_wrapper_attr("members")
+    has_several = len(members) - args.action_mask > 1
+    is_in_doubt = args.dataset and has_several and "observations" not in notes
+    require(not is_in_doubt, f"the order of the log's members is unknown. {USE_THE_PACKAGE}.")
     if obs.ndim > 2 and "shape" in members[0]:
         has_shape = list(obs.shape[1:]) == members[0]["shape"][1 - obs.ndim :]
         has_scale = (obs.max() > 1) == (members[0]["high"] > 1)
@@ -726,7 +734,7 @@ def fit_numbers(encoder: Encoder, log: Log) -> None:
         encoder.standardize.fit(log.obs[:, columns].float())
 
 
-# Data. The script reads whole transitions, one to a row, and guesses nothing.
+# Data. The script reads whole transitions, one to a row.
 
 USE_THE_PACKAGE = "`plainrl bcq-pixels` takes the same flags and reads more kinds of data"
 
@@ -765,6 +773,8 @@ def read_log(args: Args, data: Mapping) -> Log:
     next_obs = obs  # If every row is a terminal, it is never used.
     if not terminated.all():
         next_obs = read_array(data, "next_observations", "next_states")
+    if "action_mask" in data and not args.action_mask:
+        say("Warning: the data's action_mask is used only with --action-mask.")
     if args.action_mask:  # The mask travels at the end of the observation.
         obs = np.hstack([obs, read_array(data, "action_mask") > 0])
         next_obs = np.hstack([next_obs, read_array(data, "next_action_mask") > 0])
@@ -773,6 +783,8 @@ def read_log(args: Args, data: Mapping) -> Log:
     columns = (obs, action, reward, next_obs, terminated.astype(np.float32))
     fits = obs.shape == next_obs.shape and len(set(map(len, columns))) == 1
     require(fits, f"the arrays do not all have one row for each step. {USE_THE_PACKAGE}.")
+    is_copy = np.array_equal(obs, next_obs) and (obs != obs[0]).any() and not terminated.all()
+    require(not is_copy, "each next observation equals its observation; log a copy of the array.")
     is_written = any(column[-2:].any() for column in columns)
     require(is_written, f"the data ends in rows of zeros. {USE_THE_PACKAGE}.")
     say(f"Training on {len(obs):,} transitions, of which {terminated.sum():,} are terminals")
@@ -789,6 +801,7 @@ def read_ends(args: Args, data: Mapping) -> tuple[np.ndarray, np.ndarray]:
     truncated = np.zeros_like(terminated)
     if "truncations" in data or "timeouts" in data:
         truncated = read_array(data, "truncations", "timeouts").ravel() > 0
+    require(len(truncated) == len(terminated), "the two end flags differ in length; fix the log.")
     ends = terminated | truncated
     if args.episode_ends != "auto":
         return ends & (args.episode_ends == "terminal"), ends
@@ -797,15 +810,17 @@ def read_ends(args: Args, data: Mapping) -> tuple[np.ndarray, np.ndarray]:
 
     lengths = np.diff(np.flatnonzero(ends), prepend=-1)
     longest = lengths.max(initial=0)
+    is_shared = longest > 1 and (lengths == longest).sum() > 1  # That suggests a time limit.
+    remedy = "Give their --time-limit, or --episode-ends terminal if they are not"
     if args.time_limit:
-        is_in_doubt = longest > args.time_limit
+        is_in_doubt = longest > args.time_limit or (is_shared and longest == args.time_limit - 1)
         terminated[ends] &= lengths < args.time_limit
     elif truncated.any():
         is_in_doubt = (terminated & truncated).any()
+        remedy = "Save the true terminals as terminations, and the time limits as truncations"
     else:
-        is_in_doubt = longest > 1 and (lengths == longest).sum() > 1
+        is_in_doubt = is_shared
     problem = f"the longest episode has {longest} steps, and some terminals may be time limits"
-    remedy = "Give their --time-limit, or --episode-ends terminal if they are not"
     require(not is_in_doubt, f"{problem}. {remedy}. {USE_THE_PACKAGE}.")
     return terminated, ends
 
@@ -813,10 +828,11 @@ def read_ends(args: Args, data: Mapping) -> tuple[np.ndarray, np.ndarray]:
 def require_time_order(log: Log, remedy: str) -> None:
     """Within an episode, each row must start where the one before it led."""
     rounding = 0.05 * log.obs[:: 1 + len(log.obs) // 1000].float().std(0, correction=0)
+    problem = "the rows are not in time order, or an episode's end has no flag"
     goes_on = torch.nonzero(log.episode[1:] == log.episode[:-1]).flatten()
     for rows in goes_on.split(1024):
         follows = (log.next_obs[rows].float() - log.obs[rows + 1]).abs() <= rounding
-        require(follows.all(), f"the rows are not in time order; {remedy}. {USE_THE_PACKAGE}.")
+        require(follows.all(), f"{problem}; {remedy}. {USE_THE_PACKAGE}.")
 
 
 def notes_on(log: Log, data: Mapping) -> dict:
@@ -913,7 +929,8 @@ def describe_picture(space: Any, frames: int) -> dict:
     channels_last = False
     if len(shape) > 2:  # They are last in 84 x 84 x 3 and in 10 x 10 x 4, and first in 3 x 84 x 84.
         first, middle, last = shape[-3:]
-        channels_last = not (first < min(middle, last) or first != middle == last)
+        channels_first = first < min(middle, last) or (middle == last and first != last)
+        channels_last = not channels_first
     if min(shape[-3:-1] if channels_last else shape[-2:]) < 4:
         return {}
     high = float(np.max(getattr(space, "high", 1)))
@@ -952,6 +969,13 @@ def describe_members(space: gym.Space, args: Args, choices: int) -> list[dict]:
     return members
 
 
+def check_box(value: np.ndarray, space: Any) -> None:
+    """A wrapper may scale or transpose a picture, and leave the space as it was."""
+    is_scaled = value.dtype.kind == "f" and space.dtype == np.uint8 and (value % 1).any()
+    if value.ndim > 1 and (value.shape != space.shape or is_scaled):
+        raise UsageError(f"an observation does not fit {space}; update the observation_space.")
+
+
 class JoinMembers(gym.Wrapper):
     """Gives each observation as one row: each member with its latest frames, and then any mask."""
 
@@ -974,6 +998,7 @@ class JoinMembers(gym.Wrapper):
         columns: list[np.ndarray] = []
         for key, frames in self.frames.items():
             if isinstance(self.spaces[key], gym.spaces.Box):
+                check_box(np.asarray(given[key]), self.spaces[key])
                 frame = np.asarray(given[key]).flatten()
             else:
                 frame = np.asarray(gym.spaces.flatten(self.spaces[key], given[key]))
@@ -1061,7 +1086,8 @@ MAY_CHANGE_ON_RESUME = {
     *("workers", "track", "wandb_project_name", "wandb_entity", "wandb_id"),
     *("script", "script_checksum", "script_libraries"),
 }
-AS_BEGUN = "Resume it with its own flags, data and script, and through `plainrl` if it began so"
+START_ANEW = "start a new run with a lower --lr"
+AS_BEGUN = "Resume with the same flags, data and script, and use `plainrl` if that started it"
 CLEANRL_TAGS = {  # TensorBoard gets these metrics under CleanRL's names too, so that runs overlay.
     "steps_per_second": "charts/SPS",
     "q_loss": "losses/q_loss",
@@ -1256,7 +1282,7 @@ class Run(ExitStack):
         for name, value in metrics.items():
             values[name] = torch.as_tensor(value, dtype=torch.float64).mean().item()
             if name.endswith("loss") and not math.isfinite(values[name]):
-                raise TrainingError(f"{name} is not finite at step {step:,}; lower --lr.")
+                raise TrainingError(f"{name} is not finite at step {step:,}; {START_ANEW}.")
         is_new_row = step not in self.rows
         if is_new_row:
             now = time.time()
@@ -1304,7 +1330,7 @@ class Run(ExitStack):
 
     def save(self, step: int) -> None:
         if any(weight.isnan().any() for weight in self.agent.parameters()):
-            raise TrainingError(f"a weight is NaN at step {step:,}; lower --lr.")
+            raise TrainingError(f"a weight is NaN at step {step:,}; {START_ANEW}.")
         checkpoint = self.identity() | {
             "step": step,
             "agent": {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()},
@@ -1418,7 +1444,7 @@ def as_flags(settings: Mapping) -> list[str]:
 
 
 def check_import(env_id: str, folder: Path) -> None:
-    """Someone else's run must not make us import a module from its own folder."""
+    """Refuse a saved env_id whose module lies in the run's folder: importing runs its code."""
     module = env_id.rpartition(":")[0].replace(".", "/")
     for root in {".", *sys.path} - {str(folder)}:  # Whoever starts RUN/script.py trusts RUN.
         is_inside = module and Path(root, module).resolve().is_relative_to(folder)
@@ -1426,7 +1452,7 @@ def check_import(env_id: str, folder: Path) -> None:
 
 
 def parse_args(words: list[str]) -> Args:
-    """Flags override each --config FILE.toml, and those a resumed run's own settings."""
+    """Flags override --config files, which override a resumed run's saved settings."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", action="append", default=[])
     known, words = parser.parse_known_args(words)

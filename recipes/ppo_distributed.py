@@ -41,6 +41,7 @@ import logging
 import math
 import multiprocessing
 import os
+import random
 import re
 import shlex
 import signal
@@ -76,7 +77,7 @@ PROCESSES = int(os.getenv("WORLD_SIZE", "1"))
 
 @dataclass
 class Args:
-    clip_coef: float = 0.2  # How far the ratio may leave 1 before it stops paying.
+    clip_coef: float = 0.2  # The ratio is clipped to 1 +- this: eps in equation 3.
     gamma: float = 0.99  # Discount per step.
     gae_lambda: float = 0.9  # 0 trusts V after one step; 1 trusts the rewards alone.
     ent_coef: float = 0.0  # Weight of the entropy bonus.
@@ -84,7 +85,7 @@ class Args:
     clip_vloss: bool = False  # Clip the value's change too, by --clip-coef.
     norm_adv: bool = True  # Standardise the advantages of each minibatch.
     norm_obs: bool = True  # Standardise observations by running statistics.
-    norm_reward: bool = True  # Divide rewards by the return's deviation. Reported ones stay raw.
+    norm_reward: bool = True  # Divide rewards by the return's deviation, and clip them to +-10.
     target_kl: float | None = None  # End a rollout's epochs once the KL exceeds this.
     max_grad_norm: float = 0.5  # Limit of the gradient's norm; 0 for none.
     lr: float = 1e-3  # Adam's learning rate.
@@ -134,7 +135,7 @@ class Args:
         require(self.batch_size > PROCESSES or not self.norm_adv, "raise --batch-size.")
         is_alone = self.single_env or ":" in self.device
         require(PROCESSES == 1 or not is_alone, "--single-env and cuda:N are for one process.")
-        require(not (self.single_env and self.workers), "--single-env needs no --workers.")
+        require(not (self.single_env and self.workers), "give --single-env or --workers, not both.")
 
 
 class Rollout(NamedTuple):
@@ -288,7 +289,7 @@ class Masked(nn.Module):
         super().__init__()
         self.actor = actor
         place = (head.padding.flatten() == 0).cumsum(0)
-        # Where each logit's mask lies, counted back from the end of an observation.
+        # For each logit, the negative index of its mask's entry in the observation.
         self.columns = nn.Buffer(place - 1 - place[-1])
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -405,7 +406,7 @@ class Agent(nn.Module):
         )
 
     def adapt(self, obs: np.ndarray | None) -> None:
-        """Add any new observations to the statistics, and standardise by those from now on."""
+        """Add obs to the statistics, and update the standardiser. None does only the latter."""
         moments = self.obs_moments
         if not self.args.norm_obs:
             return
@@ -443,7 +444,10 @@ def explained_variance(samples: Samples) -> Tensor:
 
 
 def make_env(args: Args, env: Callable | None = None) -> gym.Env:
-    """Add your wrappers here. The tools call this too, so they see the same environment."""
+    """Add your wrappers here. The tools call this too, so they see the same environment.
+
+    Leave out NormalizeObservation and NormalizeReward: the policy would not keep their statistics.
+    """
     if env is None:
         env = partial(gym.make, str(args.env_id), disable_env_checker=True)
     return env(**args.env_kwargs)
@@ -493,7 +497,7 @@ def train(
                     next_obs, reward, terminated, truncated, infos = envs.step(env_action)
                     rows.append((obs, action, reward, next_obs, terminated, truncated))
             rollout = Rollout(*envs.stack(rows))
-            if start == 0:
+            if start == 0:  # There are no statistics yet, so measure them before learning.
                 agent.adapt(rollout.obs)
             samples = agent.assess(rollout)
 
@@ -597,6 +601,7 @@ def set_up(args: Args) -> Args:
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     np.random.seed(args.seed % 2**32)
+    random.seed(args.seed)
     return replace(args, device=device)
 
 
@@ -650,7 +655,7 @@ def compiled(update: Callable, run: Run, static: Iterable[Tensor] = ()) -> Calla
     say("The first update compiles, for up to a minute. --no-compile skips this.")
     torch.compiler.reset()  # An earlier run's graphs would count against the limit on graphs.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam's gradient into the graph.
-    logging.getLogger("torch._inductor.scheduler").disabled = True  # Pages, if g++ is missing.
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # Noisy if g++ is missing.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph copies it on each replay.
     options: dict = {"fallback_random": True}  # Draw the same numbers as eager mode.
@@ -779,7 +784,7 @@ class RewardScaler(nn.Module):
         return (rollout.reward / self.scale()).clip(-10, 10)
 
     def scale(self) -> float:
-        """Never far below the mean, or rewards of 20 and 21 would both be clipped to 10."""
+        """The return's deviation, or a fifth of its mean, so steady rewards are not clipped."""
         floor = abs(float(self.moments.mean)) / 5
         return max(float(self.moments.var.sqrt()), floor) or 1.0
 
@@ -838,7 +843,7 @@ def open_env(args: Args, env: Callable | None) -> gym.Env:
         gym.spaces.flatdim(space)
     except (ValueError, NotImplementedError):
         raise UsageError(f"{space} has no fixed size; filter or pad it in make_env.") from None
-    if not isinstance(space, gym.spaces.Box):  # This casts, so a Box is better left alone.
+    if not isinstance(space, gym.spaces.Box):  # Flattening casts, so leave a Box as it is.
         made = gym.wrappers.FlattenObservation(made)
     if args.action_mask:
         made = AppendMask(made)
@@ -910,6 +915,8 @@ def training_env(args: Args, env: Callable | None, eval_env: Any, index: int) ->
     """A new one, unless there is only a --single-env. A worker is given no eval_env."""
     if multiprocessing.parent_process() and args.workers:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C must let the rollout finish.
+        torch.manual_seed(args.seed * args.num_envs + index)  # Or all would draw the same numbers.
+        random.seed(args.seed * args.num_envs + index)
     np.random.seed([args.seed % 2**32, index])  # For an environment that draws from this.
     if args.single_env:
         return ResumableEnv(eval_env, args)
@@ -933,9 +940,7 @@ class ResumableEnv(gym.Wrapper):
         self.obs = np.empty(0)
         self.score = 0.0
         self.actions: list[list[float]] = []
-        self.finished: list[
-            tuple[float, int]
-        ] = []  # Each return and length that is not yet logged.
+        self.finished: list[tuple[float, int]] = []  # Returns and lengths, not yet logged.
 
     def observe(self) -> np.ndarray:
         """The observation to act on, which after an episode's end is the first of a new one."""
@@ -977,9 +982,10 @@ class ResumableEnv(gym.Wrapper):
         }
 
     def load_state_dict(self, states: Sequence[dict]) -> None:
+        """Rebuild the unfinished episode: reset with its seed, and repeat its actions."""
         state = states[self.index]
         self.episode = state["episode"]
-        if not state["ended"] and not self.args.single_env:  # A real machine repeats no action.
+        if not state["ended"] and not self.args.single_env:  # Never replay on a real machine.
             self.episode -= 1
             self.observe()
             for action in state["actions"]:
@@ -1033,7 +1039,7 @@ class Envs:
         return self.obs, reward, terminated, truncated, infos
 
     def steps(self, count: int) -> Iterator[int]:
-        """Those of a rollout. Then the states are noted, in case a worker dies in the next."""
+        """Count a rollout's steps. Then store each environment's state, in case a worker dies."""
         yield from range(count)
         for share in gathered(self.vector.call("pop_episodes")):
             self.finished += sum(share, [])
@@ -1110,7 +1116,8 @@ MAY_CHANGE_ON_RESUME = {
     *("workers", "track", "wandb_project_name", "wandb_entity", "wandb_id"),
     *("script", "script_checksum", "script_libraries"),
 }
-AS_BEGUN = "Resume it with its own flags, data and script, and through `plainrl` if it began so"
+START_ANEW = "start a new run with a lower --lr"
+AS_BEGUN = "Resume with the same flags, data and script, and use `plainrl` if that started it"
 CLEANRL_TAGS = {  # TensorBoard gets these metrics under CleanRL's names too, so that runs overlay.
     "steps_per_second": "charts/SPS",
     "episodic_return": "charts/episodic_return",
@@ -1324,7 +1331,7 @@ class Run(ExitStack):
         for name, value in metrics.items():
             values[name] = torch.as_tensor(value, dtype=torch.float64).mean().item()
             if name.endswith("loss") and not math.isfinite(values[name]):
-                raise TrainingError(f"{name} is not finite at step {step:,}; lower --lr.")
+                raise TrainingError(f"{name} is not finite at step {step:,}; {START_ANEW}.")
         is_new_row = step not in self.rows
         if is_new_row:
             now = time.time()
@@ -1374,7 +1381,7 @@ class Run(ExitStack):
         if RANK > 0:
             return
         if any(weight.isnan().any() for weight in self.agent.parameters()):
-            raise TrainingError(f"a weight is NaN at step {step:,}; lower --lr.")
+            raise TrainingError(f"a weight is NaN at step {step:,}; {START_ANEW}.")
         checkpoint = self.identity() | {
             "step": step,
             "agent": {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()},
@@ -1484,7 +1491,7 @@ def as_flags(settings: Mapping) -> list[str]:
 
 
 def check_import(env_id: str, folder: Path) -> None:
-    """Someone else's run must not make us import a module from its own folder."""
+    """Refuse a saved env_id whose module lies in the run's folder: importing runs its code."""
     module = env_id.rpartition(":")[0].replace(".", "/")
     for root in {".", *sys.path} - {str(folder)}:  # Whoever starts RUN/script.py trusts RUN.
         is_inside = module and Path(root, module).resolve().is_relative_to(folder)
@@ -1492,7 +1499,7 @@ def check_import(env_id: str, folder: Path) -> None:
 
 
 def parse_args(words: list[str]) -> Args:
-    """Flags override each --config FILE.toml, and those a resumed run's own settings."""
+    """Flags override --config files, which override a resumed run's saved settings."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", action="append", default=[])
     known, words = parser.parse_known_args(words)

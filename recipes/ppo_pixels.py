@@ -5,7 +5,7 @@
 #     "filelock",
 # ]
 # ///
-"""PPO on pictures: learn to act from pixels, from stacks of frames, or from chosen members.
+"""PPO on pictures: learn to act from pixels, stacks of frames, or parts of a Dict observation.
 
 Play for a while, work out which actions turned out better than expected, and make those likelier.
 Each rollout is reused for several epochs; clipping the probability ratio removes the incentive to
@@ -37,6 +37,7 @@ import logging
 import math
 import multiprocessing
 import os
+import random
 import shlex
 import signal
 import sys
@@ -71,7 +72,7 @@ class Args:
     cnn: bool = True  # Send pictures through convolutions, in place of flattening them.
     frame_stack: int = 1  # How many of the latest observations the policy sees, oldest first.
     obs_keys: tuple[str, ...] = ()  # The members of a Dict observation to use; by default all.
-    clip_coef: float = 0.2  # How far the ratio may leave 1 before it stops paying.
+    clip_coef: float = 0.2  # The ratio is clipped to 1 +- this: eps in equation 3.
     gamma: float = 0.99  # Discount per step.
     gae_lambda: float = 0.9  # 0 trusts V after one step; 1 trusts the rewards alone.
     ent_coef: float = 0.0  # Weight of the entropy bonus.
@@ -79,7 +80,7 @@ class Args:
     clip_vloss: bool = False  # Clip the value's change too, by --clip-coef.
     norm_adv: bool = True  # Standardise the advantages of each minibatch.
     norm_obs: bool = True  # Standardise observations by running statistics.
-    norm_reward: bool = True  # Divide rewards by the return's deviation. Reported ones stay raw.
+    norm_reward: bool = True  # Divide rewards by the return's deviation, and clip them to +-10.
     target_kl: float | None = None  # End a rollout's epochs once the KL exceeds this.
     max_grad_norm: float = 0.5  # Limit of the gradient's norm; 0 for none.
     lr: float = 1e-3  # Adam's learning rate.
@@ -125,8 +126,10 @@ class Args:
         check_range(self, 1, 1e6, "batch_size", "hidden_sizes", "eval_episodes", "threads")
         check_range(self, 1, 1e12, "steps")
         check_range(self, 0, 1e12, "seed", "log_freq", "save_freq", "eval_freq", "keep_checkpoints")
-        require(self.batch_size > 1 or not self.norm_adv, "--norm-adv needs a --batch-size of 2.")
-        require(not (self.single_env and self.workers), "--single-env needs no --workers.")
+        require(
+            self.batch_size > 1 or not self.norm_adv, "--norm-adv needs --batch-size 2 or more."
+        )
+        require(not (self.single_env and self.workers), "give --single-env or --workers, not both.")
 
 
 class Rollout(NamedTuple):
@@ -223,7 +226,7 @@ class Encoder(nn.Module):
         return torch.cat(features, dim=1)
 
     def join(self, obs: Tensor | dict[str, Tensor]) -> Tensor:
-        """An exported policy takes a picture as it comes, and a dict if there is more than that."""
+        """Flatten a picture, or a dict of members, into the rows that forward takes."""
         if not isinstance(obs, dict):
             return obs.flatten(1)
         names = [member["key"].removeprefix("obs/") for member in self.members]
@@ -320,7 +323,7 @@ class Masked(nn.Module):
     def __init__(self, head: Any) -> None:
         super().__init__()
         place = (head.padding.flatten() == 0).cumsum(0)
-        # Where each logit's mask lies, counted back from the end of an observation.
+        # For each logit, the negative index of its mask's entry in the observation.
         self.columns = nn.Buffer(place - 1 - place[-1])
 
     def forward(self, logits: Tensor, obs: Tensor) -> Tensor:
@@ -447,7 +450,7 @@ class Agent(nn.Module):
         )
 
     def adapt(self, obs: np.ndarray | None) -> None:
-        """Add any new observations to the statistics, and standardise by those from now on."""
+        """Add obs to the statistics, and update the standardiser. None does only the latter."""
         moments = self.obs_moments
         if not self.args.norm_obs or len(moments.mean) == 0:
             return
@@ -485,7 +488,10 @@ def explained_variance(samples: Samples) -> Tensor:
 
 
 def make_env(args: Args, env: Callable | None = None) -> gym.Env:
-    """Add your wrappers here. The tools call this too, so they see the same environment."""
+    """Add your wrappers here. The tools call this too, so they see the same environment.
+
+    Leave out NormalizeObservation and NormalizeReward: the policy would not keep their statistics.
+    """
     if env is None:
         env = partial(gym.make, str(args.env_id), disable_env_checker=True)
     return env(**args.env_kwargs)
@@ -529,7 +535,7 @@ def train(
                     next_obs, reward, terminated, truncated, infos = envs.step(env_action)
                     rows.append((obs, action, reward, next_obs, terminated, truncated))
             rollout = Rollout(*envs.stack(rows))
-            if start == 0:
+            if start == 0:  # There are no statistics yet, so measure them before learning.
                 agent.adapt(rollout.obs)
             samples = agent.assess(rollout)
 
@@ -628,6 +634,7 @@ def set_up(args: Args) -> Args:
     torch.set_num_threads(args.threads)
     torch.manual_seed(args.seed)
     np.random.seed(args.seed % 2**32)
+    random.seed(args.seed)
     return replace(args, device=device)
 
 
@@ -680,7 +687,7 @@ def compiled(update: Callable, run: Run, static: Iterable[Tensor] = ()) -> Calla
     say("The first update compiles, for up to a minute. --no-compile skips this.")
     torch.compiler.reset()  # An earlier run's graphs would count against the limit on graphs.
     torch._dynamo.config.trace_autograd_ops = True  # Lets Adam's gradient into the graph.
-    logging.getLogger("torch._inductor.scheduler").disabled = True  # Pages, if g++ is missing.
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # Noisy if g++ is missing.
     for tensor in static:
         torch._dynamo.mark_static_address(tensor)  # Or a CUDA graph copies it on each replay.
     options: dict = {"fallback_random": True}  # Draw the same numbers as eager mode.
@@ -807,7 +814,7 @@ class RewardScaler(nn.Module):
         return (rollout.reward / self.scale()).clip(-10, 10)
 
     def scale(self) -> float:
-        """Never far below the mean, or rewards of 20 and 21 would both be clipped to 10."""
+        """The return's deviation, or a fifth of its mean, so steady rewards are not clipped."""
         floor = abs(float(self.moments.mean)) / 5
         return max(float(self.moments.var.sqrt()), floor) or 1.0
 
@@ -877,7 +884,8 @@ def describe_picture(space: Any, frames: int) -> dict:
     channels_last = False
     if len(shape) > 2:  # They are last in 84 x 84 x 3 and in 10 x 10 x 4, and first in 3 x 84 x 84.
         first, middle, last = shape[-3:]
-        channels_last = not (first < min(middle, last) or first != middle == last)
+        channels_first = first < min(middle, last) or (middle == last and first != last)
+        channels_last = not channels_first
     if min(shape[-3:-1] if channels_last else shape[-2:]) < 4:
         return {}
     high = float(np.max(getattr(space, "high", 1)))
@@ -916,6 +924,13 @@ def describe_members(space: gym.Space, args: Args, choices: int) -> list[dict]:
     return members
 
 
+def check_box(value: np.ndarray, space: Any) -> None:
+    """A wrapper may scale or transpose a picture, and leave the space as it was."""
+    is_scaled = value.dtype.kind == "f" and space.dtype == np.uint8 and (value % 1).any()
+    if value.ndim > 1 and (value.shape != space.shape or is_scaled):
+        raise UsageError(f"an observation does not fit {space}; update the observation_space.")
+
+
 class JoinMembers(gym.Wrapper):
     """Gives each observation as one row: each member with its latest frames, and then any mask."""
 
@@ -938,6 +953,7 @@ class JoinMembers(gym.Wrapper):
         columns: list[np.ndarray] = []
         for key, frames in self.frames.items():
             if isinstance(self.spaces[key], gym.spaces.Box):
+                check_box(np.asarray(given[key]), self.spaces[key])
                 frame = np.asarray(given[key]).flatten()
             else:
                 frame = np.asarray(gym.spaces.flatten(self.spaces[key], given[key]))
@@ -983,6 +999,8 @@ def training_env(args: Args, env: Callable | None, eval_env: Any, index: int) ->
     """A new one, unless there is only a --single-env. A worker is given no eval_env."""
     if multiprocessing.parent_process() and args.workers:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C must let the rollout finish.
+        torch.manual_seed(args.seed * args.num_envs + index)  # Or all would draw the same numbers.
+        random.seed(args.seed * args.num_envs + index)
     np.random.seed([args.seed % 2**32, index])  # For an environment that draws from this.
     if args.single_env:
         return ResumableEnv(eval_env, args)
@@ -1006,9 +1024,7 @@ class ResumableEnv(gym.Wrapper):
         self.obs = np.empty(0)
         self.score = 0.0
         self.actions: list[list[float]] = []
-        self.finished: list[
-            tuple[float, int]
-        ] = []  # Each return and length that is not yet logged.
+        self.finished: list[tuple[float, int]] = []  # Returns and lengths, not yet logged.
 
     def observe(self) -> np.ndarray:
         """The observation to act on, which after an episode's end is the first of a new one."""
@@ -1050,9 +1066,10 @@ class ResumableEnv(gym.Wrapper):
         }
 
     def load_state_dict(self, states: Sequence[dict]) -> None:
+        """Rebuild the unfinished episode: reset with its seed, and repeat its actions."""
         state = states[self.index]
         self.episode = state["episode"]
-        if not state["ended"] and not self.args.single_env:  # A real machine repeats no action.
+        if not state["ended"] and not self.args.single_env:  # Never replay on a real machine.
             self.episode -= 1
             self.observe()
             for action in state["actions"]:
@@ -1106,7 +1123,7 @@ class Envs:
         return self.obs, reward, terminated, truncated, infos
 
     def steps(self, count: int) -> Iterator[int]:
-        """Those of a rollout. Then the states are noted, in case a worker dies in the next."""
+        """Count a rollout's steps. Then store each environment's state, in case a worker dies."""
         yield from range(count)
         self.finished += sum(self.vector.call("pop_episodes"), [])
         self.states = self.vector.call("state_dict")
@@ -1182,7 +1199,8 @@ MAY_CHANGE_ON_RESUME = {
     *("workers", "track", "wandb_project_name", "wandb_entity", "wandb_id"),
     *("script", "script_checksum", "script_libraries"),
 }
-AS_BEGUN = "Resume it with its own flags, data and script, and through `plainrl` if it began so"
+START_ANEW = "start a new run with a lower --lr"
+AS_BEGUN = "Resume with the same flags, data and script, and use `plainrl` if that started it"
 CLEANRL_TAGS = {  # TensorBoard gets these metrics under CleanRL's names too, so that runs overlay.
     "steps_per_second": "charts/SPS",
     "episodic_return": "charts/episodic_return",
@@ -1387,7 +1405,7 @@ class Run(ExitStack):
         for name, value in metrics.items():
             values[name] = torch.as_tensor(value, dtype=torch.float64).mean().item()
             if name.endswith("loss") and not math.isfinite(values[name]):
-                raise TrainingError(f"{name} is not finite at step {step:,}; lower --lr.")
+                raise TrainingError(f"{name} is not finite at step {step:,}; {START_ANEW}.")
         is_new_row = step not in self.rows
         if is_new_row:
             now = time.time()
@@ -1435,7 +1453,7 @@ class Run(ExitStack):
 
     def save(self, step: int) -> None:
         if any(weight.isnan().any() for weight in self.agent.parameters()):
-            raise TrainingError(f"a weight is NaN at step {step:,}; lower --lr.")
+            raise TrainingError(f"a weight is NaN at step {step:,}; {START_ANEW}.")
         checkpoint = self.identity() | {
             "step": step,
             "agent": {name: tensor.cpu() for name, tensor in self.agent.state_dict().items()},
@@ -1546,7 +1564,7 @@ def as_flags(settings: Mapping) -> list[str]:
 
 
 def check_import(env_id: str, folder: Path) -> None:
-    """Someone else's run must not make us import a module from its own folder."""
+    """Refuse a saved env_id whose module lies in the run's folder: importing runs its code."""
     module = env_id.rpartition(":")[0].replace(".", "/")
     for root in {".", *sys.path} - {str(folder)}:  # Whoever starts RUN/script.py trusts RUN.
         is_inside = module and Path(root, module).resolve().is_relative_to(folder)
@@ -1554,7 +1572,7 @@ def check_import(env_id: str, folder: Path) -> None:
 
 
 def parse_args(words: list[str]) -> Args:
-    """Flags override each --config FILE.toml, and those a resumed run's own settings."""
+    """Flags override --config files, which override a resumed run's saved settings."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", action="append", default=[])
     known, words = parser.parse_known_args(words)

@@ -21,9 +21,9 @@ class Options:
     action: tuple[str, ...] = ()  # The action's columns, arrays or topics.
     reward: str | None = None  # The reward's column or array, or "none" to train by imitation.
     reward_from: str | None = None  # Compute rewards: "success", or module:function(obs, action, next_obs).
-    success: str | None = None  # The column that marks success, or "all". Implies --reward-from success.
+    success: str | None = None  # The column that marks success, or "all" if every episode succeeded.
     keep: str | None = None  # Keep only some episodes: "success", or the best share by return, such as 0.3.
-    next_obs: tuple[str, ...] = ()  # The next observation's columns. "none" ignores any optional column.
+    next_obs: tuple[str, ...] = ()  # The next observation's columns. Here and below, "none" ignores a detected column.
     terminated: str | None = None  # The column that is set where the task itself ended.
     truncated: str | None = None  # The column that is set where an episode was only stopped.
     done: str | None = None  # The column that is set at an end of either kind.

@@ -2,6 +2,7 @@
 
 The model takes `obs`, float32 raw observations of any batch size, and gives `action` in the environment's units.
 Diffusion-QL's also takes its random numbers: `noise`, standard normal, and `uniform`, in (0, 1).
+FQL's takes only `noise`.
 A policy with memory also takes `state`, zeros at an episode's start, and gives `next_state`.
 
     plainrl export runs/robot
@@ -37,7 +38,8 @@ class Args:
     out: Path | None = None  # The file to write; by default policy.onnx in the run's folder.
     overwrite: bool = False  # Replace that file if it exists.
     script: Path | None = None  # The edited copy of a script that made the run, such as RUN/script.py. It is run.
-    # Take raw frames, through the encoder that convert used; NAME says where it is now. Then --out may be a .pt2 file.
+    # Take raw frames, through the encoder that convert used. Give NAME if that has moved or is a module:function.
+    # With this flag, --out may be a .pt2 file.
     image_encoder: Annotated[str | None, OPTIONAL_NAME] = None
 
 

@@ -52,7 +52,7 @@ class TrainedAgent:
         self.action_shape = tuple((action if self.table is None else self.table[action]).shape[1:])
 
     def act(self, obs: Any, seed: int | None = None) -> np.ndarray:
-        """The action of the deployed policy. Only Diffusion-QL's is random."""
+        """The action of the deployed policy. Only DQL's and FQL's are random."""
         return self.chosen(self.module.policy, obs, seed)
 
     def sample(self, obs: Any, seed: int | None = None) -> np.ndarray:

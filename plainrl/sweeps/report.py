@@ -31,9 +31,9 @@ NO_MEASURE = "Losses do not say which policy is better: a better one has to diff
 class Args:
     folder: tyro.conf.Positional[Path]  # Holds run folders, at any depth.
     metric: str | None = None  # A column of training_log.csv; by default eval_return.
-    x_axis: tuple[Literal["step", "seconds"], ...] = ("step", "seconds")  # Each task gets a plot by each of these.
+    x_axis: tuple[Literal["step", "seconds"], ...] = ("step", "seconds")  # The x-axes; each gets a plot.
     smooth: int = 1  # Draw each curve as the mean of this many points around each. Scores stay as they are.
-    format: tuple[Literal["pdf", "svg"], ...] = ("pdf",)  # Of the figures, which show a 95% band over the seeds.
+    format: tuple[Literal["pdf", "svg"], ...] = ("pdf",)  # The figures' file formats.
     # Your words for the groups, tasks, metric and axes, as in '{"iql, tau=0.9": "Ours", "eval_return": "Return"}'.
     labels: dict[str, Any] = field(default_factory=dict)
 

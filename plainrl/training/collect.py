@@ -48,7 +48,7 @@ class Args:
     env_id: str | None = None  # Environment to play in, or module:Name-v0. By default the policies' own.
     steps: int = 100_000  # Transitions, over all policies.
     epsilon: float = 0.0  # Share of steps that take a uniformly random action.
-    noise: float = 0.0  # Continuous actions: deviation of the Gaussian noise added to each, in half-ranges.
+    noise: float = 0.0  # Deviation of the Gaussian noise on continuous actions, where 1 is half the action's range.
     time_limit: int | None = None  # Steps after which an episode is cut off. Else the environment's limit.
     seed: int = 0  # Seed of everything random.
     threads: int = 1  # CPU threads.

@@ -44,8 +44,8 @@ class Args:
     critic_warmup: int = 1_000  # Steps during which the critics learn and the policy stays as it is.
     updates_per_step: float = 1.0  # The update-to-data ratio; 0.25 is one update on every fourth step.
     online_share: float = 0.5  # Share of each batch that is new experience.
-    exploration_std: float | None = None  # Floor on the policy's noise while exploring: 0.1 for DQL, none for IQL.
-    lr: float | None = None  # A constant learning rate for all networks; by default the offline run's first ones.
+    exploration_std: float | None = None  # The least noise while exploring; by default 0.1 for DQL, and 0 for IQL.
+    lr: float | None = None  # A constant learning rate for all networks; by default the offline run's initial rates.
     env_id: str | None = None  # The environment; by default the offline run's.
     dataset: str | None = None  # Where the offline run's dataset is now, if it has moved.
 

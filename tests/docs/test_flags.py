@@ -37,17 +37,16 @@ def field_flags(cls, prefix=""):
 @cache
 def flags_of(name):
     """Of a script, a recipe, a tool or a benchmark's module."""
-    if name in scripts.NAMES:
-        module = scripts.load(name)
-    elif name in TRAINERS:
-        module = scripts.load_file(scripts.path(name))
-    elif name in plainrl.TOOLS:
+    if name in TRAINERS:
+        script = scripts.load(name)
+        return {"--help", "--config", *field_flags(arguments.all_flags(script)), *arguments.aliases(script)}
+    if name in plainrl.TOOLS:
         module = getattr(plainrl, name)
     else:
         module = importlib.import_module("benchmarks.speed.training" if name == "benchmarks.speed" else name)
     if not hasattr(module, "Args"):
         return set()
-    return {"--help", "--config", *field_flags(module.Args), *arguments.aliases(module)}
+    return {"--help", "--config", *field_flags(module.Args)}
 
 
 def commands(line):

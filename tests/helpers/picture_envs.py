@@ -139,4 +139,7 @@ def record(rows, **options):
         log.append((flat(obs), action, reward, flat(following), terminated, truncated))
         obs = env.reset()[0] if truncated else following
     names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
-    return dict(zip(names, map(np.array, zip(*log, strict=True)), strict=True))
+    arrays = dict(zip(names, map(np.array, zip(*log, strict=True)), strict=True))
+    if options.get("members"):  # The package makes such a note when it has put the members in order.
+        arrays["plainrl"] = np.array('{"observations": []}')
+    return arrays

@@ -158,6 +158,20 @@ def test_data_that_differs_from_the_environments_pictures_is_refused(change):
         learn("bcq_pixels", log, **DOT, steps=1)
 
 
+def test_a_log_whose_members_may_lie_in_another_order_is_left_to_the_package():
+    with pytest.raises(bcq.UsageError, match="order of the log's members.*plainrl"):
+        learn("bcq_pixels", record(20, members=True) | {"plainrl": "{}"}, **DOT, **MEMBERS, steps=1)
+
+
+@pytest.mark.parametrize("change", [lambda x: x.transpose(2, 0, 1), lambda x: x / 255], ids=["axes", "scale"])
+def test_a_wrapper_that_leaves_the_space_as_it_was_is_refused(change):
+    def make():
+        return gym.wrappers.TransformObservation(gym.make(DOT["env_id"]), change, None)
+
+    with pytest.raises(ppo.UsageError, match="update the observation_space"):
+        ppo.train(ppo.Args(steps=8, compile=False), env=make)
+
+
 @pytest.mark.parametrize("name", BOTH)
 def test_without_convolutions_a_picture_is_flattened_and_text_gets_a_remedy(name):
     np.savez("data.npz", **record(40))

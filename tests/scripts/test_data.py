@@ -279,3 +279,22 @@ def test_on_shuffled_rows_only_flags_are_ends_and_a_time_limit_cannot_be_applied
     np.testing.assert_array_equal(load(arrays, episode_ends="terminal").terminated, arrays["dones"])
     with pytest.raises(iql.UsageError, match="longest episode has .* steps"):
         load(arrays, time_limit=20)
+
+
+@pytest.mark.parametrize(
+    "arrays, options, said",
+    [
+        (counting([5, 5, 3], dones=[0, 1, 2]), {"time_limit": 6}, "longest episode has 5 steps"),
+        (counting([5, 5], terminals=[0], timeouts=[0, 1]), {}, "Save the true terminals as terminations"),
+        (counting([5, 5], terminals=[]) | {"timeouts": np.zeros(9)}, {}, "differ in length"),
+        (counting([5], terminals=[0]) | {"next_observations": column(*range(5))}, {}, "log a copy"),
+    ],
+)
+def test_common_slips_in_a_log_are_named(arrays, options, said):
+    with pytest.raises(iql.UsageError, match=said):
+        load(arrays, **options)
+
+
+def test_a_mask_that_goes_unused_is_pointed_out(capsys):
+    load(arrays_for("bcq_discrete") | {"action_mask": np.ones((120, 2))}, name="bcq_discrete")
+    assert "only with --action-mask" in capsys.readouterr().out

@@ -1,5 +1,8 @@
 import math
+import random
+from contextlib import closing
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -133,6 +136,22 @@ def test_worker_processes_change_nothing():
     small_run("ppo", run_dir="here")
     small_run("ppo", run_dir="workers", workers=True)
     assert same_weights("here", "workers")
+
+
+def drawing_from_torch_and_random():
+    def draw(_):
+        return np.float32([torch.rand(()), random.random()])
+
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), draw, gym.spaces.Box(0, 1, (2,)))
+
+
+def test_workers_draw_other_numbers_than_each_other_and_the_same_in_each_run():
+    args = ppo.Args(num_envs=2, workers=True)
+    seen = []
+    for _ in range(2):
+        with closing(ppo.Envs(args, drawing_from_torch_and_random, None)) as envs:
+            seen.append(envs.observe())
+    assert (seen[0] == seen[1]).all() and (seen[0][0] != seen[0][1]).all()
 
 
 def test_the_last_rollout_is_shortened():

@@ -102,12 +102,27 @@ def test_the_exported_file_gives_such_targets_and_names_its_columns(real_export)
         ({"relative_to": ("0", "1")}, "one value, or 3"),
         ({"relative_to": ("0", "1", "knee")}, "--relative-to indices below 6.*plainrl iql"),
         ({"relative_to": ("0", "1", "6")}, "--relative-to"),
+        ({"relative_to": ("0",)}, "for each of the 3 actions"),
         ({"relative_to": JOINTS, "max_step": (0.1, 0.1)}, r"one value, or 3, not \(0.1, 0.1\)"),
     ],
 )
 def test_wrong_flags_are_named(options, said):
     with pytest.raises(iql.UsageError, match=said):
         train("iql", **options)
+
+
+def test_a_joint_that_barely_moves_keeps_to_the_longest_step():
+    """Its sensor's noise would halve a fitted slope."""
+    rng = np.random.default_rng(0)
+    angle = 1 + rng.uniform(-0.01, 0.01, (401, 1))
+    log = in_order(angle + rng.normal(0, 0.007, angle.shape), angle[:-1])
+    train("iql", log, relative_to=("0",), max_step=(0.05,), steps=1)
+    assert policy()(np.float32([[0.5]]))[0, 0] == pytest.approx(0.55, abs=0.01)
+
+
+def test_limits_that_leave_out_most_of_the_log_are_pointed_out(capsys):
+    train("iql", action_low=(-0.01,), action_high=(0.01,), steps=1)
+    assert "clipping most logged actions" in capsys.readouterr().out
 
 
 def test_a_longest_step_needs_targets():

@@ -153,6 +153,16 @@ def test_a_short_run_saves_only_its_own_rows_and_a_buffer_beyond_memory_is_refus
 
 
 @both
+@pytest.mark.parametrize("rows", [66_000, 1_000_000])
+def test_a_periodic_observation_is_measured_in_a_large_buffer(name, rows):
+    script = module(name)
+    agent = script.Agent(script.Args(hidden_sizes=()), box_spaces(script))
+    alternating = torch.arange(rows)[:, None] % 2.0
+    agent.adapt(script.Batch(alternating, None, torch.ones(rows), None, None))
+    assert agent.policy.standardize(torch.ones(1)).item() == pytest.approx(1, abs=0.02)
+
+
+@both
 def test_measuring_the_units_of_a_full_buffer_reads_only_a_sample_of_its_observations(name):
     script, read = module(name), []
     agent = script.Agent(script.Args(hidden_sizes=()), box_spaces(script))
@@ -162,7 +172,7 @@ def test_measuring_the_units_of_a_full_buffer_reads_only_a_sample_of_its_observa
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             source = args[0].untyped_storage().data_ptr() if torch.is_tensor(args[0]) else None
             if source == obs.data_ptr() and not operation.is_view:
-                read.append(len(args[0]))
+                read.append(len(args[1][0]) if operation is torch.ops.aten.index.Tensor else len(args[0]))
             return operation(*args, **kwargs or {})
 
     with Counting():
