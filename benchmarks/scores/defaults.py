@@ -112,7 +112,7 @@ def rungs_right(policy: Policy) -> float:
 
 
 def lifting(policy: Policy) -> float:
-    return franka.success_rate(lambda obs: policy(torch.tensor(obs, dtype=torch.float32)).numpy())
+    return franka.success_rate(lambda obs: policy(torch.as_tensor(obs, dtype=torch.float32)).numpy())
 
 
 def spots_right(policy: Policy) -> float:
@@ -132,7 +132,7 @@ TASKS = {
     ),
     "pendulum-chunks": Task({"dql": -175}, pendulum, partial(replay, "pendulum"), settings={"horizon_steps": 4}),
     "arm": Task({"iql": 0.9, "dql": 0.9, "fql": 0.8}, reaching, lambda _: arm.record(300)),
-    "franka": Task({"iql": 0.6}, lifting, lambda _: franka.record()),
+    "franka": Task({"iql": 0.6}, lifting, lambda _: franka.record()),  # This mark is for the seeds' mean.
     "grasp": Task({"iql": 0.9, "dql": 0.8}, grasping, lambda _: grasp.record(300)),
     "cartpole-replay": Task({"bcq_discrete": 190}, cartpole, partial(replay, "cartpole")),
     "cartpole-replay-1000": Task({"bcq_discrete": 190}, cartpole, partial(replay, "cartpole"), 1000),
