@@ -61,8 +61,8 @@ ON_REQUEST = ("football",)  # It needs its game.
 
 # By task, then by the label of a curve. {out} is the folder of the runs.
 TASKS = {
-    "pusht": {"DQL": f"{PUSHT}.npz", "DQL cloning": f"{PUSHT}.npz {CLONING}"},
-    "pusht-90": {"DQL": f"{PUSHT}-90.npz"},
+    "pusht": {"DQL": f"{PUSHT}.npz"},
+    "pusht-90": {"DQL": f"{PUSHT}-90.npz", "DQL cloning": f"{PUSHT}-90.npz {CLONING}"},
     "pen-expert": {
         "IQL": f"{PEN_IQL} --steps 300000",
         "IQL short": f"{PEN_IQL} --steps 100000",
