@@ -45,7 +45,7 @@ HEADER = [
 
 @dataclass
 class Args:
-    seed: int = 1  # Of the logs, the runs and the trials. The method was tuned on seeds from 100.
+    seed: int = 1  # Of the logs, the runs and the trials. Seeds from 100 are for tuning.
     tasks: tuple[str, ...] = tuple(REPORTED)
     keep: Path | None = None  # Keep the runs in this folder, and use those that are already there.
 
