@@ -20,6 +20,8 @@ from plainrl.evaluation.support import MOST_OFF_LOG, Match, Support
 from plainrl.evaluation.verdict import WITHIN_ERROR, Estimate, Interval, Row
 from plainrl.runs.policies import SavedPolicy
 
+MOST_STEPS = 20  # In longer episodes, small errors in continuous actions add up, and Q overrates the policy.
+
 
 class Walk(NamedTuple):
     """Discounted counts for one episode. Its states are some first ones, then each row's next one."""
@@ -147,6 +149,8 @@ class Episodes:
         down, up = (float(exits @ (guess - limit).abs()) for limit in self.q_limits)
         low, high = self.interval(value, math.hypot(sampling, fitting), down, up)
         log_low, log_high = self.own["value_interval"]
+        if low > log_high and self.longest > MOST_STEPS and not log.data.discrete:
+            return Estimate(off_log, "the log cannot show whether it stalls or drifts over a long episode")
         if low > log_high or high < log_low:
             doubt = "speed alone could explain its gain, since later rewards count less; raise --fqe.gamma"
         elif off_log > MOST_OFF_LOG or down + up > max(sampling, fitting):

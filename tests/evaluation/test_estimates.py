@@ -37,6 +37,14 @@ def test_fitted_values_match_the_geometric_series(capsys):
     assert results("high", "--dataset", "log.npz", *QUICK_FIT)["policies"] == [high]
 
 
+def test_in_long_episodes_with_continuous_actions_a_policy_is_never_called_better():
+    save_log(uniform_actions(), length=40, terminal=True)
+    save_constant_runs()
+    low, high = results("low", "high", "--dataset", "log.npz", *QUICK_FIT)["policies"]
+    assert (low["verdict"], high["verdict"], high["value"]) == ("worse", "unknown", None)
+    assert "stalls or drifts" in high["reason"]
+
+
 def test_a_log_without_terminals_gives_rewards_per_step_named_columns_and_a_figure(capsys):
     odd = "$\\frac{$"
     save_log(uniform_actions(1000), obs_names=[odd], action_names=["pay", "idle"])
