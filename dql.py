@@ -798,6 +798,7 @@ def find_spaces(args: Args, log: Log, env: gym.Env | None) -> Spaces:
         position = obs[:, columns[index]]
         target = action[:, index]
         slopes[index], offset = fit_line(position, target)
+        say(f"Action {index} is a target position for observation {columns[index]}.")
         line = slopes[index] * position + offset
         for k in range(args.horizon_steps):
             reach = step_range(target[ahead[:, k]] - line, target)
@@ -807,8 +808,9 @@ def find_spaces(args: Args, log: Log, env: gym.Env | None) -> Spaces:
         changes = step_range(target[ahead[:, 1]] - target, target)
         max_change[index] = max_step[index] or np.abs(changes).max()
 
-    say(f"Action limits: {limits[0]} to {limits[1]}. Switches: {np.flatnonzero(is_switch)}.")
-    say(f"The observation that each action is a target for, or -1: {columns}")
+    say(f"Action limits: {limits[0]} to {limits[1]}")
+    for index in np.flatnonzero(is_switch):
+        say(f"Action {index} is a switch: the policy gives only the values that the log has.")
     return Spaces(
         obs_dim=obs.shape[1],
         low=limits[0].tolist(),

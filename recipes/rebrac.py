@@ -576,13 +576,15 @@ def find_spaces(args: Args, log: Log, env: gym.Env | None) -> Spaces:
         position = obs[:, columns[index]]
         target = action[:, index]
         slopes[index], offset = fit_line(position, target)
+        say(f"Action {index} is a target position for observation {columns[index]}.")
         reach = step_range(target - slopes[index] * position - offset, target)
         if args.max_step:
             reach = max_step[index] * np.array([-1, 1])
         learnt[:, index] = offset + reach
 
-    say(f"Action limits: {limits[0]} to {limits[1]}. Switches: {np.flatnonzero(is_switch)}.")
-    say(f"The observation that each action is a target for, or -1: {columns}")
+    say(f"Action limits: {limits[0]} to {limits[1]}")
+    for index in np.flatnonzero(is_switch):
+        say(f"Action {index} is a switch: the policy gives only the values that the log has.")
     return Spaces(
         obs_dim=obs.shape[1],
         low=limits[0].tolist(),

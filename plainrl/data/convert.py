@@ -128,7 +128,7 @@ def converted(args: Args) -> Dataset:
     say(summary(data))
     mean = data.reward.sum(dtype=float) / max(1, (data.terminated | data.truncated).sum())
     if data.returns is not None and abs(mean - data.returns.mean()) > 0.05:
-        say(f"Without the rewards of the dropped rows, the output has a mean return of {mean:,.1f}.")
+        say(f"That return includes the dropped rows. Without them, as training will see it, it is {mean:,.1f}.")
     if data.about.get("no_rewards"):
         say("The file says that it has no rewards, so the scripts will imitate its actions.")
     return data

@@ -73,4 +73,4 @@ def print_columns(row: Row, own: Row) -> None:
             logged = own[kind][name]
             lines.append([*figures(*played.values()), *figures(*logged.values()), name])
     say(f"\nWhat {row['policy']} would have done, in the simulator:")
-    print_table(["mean", "range", "log's mean", "log's range", "column"], lines)
+    print_table(["mean", "98% range", "log's mean", "log's 98% range", "column"], lines)
