@@ -98,7 +98,7 @@ def test_a_reward_on_the_last_rows_is_not_dropped_unasked(cost, bonus):
 def test_the_return_that_the_output_has_is_printed(capsys):
     table, episode, *_ = steps([20] * 3)
     run(csv(table.assign(episode=episode, reward=np.arange(60) % 2 + 1)))
-    assert re.search(r"(?s)mean return 30\.0.*the output has a mean return of 28\.0", capsys.readouterr().out)
+    assert re.search(r"(?s)mean return 30\.0.*as training will see it, it is 28\.0", capsys.readouterr().out)
 
 
 def test_dones_that_pile_up_at_one_length_are_asked_about():
