@@ -7,7 +7,9 @@ import numpy as np
 from plainrl.data.options import Options
 from plainrl.errors import UsageError, require, say
 
-SENTINELS = np.array([-99.9, 999, -999, -999.9, 9999, -9999, -99999, 32767, -32768, 65535], "f")
+SENTINELS = np.array(
+    [-99, -99.9, 999, -999, -999.9, 9999, -9999, 99999, -99999, 32767, -32768, 65535, 3276.7, -3276.8, 6553.5], "f"
+)
 REMEDY = "--holes cut to end the episode there, or --holes hold to repeat the last value"
 Place = Callable[..., str]  # Where a value is, given its array, row and column.
 

@@ -85,7 +85,7 @@ def make_batch(spec: str | EnvSpec, count: int, options: Mapping[str, Any]) -> B
     except UsageError:
         raise
     except Exception as error:
-        remedy = "drop --vector native, or register a vector_entry_point that takes num_envs and the --env-kwargs"
+        remedy = "drop --vector native, or register a vector_entry_point that makes a VectorEnv from num_envs"
         ours = UsageError(f"cannot make {getattr(spec, 'id', spec)} as one batch ({fault(error)}); {remedy}.")
         raise with_traceback(ours, error) from error
 
@@ -123,6 +123,7 @@ class OneOfBatch(gym.Env):
         self.obs, reward, terminated, truncated, info = first((obs, *outcome, self.with_mask(obs, info)))
         if (terminated or truncated) and self.batch.autoreset_mode() is AutoresetMode.SAME_STEP:
             self.obs = info.get("final_obs", before)
+            info["final_obs_is_lost"] = "final_obs" not in info
         return self.obs, reward, terminated, truncated, info | info.get("final_info", {})
 
     def close(self) -> None:

@@ -56,10 +56,13 @@ class Recorder(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         sent = np.copy(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
-        self.keep(obs, info, bool(terminated or truncated))
         self.steps_left -= 1
         truncated = not terminated and (truncated or self.steps_left == 0)
-        self.rows.append((sent, float(np.asarray(reward).item()), bool(terminated), bool(truncated)))
+        if truncated and info.get("final_obs_is_lost") and self.rows:  # So the episode is cut off a step earlier.
+            self.rows[-1] = (*self.rows[-1][:3], True)
+        else:
+            self.keep(obs, info, bool(terminated or truncated))
+            self.rows.append((sent, float(np.asarray(reward).item()), bool(terminated), bool(truncated)))
         if terminated or truncated:
             columns = map(np.array, zip(*self.rows, strict=True))
             self.episodes.append(Episode._make([self.stacked(), *columns, self.masks]))

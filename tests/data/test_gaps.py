@@ -163,3 +163,21 @@ def test_a_plants_outages_are_cut_offs_whatever_their_length():
 def test_a_real_boiler(tmp_path):
     found = run(real_data("boiler-trend"), tmp_path, obs=("*HW*", "*Status*"), action=("*FireRate*",), reward="none")
     assert found["observations"].shape == (2975, 6) and ends(found).sum() == 1
+
+
+HOURS = pd.date_range("2024-02-01", periods=120, freq="h")
+
+
+@pytest.mark.parametrize(
+    "clocks", [{"Date/Time": HOURS}, {"Date": HOURS.strftime("%d/%m/%Y"), "Time": HOURS.strftime("%H:%M")}]
+)
+def test_a_lost_day_shows_beside_a_row_counter_and_with_the_date_in_its_own_column(clocks):
+    table = counting(120).assign(**clocks).drop(index=range(30, 54))
+    table.insert(0, "No.", range(len(table)))
+    assert pairs(run(csv(table))) == steps_from((0, 29), (54, 119))
+
+
+def test_exports_that_overlap_give_no_step_from_a_row_to_itself():
+    table = counting(120).assign(time=HOURS)
+    found = pairs(run(csv(pd.concat([table[:60], table[55:]])), sort=True))
+    assert len(found) > 100 and all(later == row + 1 for row, later in found)

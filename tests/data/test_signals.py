@@ -125,6 +125,72 @@ def test_clocks_with_and_without_a_zone_are_not_mixed():
     assert "time zone" in refusal(source, **JOIN)
 
 
+QUARTERS = pd.date_range("2024-02-01", periods=300, freq="15min")
+PLANT = {"obs": ("speed", "other"), "action": ("command",), "reward": "none", "every": "15min"}
+
+
+def plant(usual=lambda times: {"time": times}, other=None, rows=slice(None)):
+    """Each value is its row's number. The signal `other` has only some rows, and may write its times otherwise."""
+    Path("points").mkdir(exist_ok=True)
+    for name, spell, kept in (
+        ("speed", usual, slice(None)),
+        ("command", usual, slice(None)),
+        ("other", other or usual, rows),
+    ):
+        value = np.arange(300.0) if name != "command" else np.sin(np.arange(300.0) ** 2)
+        pd.DataFrame(spell(QUARTERS) | {"value": value}).iloc[kept].to_csv(f"points/{name}.csv", index=False)
+    return Path("points")
+
+
+def in_zone(suffix, hours):
+    return lambda times: {"time": (times + pd.Timedelta(hours=hours)).strftime(f"%Y-%m-%d %H:%M:%S{suffix}")}
+
+
+@pytest.mark.parametrize(
+    "suffix, hours", [("+00:00", 0), ("-05:00", -5), (" GMT+2", 2), (" UTC+05:30", 5.5), (" GMT-0300", -3), (" CET", 1)]
+)
+def test_zones_are_brought_to_one_clock(suffix, hours):
+    obs = run(plant(in_zone("Z", 0), in_zone(suffix, hours)), **PLANT)["observations"]
+    assert len(obs) == 299 and (obs[:, 0] == obs[:, 1]).all()
+
+
+@pytest.mark.parametrize("usual, other, said", [("", "-05:00", "local times"), ("Z", " IST", "unknown zone IST")])
+def test_clocks_that_cannot_be_compared_are_refused(usual, other, said):
+    assert said in refusal(plant(in_zone(usual, 0), in_zone(other, 0)), **PLANT)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda times: {"Date": times.strftime("%Y-%m-%d"), "Time": times.strftime("%H:%M")},
+        lambda times: {"time_minutes": 15 * np.arange(300)},
+    ],
+)
+def test_a_signal_that_starts_a_day_later(spell):
+    obs = run(plant(spell, rows=slice(96, None)), **PLANT)["observations"]
+    assert len(obs) == 203 and (obs[:, 0] == obs[:, 1]).all()
+
+
+def test_a_sensor_that_loses_many_readings_is_not_held():
+    found = run(plant(rows=np.arange(300) % 5 != 3), **PLANT)
+    assert (found["observations"] == found["next_observations"] - 1).all()
+
+
+def test_a_steady_sensor_that_reports_just_after_the_step_is_read_in_the_next():
+    def late(times):
+        return {"time": times - pd.Timedelta("12min")}
+
+    obs = run(plant(other=late), **PLANT)["observations"]
+    assert (obs[:, 0] == obs[:, 1]).all()
+
+
+def test_sorting_does_not_mix_the_two_hours_of_a_clock_that_is_set_back():
+    def set_back(times):
+        return {"time": times - pd.to_timedelta(1 * (np.arange(300) >= 100), "h")}
+
+    assert "set back" in refusal(plant(set_back), **PLANT, sort=True)
+
+
 BAG = {"obs": ("/joint_states", "/point"), "action": ("/cmd_vel.linear.x", "/cmd_vel.angular"), "reward": "none"}
 
 

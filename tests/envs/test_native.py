@@ -92,7 +92,10 @@ def test_a_batch_of_tensors_trains_within_narrower_limits_resumes_and_goes_throu
     assert results(step, "--episodes", 2)["policies"][0]["return"] == pytest.approx(float(rows[-1]["eval_return"]))
     assert plainrl("collect", step, "--steps", 6, "--epsilon", 0.5, "--out", "log.npz") == 0
     log = np.load("log.npz")
-    assert log["next_observations"].ravel().tolist() == [1, 2, 2] * 2
+    assert (
+        log["next_observations"].ravel().tolist() == [1, 2] * 2
+    )  # The step that has no final observation is left out.
+    assert log["truncations"].tolist() == [False, True] * 2
     assert 1 <= log["actions"].min() <= log["actions"].max() <= 2
 
 

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from tqdm import tqdm
 
 from plainrl.data.archive import Arrays, damage_reported, first_bytes
@@ -17,6 +18,7 @@ from plainrl.data.names import natural_order, numbered, plain
 from plainrl.data.options import Options
 from plainrl.data.tables import rllib
 from plainrl.data.tables.cells import Column
+from plainrl.data.tables.clock import DATE, TIME_OF_DAY
 from plainrl.data.tables.columns import VECTORS, Roles, announce, categorical_columns, shorten, without_next
 from plainrl.data.tables.files import Table, open_tables
 from plainrl.errors import UsageError, check_memory, require, say
@@ -127,16 +129,45 @@ def each_table(paths: list[Path], options: Options) -> Iterator[tuple[Path, Tabl
             raise
         if len(tables) > 1:
             say(f"Reading {len(tables)} sheets (--sheet chooses one): {shorten([each.name for each in tables])}")
-        yield from tables.items()
+        for label, table in tables.items():
+            with damage_reported(label):
+                add_dates(label, table)
+            yield label, table
+
+
+def add_dates(path: Path, table: Table) -> None:
+    """If one column has dates and one has times of day, let the latter have both."""
+    first = next(table.blocks, None)
+    if first is None:
+        return
+    table.blocks = chain([first], table.blocks)
+
+    def text(cells: pd.Series) -> pd.Series:
+        return Column(path, "", cells, table.decimal_comma).text()
+
+    samples = {at: cells.iloc[:20].map(str).str.strip().str.lower() for at, cells in first.items()}
+    dates = [at for at, sample in samples.items() if sample.str.fullmatch(f"({DATE})( 00:00:00)?").all()]
+    times = [at for at, sample in samples.items() if sample.str.fullmatch(TIME_OF_DAY).all()]
+    if len(dates) != 1 or len(times) != 1:
+        return
+
+    def dated(block: pd.DataFrame) -> pd.DataFrame:
+        day = text(block[dates[0]].map(str, na_action="ignore")).str.removesuffix(" 00:00:00")
+        time = text(block[times[0]].map(str, na_action="ignore"))
+        block[times[0]] = (day + " " + time).where(time != "", None).astype(object)
+        return block
+
+    table.blocks = map(dated, table.blocks)
 
 
 def find_clock(path: Path, table: Table, names: list[str], counters: bool = True) -> str | None:
-    """The first column that runs mostly one way and has dates or a clock's name, or that rises evenly."""
+    """The first column that runs mostly one way and has dates or a clock's name, else the first that rises evenly."""
     with damage_reported(path):
         first = next(table.blocks, None)
     if first is None:
         return None
     table.blocks = chain([first], table.blocks)
+    counter = None
     for name in names:
         cells = Column(path, name, first[table.names.index(name)].iloc[:200], table.decimal_comma)
         if not name or NO_CLOCK.search(plain(name)) or len(first) < 4 or np.ndim(cells.cells.iloc[0]):
@@ -147,9 +178,11 @@ def find_clock(path: Path, table: Table, names: list[str], counters: bool = True
             fewer, more = sorted([(gaps < 0).sum(), (gaps > 0).sum()])
             timely = cells.scalars()[1].any() or LIKE_A_CLOCK.search(plain(name))
             even = (np.abs(gaps - np.median(gaps)) < 0.05 * np.median(gaps)).mean() > 0.8
-            if (counters and even) or (timely and more > 2 * fewer + 1):
+            if timely and more > 2 * fewer + 1:
                 return name
-    return None
+            if counters and even:
+                counter = counter or name
+    return counter
 
 
 def new_vocabularies(table: Table, options: Options) -> dict[Key, dict[str, int]]:

@@ -13,13 +13,16 @@ from plainrl.data.formats import ros
 from plainrl.data.names import bare_name, dotted, matching, numbered, plain, reaches_into
 from plainrl.data.options import HOLE_FLAGS, WAYS_ON, Options
 from plainrl.data.tables.cells import Column
-from plainrl.data.tables.clock import one_reading
+from plainrl.data.tables.clock import DATE, DAY, kind_of_times, one_reading
 from plainrl.data.tables.columns import COUNTERS, REQUIRED, Roles, announce, candidates, check_roles, patterns, shorten
 from plainrl.data.tables.rows import Rows, each_table, find_clock
 from plainrl.errors import UsageError, check_memory, flag, require, say
 
 FLAGS = (*REQUIRED, *HOLE_FLAGS, "rate", "every", "max_gap", "time", "sort", "decimal", "encoding", "sheet")
-PER_SECOND = {"ms": 1e3, "millis": 1e3, "us": 1e6, "micros": 1e6, "ns": 1e9, "min": 1 / 60, "h": 1 / 3600}
+PER_SECOND = {"ms": 1e3, "millis": 1e3, "us": 1e6, "micros": 1e6, "ns": 1e9, "msec": 1e3, "usec": 1e6, "nsec": 1e9}
+PER_SECOND |= {"milliseconds": 1e3, "microseconds": 1e6, "nanoseconds": 1e9, "nanos": 1e9}
+PER_SECOND |= dict.fromkeys(["min", "mins", "minute", "minutes"], 1 / 60)
+PER_SECOND |= dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 1 / 3600) | {"day": 1 / DAY, "days": 1 / DAY}
 Signals = dict[str, pd.Series]  # By names such as FILE.COLUMN. The index is the time in seconds.
 
 
@@ -32,13 +35,13 @@ def load_joined(paths: list[Path], options: Options) -> Rows:
         for name, (times, values) in ros.read_signals(paths[0], wanted).items():
             signals[name] = pd.Series(np.asarray(values), np.asarray(times))
     else:
-        zoned: dict[bool, Path] = {}
+        kinds: dict[str, Path] = {}
         for path in paths:
             if reaches_into(wanted, stem(path).name):
                 with damage_reported(path):
-                    signals |= read_table(path, wanted, zoned, options)
-        problem = f"{zoned.get(True)} has a time zone or Unix times, and {zoned.get(False)} has local times"
-        require(len(zoned) < 2, f"{problem}; write them alike.")
+                    signals |= read_table(path, wanted, kinds, options)
+        problem = ", and ".join(f"{path} has {kind}" for kind, path in kinds.items())
+        require(len(kinds) < 2, f"{problem}; write them alike, such as 2024-01-31 12:00+01:00.")
     source = paths[0] if len(paths) == 1 else paths[0].parent
     names = [*(stem(path).name for path in paths if not ros.matches(path)), *signals]
     listed = f"write NAME or NAME.COLUMN, and choose from: {shorten(names, 40)}"
@@ -57,8 +60,8 @@ def load_joined(paths: list[Path], options: Options) -> Rows:
     return join(source, signals, roles, options)
 
 
-def read_table(path: Path, wanted: list[str], zoned: dict[bool, Path], options: Options) -> Signals:
-    """The wanted columns that contain numbers. Notes in `zoned` whether its clock has a time zone."""
+def read_table(path: Path, wanted: list[str], kinds: dict[str, Path], options: Options) -> Signals:
+    """The wanted columns that contain numbers. Notes in `kinds` what kind of times its clock has."""
     (_, table), *others = each_table([path], options)
     require(not others, f"{path} has several sheets of data; choose one with --sheet.")
     names = [name for name in table.names if options.time or bare_name(name) not in COUNTERS]
@@ -71,17 +74,21 @@ def read_table(path: Path, wanted: list[str], zoned: dict[bool, Path], options: 
     columns = {name: Column(path, name, cells[at], table.decimal_comma) for at, name in enumerate(table.names) if name}
     stamps = columns.pop(str(clock))
     times = seconds_of(stamps, options.sort)
-    zoned[not re.search(r":\d\d([.,]\d+)?( ?[ap]m)?$", stamps.text().iloc[0])] = path
+    kinds[kind_of_times(stamps.text().iloc[0])] = path
     order = np.argsort(times, kind="stable")
+    repeats = np.flatnonzero(np.diff(times[order]) == 0) if (np.diff(times) < 0).any() else np.zeros(0, int)
     signals = {}
     for name, column in columns.items():
         whole_name = f"{stem(path).name.lstrip('-')}.{name}"
         is_wanted = any(matching(pattern, dotted(whole_name)) for pattern in wanted)
-        if not is_wanted or column.is_words():
+        if not is_wanted or column.is_words() or re.fullmatch(DATE, str(column.cells.iloc[0]).lower()):
             signals[whole_name] = pd.Series()  # Only to be listed.
         else:
             require(table.names.count(name) == 1, f"{path} has several columns named {name}; rename all but one.")
             values = column.numbers()[order]
+            agree = np.array_equal(values[repeats], values[repeats + 1], equal_nan=True)
+            problem = f"{path} goes back in time and has two values of {name} for one time, as when clocks are set back"
+            require(agree, f"{problem}; write its times with their offset, such as 2024-10-27 02:00+01:00.")
             for own_name, own in zip(numbered(whole_name, values.shape[1]), values.T, strict=True):
                 signals[own_name] = pd.Series(own, times[order])
     return signals
@@ -111,12 +118,30 @@ def step_seconds(source: Path, options: Options) -> float:
     raise UsageError(f"--every is {options.every}; give a duration such as 15min, 2h or 100ms.")
 
 
+def jitter(signal: pd.Series, share: float = 0.99) -> float:
+    """How far this share of its gaps are from a whole number of usual ones."""
+    gaps = np.diff(signal.index)
+    if not len(gaps):
+        return 0.0
+    usual = np.median(gaps)
+    return float(np.quantile(np.abs(gaps - usual * np.round(gaps / usual)), share))
+
+
+def period(signal: pd.Series) -> float:
+    """The longest usual gap. If the signal keeps a steady beat, a longer one is a lost reading."""
+    gaps = np.diff(signal.index)
+    if not len(gaps):
+        return np.inf
+    usual = float(np.median(gaps))
+    return usual if jitter(signal, 0.9) < usual / 10 else float(np.quantile(gaps, 0.9))
+
+
 def join(source: Path, signals: Signals, roles: Roles, options: Options) -> Rows:
     """A step has the last readings before it starts, the command in force halfway, and the reward at its end."""
     step = step_seconds(source, options)
     used = {name: signals[name] for names in roles.values() for name in names}
     used = {name: each[~each.index.duplicated(keep="last")].sort_index() for name, each in used.items()}
-    periods = {name: np.quantile(np.diff(each.index), 0.9) if len(each) > 1 else np.inf for name, each in used.items()}
+    periods = {name: period(each) for name, each in used.items()}
     late = max(used, key=lambda name: used[name].index[0])
     start = used[late].index[0]
     for name, each in used.items():
@@ -131,7 +156,8 @@ def join(source: Path, signals: Signals, roles: Roles, options: Options) -> Rows
     check_memory(24 * count * (len(used) + 2), "cpu", f"joining {count:,} steps", "lower the rate")
 
     slack = min(step, fastest) / 4  # Otherwise jitter decides whether a reading is in time for its step.
-    offsets = {"obs": slack, "action": step / 2.01, "reward": step - slack}  # Just short of any tie.
+    needed = max(step / 100, *(3 * jitter(used[name]) for name in roles["obs"]))
+    offsets = {"obs": min(slack, needed), "action": step / 2.01, "reward": step - slack}  # Just short of any tie.
     fresh = np.ones(count, bool)
     values = {}
     for role, names in roles.items():
@@ -141,8 +167,9 @@ def join(source: Path, signals: Signals, roles: Roles, options: Options) -> Rows
             times = used[name].index.to_numpy()
             latest = np.searchsorted(times, moments, side="right") - 1
             columns.append(used[name].to_numpy()[latest])
+            margin = needed / 2 if role == "obs" and needed < slack else periods[name] / 5
             if role != "action":  # A command holds until the next.
-                fresh &= moments - times[latest] <= (options.max_gap or max(1.2 * periods[name], step))
+                fresh &= moments - times[latest] <= (options.max_gap or max(periods[name] + margin, step))
         values[role] = np.column_stack(columns)
     say(f"Joined {count:,} steps of {step:g} s, from the first value of {late} on.")
     if not fresh.all():

@@ -297,11 +297,14 @@ def clock_breaks(rows: Rows, known: np.ndarray, marked: bool, options: Options) 
     problem = f"{name} is uneven: {lost.sum():,} steps take over 1.5 times the usual {usual:g}"
     remedy = "Give the longest step that is not a gap as --max-gap, or ignore the clock with --time none"
     require(counts or options.max_gap or lost.sum() < max(20, forward.sum() / 10), f"{problem}. {remedy}.")
+    repeated = gap == 0
+    if repeated.sum() < forward.sum() / 10:  # Exports overlap, or the clock was set back. More mean a coarse clock.
+        lost |= (np.roll(repeated, -1) | repeated | np.roll(repeated, 1)) & ~known
     skipped = np.maximum(np.round(gap / usual) - 1, 1)
     rows.values["lost"] = np.where(lost, skipped, 0).astype(int)
     breaks = back | pause
     if (breaks | lost).any():
-        place = f"{(breaks | lost).sum():,} places where {name} skips or goes back"
+        place = f"{(breaks | lost).sum():,} places where {name} skips, repeats or goes back"
         say(f"Ending an episode at {place} (--max-gap or --time none overrules this).")
     return breaks
 
