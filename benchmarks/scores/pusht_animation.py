@@ -16,7 +16,7 @@ from plainrl.flags import parse_args
 
 @dataclass
 class Args:
-    policy: Path = Path("runs/results/pusht/dql/dql_seed=1/policy.pt2")  # Trained with configs/dql_pusht.toml.
+    policy: Path = Path("runs/results/pusht-90/dql/dql_seed=1/policy.pt2")  # Trained with configs/dql_pusht.toml.
     out: Path = Path("docs/plots/pusht.gif")  # The file to write.
     episodes: int = 4  # How many to show.
 
@@ -37,7 +37,7 @@ def film(policy: torch.nn.Module, seed: int) -> list[np.ndarray]:
 def main() -> None:
     with exit_codes(), torch.no_grad():
         args = parse_args(Args, __doc__)
-        require(args.policy.is_file(), f"there is no {args.policy}; run the task pusht first, or give --policy.")
+        require(args.policy.is_file(), f"there is no {args.policy}; run the task pusht-90 first, or give --policy.")
         policy = torch.export.load(args.policy).module()
         torch.manual_seed(0)
         films = [film(policy, 1_000_000 + episode) for episode in range(args.episodes)]
