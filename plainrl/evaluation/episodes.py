@@ -125,7 +125,7 @@ class Episodes:
         if survivors.sum() > exits.sum():
             cause = "mostly by lasting longer than any logged one"
         exits += survivors
-        off_log = min(float(exits.sum()), 1.0)
+        off_log = float(exits.sum().clamp(0, 1))
         leaving = f"it leaves the log in {off_log:.0%} of its episodes, {cause}"
         if obstacle:
             return Estimate(off_log, f"{obstacle}, and {leaving}" if off_log > MOST_OFF_LOG else obstacle)
