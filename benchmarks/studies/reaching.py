@@ -43,7 +43,7 @@ def logged_controller(seed: int) -> Callable[[np.ndarray], np.ndarray]:
 def write_log(path: Path, episodes: int = 1000) -> None:
     log = {name: array.reshape(episodes * STEPS, -1) for name, array in play(logged_controller(0), episodes, 0).items()}
     log["timeouts"] = np.arange(episodes * STEPS) % STEPS == STEPS - 1
-    log["terminals"] = np.zeros(episodes * STEPS, bool)
+    log["terminals"] = np.zeros_like(log["timeouts"])
     np.savez(path, allow_pickle=False, **log)
 
 
