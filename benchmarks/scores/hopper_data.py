@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from plainrl.data.dataset import Dataset
 from plainrl.data.npz import write_npz
@@ -53,11 +54,12 @@ def experience(run: Record, steps: int, obs_dim: int) -> Dataset:
     """The first rows of a finished run's replay buffer. Its actions are in [-1, 1], as Hopper's are."""
     last = run.settings["steps"]
     require(last <= run.settings["buffer_size"], f"{run.folder} overwrote its first steps; raise --buffer-size.")
-    rows = np.load(run.folder / "checkpoints" / f"buffer_{last}.npy")[:steps]
-    obs, action, reward, next_obs, terminated = np.split(rows, [obs_dim, -obs_dim - 2, -obs_dim - 1, -1], axis=1)
+    rows = torch.load(run.folder / "checkpoints" / f"buffer_{last}.pt", weights_only=True)["rows"][:steps].numpy()
+    obs, action, reward, next_obs, discount = np.split(rows, [obs_dim, -obs_dim - 2, -obs_dim - 1, -1], axis=1)
+    terminated = discount[:, 0] == 0
     ended = np.append((next_obs[:-1] != obs[1:]).any(1), True)  # The buffer does not mark time limits.
     arrays = {"observations": obs, "actions": action, "rewards": reward, "next_observations": next_obs}
-    flags = {"terminations": terminated, "truncations": ended & (terminated[:, 0] == 0)}
+    flags = {"terminations": terminated, "truncations": ended & ~terminated}
     return build_dataset(arrays | flags, None, None, "auto")
 
 

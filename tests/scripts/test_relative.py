@@ -145,8 +145,8 @@ def test_targets_are_found_and_said(name, capsys):
     arrays = LOG | {key: np.hstack([gripper, LOG[key]]) for key in ("observations", "next_observations")}
     arrays["actions"] = np.hstack([LOG["actions"], gripper])
     train(name, arrays, run_dir="found")
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if "a target for" in line]
-    assert line.endswith("[ 1  2  3 -1]")
+    said = [line for line in capsys.readouterr().out.splitlines() if "a target position" in line]
+    assert said == [f"Action {index} is a target position for observation {index + 1}." for index in range(3)]
     train(name, arrays, run_dir="named", relative_to=("1", "2", "3", "none"))
     assert same_weights("found", "named") and checkpoint("found")["spaces"]["relative_to"] == [1, 2, 3, -1]
 

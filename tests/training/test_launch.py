@@ -202,7 +202,7 @@ def test_narrower_limits_hold_in_training_on_resuming_and_in_collect(name, env_i
     assert (checkpoint()["step"], checkpoint()["spaces"]["low"], checkpoint()["spaces"]["high"]) == (30, [0.25], [0.5])
     assert plainrl("collect", "run/checkpoints/step_30.pt", "--steps", 30, "--epsilon", 1, "--out", "log.npz") == 0
     assert 0.25 <= min(sent) < 0.3 and 0.45 < max(sent) <= 0.5
-    with pytest.raises(scripts.load(name).UsageError, match="through `plainrl`"):
+    with pytest.raises(scripts.load(name).UsageError, match="use `plainrl` if that started it"):
         alone(name, "--resume", "--run-dir", "run", "--steps", "40")
 
 
